@@ -1,0 +1,37 @@
+"""The errors and the warning of the whole package, kept in its lowest layer."""
+
+import sys
+import warnings
+
+
+class CondensationError(ValueError):
+    """Bad input. The message names the cause and a remedy."""
+
+
+class ActivationError(CondensationError):
+    """The activation cannot be read, or lacks the property that was asked for."""
+
+
+class DataError(CondensationError):
+    """The data cannot be read or used."""
+
+
+class SettingError(CondensationError):
+    """A keyword has a value that makes no sense, or that passes a stated limit."""
+
+
+class TheoryError(CondensationError):
+    """The input is sound, but the theory does not cover it."""
+
+
+class CondensationWarning(UserWarning):
+    """A doubt about a result. The same text stands in the result's ``notes``."""
+
+
+def doubt(message: str) -> str:
+    """Warn at the first line outside this package, and return the message for the result's notes."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("condensation."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CondensationWarning, stacklevel=level)
+    return message

@@ -1,0 +1,200 @@
+"""The leading term of an activation at 0, its multiplicity and its Taylor polynomial."""
+
+import contextlib
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import sympy as sp
+
+from condensation.multiplicity._activation import Activation, ActivationLike, as_activation
+from condensation.multiplicity._errors import ActivationError, SettingError
+from condensation.multiplicity._expand import Expander, Undecided, Undefined
+from condensation.multiplicity._functions import X
+from condensation.multiplicity._result import Result, Summary
+from condensation.multiplicity._series import Series, is_zero
+
+MOST_TAYLOR_ORDER = 100
+_FEWEST_TERMS_FOR_FLAT = 32
+_MOST_TERMS = 128
+_SIDES = {-1: "left", 1: "right"}
+
+
+class Side(NamedTuple):
+    """σ(x) − σ(0) ≈ coefficient·x^order on one side of 0; for a fractional order, coefficient·|x|^order."""
+
+    order: int | sp.Rational
+    coefficient: sp.Expr
+
+
+@dataclass(frozen=True, repr=False)
+class LeadingTerm(Result):
+    """How an activation leaves σ(0). All numbers are exact."""
+
+    activation: str
+    kind: Literal["smooth", "kink", "flat"]  # smooth: both sides share one whole power
+    multiplicity: int | None
+    coefficient: sp.Expr | None  # of x^p
+    value: sp.Expr  # σ(0)
+    left: Side | None  # None where σ is constant or follows no power law
+    right: Side | None
+    explanation: str
+    _function: Activation
+
+    def _summary(self) -> Summary:
+        facts = {"kind": self.kind, "multiplicity": self.multiplicity, "coefficient": self.coefficient}
+        facts |= {"σ(0)": self.value, "left of 0": _term(self.left), "right of 0": _term(self.right)}
+        return Summary(f"Leading term of {self.activation}", facts, notes=[self.explanation])
+
+
+def leading_term(act: ActivationLike) -> LeadingTerm:
+    r"""Find :math:`\sigma(x) = \sigma(0) + c\,x^p + \dots` exactly, on each side of 0.
+
+    Raises ``ActivationError`` where σ is undefined or unbounded on a side of 0.
+
+    >>> term = leading_term("x - tanh(x)")
+    >>> term.kind, term.multiplicity, term.coefficient
+    ('smooth', 3, 1/3)
+    >>> leading_term("leaky_relu").left
+    Side(order=1, coefficient=1/100)
+    """
+    return _leading_term(as_activation(act))
+
+
+def activation_multiplicity(act: ActivationLike) -> int:
+    """Return the order p of the first derivative that is not zero at 0 (Zhou et al., Definition 1).
+
+    >>> activation_multiplicity("x^2 tanh(x)")
+    3
+    """
+    term = leading_term(act)
+    if term.multiplicity is None:
+        raise ActivationError(
+            f"{term.activation} has no multiplicity. {term.explanation} "
+            "Use `leading_term` to see each side, or a smooth activation such as softplus."
+        )
+    return term.multiplicity
+
+
+def taylor(act: ActivationLike, order: int) -> sp.Expr:
+    """Return the Taylor polynomial at 0 up to and including x^order, or say where it ceases to exist.
+
+    The variable is the plain symbol ``x``, or the symbol of a SymPy expression that was passed in.
+
+    >>> taylor("tanh", 5)
+    2*x**5/15 - x**3/3 + x
+    """
+    if isinstance(order, bool) or not isinstance(order, numbers.Integral) or not 0 <= order <= MOST_TAYLOR_ORDER:
+        raise SettingError(f"`order` must be a whole number from 0 to {MOST_TAYLOR_ORDER}, not {order!r}.")
+    activation = as_activation(act)
+    left, right = (_expand(activation, side, lambda s: s.error > order, int(order) + 2) for side in _SIDES)
+    mirrored = Series.of(((e, c * (-1) ** int(e)) for e, c in left.terms), left.error)
+    fractional = [e for e, _ in left.terms + right.terms if e.denominator > 1]
+    fails_at = min([(right - mirrored).order, *fractional])
+    if fails_at <= order:
+        remedy = f"Ask for order {math.ceil(fails_at) - 1}" if fails_at > 0 else "Use a continuous activation"
+        raise ActivationError(
+            f"{activation.name} has no derivative of order {math.ceil(fails_at)} at 0, "
+            f"so no Taylor polynomial of order {order}. {remedy}."
+        )
+    x = next(iter(act.free_symbols)) if isinstance(act, sp.Expr) and act.free_symbols else sp.Symbol("x")
+    return sp.Add(*(c * x ** int(e) for e, c in right.terms if e <= order))
+
+
+def _expand(activation: Activation, side: int, enough: Callable[[Series], bool], count: int = 4) -> Series:
+    """Double the number of terms until the series is enough, or more terms stop helping."""
+    degree = sum(abs(p.exp) for p in activation.expression.atoms(sp.Pow) if p.exp.is_Rational)
+    most = max(2 * count, min(_FEWEST_TERMS_FOR_FLAT + int(degree), _MOST_TERMS))
+    series = None
+    while True:
+        previous, last_try = series, count >= most
+        try:
+            series = Expander(side, count, exact=False, last_try=last_try)(activation.expression)
+        except Undecided:
+            series = None
+        except Undefined:
+            break
+        if series is not None and series.terms and series.order < 0:
+            break
+        if series is not None and series.error > 0 and (last_try or series == previous or enough(series)):
+            return _exactly(activation, side, series, count)
+        if last_try:
+            raise ActivationError(
+                f"{activation.name} has no limit that can be found to the {_SIDES[side]} of 0. "
+                "Use an activation that is continuous at 0."
+            )
+        count = min(2 * count, most)
+    raise ActivationError(
+        f"{activation.name} is undefined or unbounded just to the {_SIDES[side]} of 0, where half of all "
+        "pre-activations start. Shift its argument, or wrap it in abs(x) or relu(x)."
+    )
+
+
+def _exactly(activation: Activation, side: int, series: Series, most: int) -> Series:
+    """Redo a series with exact constants, but only as far as its last term: exact zeros are costly."""
+    if any(coefficient.is_Float for _, coefficient in series.terms):
+        for count in sorted({min(4, most), min(8, most), min(16, most), most}):
+            with contextlib.suppress(Undecided):
+                exact = Expander(side, count, exact=True, last_try=count == most)(activation.expression)
+                if exact.error > series.terms[-1][0]:
+                    return Series.of(exact.terms, series.error)
+    return series
+
+
+@functools.lru_cache(maxsize=256)
+def _leading_term(activation: Activation) -> LeadingTerm:
+    def moves(series: Series) -> bool:
+        return series.error == math.inf or any(exponent > 0 for exponent, _ in series.terms)
+
+    series = [_expand(activation, side, moves) for side in _SIDES]
+    value = series[1].constant
+    if not is_zero(value - series[0].constant):
+        value = activation.expression.subs(X, 0)
+        if not value.is_real:
+            raise ActivationError(f"{activation.name} jumps at 0 and has no value there. Make it continuous.")
+    rises = [s - Series.monomial(value) for s in series]
+    left, right = _side(rises[0], -1), _side(rises[1], 1)
+    known_to = min(rise.order for rise in rises)
+
+    kind: Literal["smooth", "kink", "flat"] = "kink"
+    if known_to == 0:
+        why = "It jumps at 0."
+    elif any(not rise.terms and rise.error == known_to < _FEWEST_TERMS_FOR_FLAT / 2 for rise in rises):
+        why = "It follows no power law at 0."
+    elif left is None and right is None:
+        checked = "" if known_to == math.inf else f" below order {known_to}"
+        kind, why = ("flat", f"It is flat: every derivative{checked} is zero at 0, so small weights do not move.")
+    elif left and right and isinstance(left.order, int) and left.order == right.order:
+        if is_zero(left.coefficient - right.coefficient):
+            why = f"Near 0 it is {value + right.coefficient * X**right.order}."
+            return LeadingTerm(activation.name, "smooth", left.order, right[1], value, left, right, why, activation)
+        why = _kink(left, right)
+    else:
+        why = _kink(left, right)
+    return LeadingTerm(activation.name, kind, None, None, value, left, right, why, activation)
+
+
+def _kink(left: Side | None, right: Side | None) -> str:
+    return f"It has a kink at 0: σ(x) − σ(0) goes as {_term(left)} on the left and {_term(right)} on the right."
+
+
+def _side(rise: Series, side: int) -> Side | None:
+    if not rise.terms:
+        return None
+    order, coefficient = rise.terms[0]
+    if coefficient.is_Add and sp.count_ops(coefficient) < 40:
+        coefficient = sp.factor(coefficient)
+    if order.denominator > 1:
+        return Side(sp.Rational(order), coefficient)
+    return Side(int(order), coefficient * side ** int(order))
+
+
+def _term(side: Side | None) -> str:
+    if side is None:
+        return "0"
+    long = side.coefficient.is_Rational and side.coefficient.q > 10**6
+    coefficient = side.coefficient.evalf(6) if long else side.coefficient
+    return str(coefficient * (X if isinstance(side.order, int) else sp.Abs(X)) ** side.order)

@@ -1,0 +1,1 @@
+"""The directions that neurons condense on."""

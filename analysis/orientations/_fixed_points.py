@@ -1,0 +1,138 @@
+"""Every real root of the fixed-point equation, attracting or not."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import sympy as sp
+
+from condensation.analysis._checks import Array, Mask, Seed, generator
+from condensation.analysis._data import DataLike, Target
+from condensation.analysis.orientations._binary import binary_roots
+from condensation.analysis.orientations._closed import eigenlines, moments
+from condensation.analysis.orientations._form import Form
+from condensation.analysis.orientations._geometry import length, unit, upright
+from condensation.analysis.orientations._predict import pose
+from condensation.analysis.orientations._problem import rescaled
+from condensation.multiplicity._activation import ActivationLike
+from condensation.multiplicity._errors import DataError, TheoryError, doubt
+from condensation.multiplicity._result import Result, Summary, counted
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FixedPoints(Result):
+    """The critical points of F on the sphere, one row per line, by falling |F|."""
+
+    directions: Array  # (k, D); for odd p, the side with F ≥ 0
+    values: Array  # (k,), F there
+    stability: tuple[str, ...]  # of F: "max", "min", "saddle", or "degenerate" if its Hessian is singular
+    attracting: Mask  # (k,), neurons condense there
+    complete: bool
+    notes: tuple[str, ...]
+
+    def _summary(self) -> Summary:
+        table = {"F": self.values, "stability": self.stability, "attracting": self.attracting}
+        title = counted(len(self.values), "fixed line")
+        return Summary(title, {"complete": self.complete}, table | {"direction": self.directions}, self.notes)
+
+
+@dataclass(frozen=True, eq=False)
+class _Roots:
+    directions: Array
+    peak: Mask  # F has a strict local maximum here
+    pit: Mask  # F has a strict local minimum here
+    singular: Mask
+    doubts: tuple[str, ...] = ()  # any doubt means that the list is not complete
+
+
+_CONTINUUM = "The problem is degenerate: its roots are not all isolated, so they cannot all be listed."
+
+
+def fixed_points(
+    act: ActivationLike,
+    data: DataLike,
+    *,
+    target: Target = None,
+    bias: bool = True,
+    output_bias: bool = False,
+    rng: Seed = 0,
+) -> FixedPoints:
+    r"""Solve :math:`\nabla F(u) = \lambda u` on the unit sphere (Zhou et al., Eq. 9 at leading order).
+
+    >>> points = fixed_points("x^2", (np.eye(3), [3.0, 2.0, -1.0]), bias=False)
+    >>> points.stability, points.attracting.tolist()
+    (('max', 'saddle', 'min'), [True, False, True])
+    """
+    problem = pose(act, data, target, bias=bias, output_bias=output_bias)
+    landscape, log_factor = problem.landscape()
+    form = landscape.form
+    roots = _roots(form, generator(rng))
+    u, values = roots.directions, form.values(roots.directions)[:, 0]
+    values[np.abs(values) <= form.noise(u)] = 0
+    # The landscape carries the sign of δ, and F does not.
+    sign = float(np.sign(problem.shift[0])) if problem.one_sided else 1.0
+    grows_down = form.order % 2 == 1 or not problem.one_sided
+    attracting = (roots.peak & (values > 0)) | (roots.pit & (values < 0) & grows_down)
+    side = np.where((sign * values < 0) & (form.order % 2 == 1), -1.0, 1.0)
+    values, u = sign * side * values + 0.0, u * side[:, None] + 0.0 if form.order % 2 else upright(u)
+    peak, pit = np.where(sign * side > 0, [roots.peak, roots.pit], [roots.pit, roots.peak])
+    stability = np.select([roots.singular, peak, pit], ["degenerate", "max", "min"], "saddle")
+    order = np.argsort(-np.abs(values), kind="stable")
+    return FixedPoints(
+        u[order],
+        rescaled(values[order], log_factor),
+        tuple(map(str, stability[order])),
+        attracting[order],
+        not roots.doubts,
+        tuple(map(doubt, roots.doubts)),
+    )
+
+
+def _roots(form: Form, rng: np.random.Generator) -> _Roots:
+    none = np.zeros(0, dtype=bool)
+    everywhere = _Roots(np.empty((0, form.dim)), none, none, none, (_CONTINUUM,))
+    if form.dim == 1:
+        rises = form.values(np.ones((1, 1)))[0] >= 0
+        return _Roots(np.ones((1, 1)), rises, ~rises, np.zeros(1, dtype=bool))
+    if form.order == 1:
+        vector = moments(form)
+        found = length(vector) > 0
+        return _Roots(unit(vector), found, ~found, ~found) if found.all() else everywhere
+    if form.order == 2:
+        _, vectors, tied = eigenlines(form)
+        rank = np.arange(form.dim)
+        peak, pit = (rank == 0) & ~tied, (rank == form.dim - 1) & ~tied
+        return _Roots(vectors, peak, pit, tied, (_CONTINUUM,) if tied.any() else ())
+    if form.dim == 2:
+        roots = binary_roots(form)
+        return _Roots(roots.directions, roots.peak, roots.pit, roots.multiplicities > 1) if roots else everywhere
+    raise TheoryError("All roots are known for p ≤ 2 and for one input. Use `predict_orientations`.")
+
+
+def fixed_point_polynomial(
+    act: ActivationLike, data: DataLike, *, target: Target = None, output_bias: bool = False
+) -> sp.Poly:
+    r"""Return the polynomial whose roots are the fixed slopes u = weight/bias, for one input.
+
+    It is :math:`\mathrm{mean}_i\, r_i (u x_i + 1)^{p-1} (x_i - u)` (Zhou et al., Proposition 1, case 2).
+    Its degree is below p exactly when the line with zero bias, which has no finite u, is fixed too.
+
+    >>> fixed_point_polynomial("tanh", ([1.0, 3.0], [1.0, 1.0])).all_coeffs()
+    [-1.00000000000000, 2.00000000000000]
+    """
+    problem = pose(act, data, target, output_bias=output_bias)
+    if problem.data.x.shape[1] != 1:
+        raise DataError(f"The polynomial needs one input, not {problem.data.x.shape[1]}. Use `fixed_points`.")
+    p, r, y = problem.order, problem.residual[:, 0], problem.data.y[:, 0]
+    with np.errstate(over="ignore", invalid="ignore"):
+        powers = problem.data.x ** np.arange(p + 1)
+        moment, size = r @ powers / len(r), (np.abs(r) + np.abs(y)) @ np.abs(powers) / len(r)
+    if not np.isfinite(size).all() or (problem.data.x.any() and np.abs(y).max() > 0 and size.min() < 1e-300):
+        raise DataError(f"The powers of x up to {p} fall outside float64. Standardise the input.")
+    binomials = np.array([float(math.comb(p - 1, k)) for k in range(p)])
+    coefficients = np.r_[binomials * moment[1:], 0] - np.r_[0, binomials * moment[:-1]]
+    noise = p * problem.precision * (np.r_[binomials * size[1:], 0] + np.r_[0, binomials * size[:-1]])
+    coefficients[np.abs(coefficients) <= noise] = 0
+    if not coefficients.any():
+        doubt(_CONTINUUM)
+    return sp.Poly(coefficients[::-1].tolist(), sp.Symbol("u"), domain="RR")

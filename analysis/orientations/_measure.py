@@ -1,0 +1,147 @@
+"""Count the lines that a layer's neurons lie on, with no sight of any prediction."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from condensation.analysis._checks import Array, Indices, as_floats, check_positive
+from condensation.analysis.orientations._geometry import degrees, length, unit, upright
+from condensation.multiplicity._errors import DataError, SettingError
+from condensation.multiplicity._result import Result, Summary, counted
+
+_CHANCE = 1e-3
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Measurement(Result):
+    """The lines that neurons were found on, the fullest first."""
+
+    lines: Array  # (k, D), unit rows
+    counts: Indices  # (k,), neurons on each line
+    spreads: Array  # (k,), their root-mean-square angle to it, in degrees
+    orientations: Array  # (j, D), the sides of the lines that hold a neuron
+    labels: Indices  # (m,), each neuron's line, or −1
+    unassigned: Indices  # the neurons on no line, those that did not grow among them
+    angle: float
+    stable: bool  # the count of lines is the same at half and at twice the angle
+    notes: tuple[str, ...]
+    _directions: Array  # (m, D)
+
+    _derived = ("n_lines", "n_orientations")
+
+    @property
+    def n_lines(self) -> int:
+        return len(self.lines)
+
+    @property
+    def n_orientations(self) -> int:
+        return len(self.orientations)
+
+    def _summary(self) -> Summary:
+        facts = {
+            "orientations": self.n_orientations,
+            "unassigned": f"{len(self.unassigned)} of {len(self.labels)} neurons",
+            "angle": f"{self.angle:.3g}°",
+        }
+        table = {"line": range(1, self.n_lines + 1), "neurons": self.counts, "spread (°)": self.spreads}
+        title = f"Measured: {counted(self.n_lines, 'line')}"
+        return Summary(title, facts, table | {"direction": self.lines}, self.notes)
+
+
+def measure_orientations(
+    weights_or_layer: Any, *, initial: Any = None, min_growth: float = 10.0, angle: float = 5.0
+) -> Measurement:
+    """Cluster neurons, given as (m, D) rows or as a layer with ``weight`` and ``bias``, into lines.
+
+    The rule: take the neuron with the most others within ``angle`` degrees of its line, centre the
+    line on that group, set the group aside, and repeat. A group is a line if it has two neurons or more,
+    stands clear of the lines before it, and would arise among random directions less than once in 1000
+    layers. With ``initial`` weights, only neurons that grew ``min_growth``-fold take part.
+
+    >>> found = measure_orientations([[1, 2], [-2, -4], [3, 6], [1, 0], [5, 0], [1, -1]])
+    >>> found.counts.tolist(), found.n_orientations, found.unassigned.tolist()
+    ([3, 2], 3, [5])
+    """
+    check_positive("min_growth", min_growth, or_zero=True)
+    check_positive("angle", angle)
+    if angle > 45:
+        raise SettingError(f"`angle` is in degrees and must be at most 45, not {angle}.")
+    w = neuron_rows("the weights", weights_or_layer)
+    active = length(w) > 0
+    if initial is not None:
+        start = neuron_rows("`initial`", initial)
+        if start.shape != w.shape:
+            raise DataError(f"`initial` must have the shape of the weights, {w.shape}, not {start.shape}.")
+        active &= length(w) >= min_growth * length(start)
+    u = unit(w)
+    lines, found = _cluster(u[active], angle)
+    labels = np.full(len(w), -1)
+    labels[active] = found
+    counts = [len(_cluster(u[active], angle * factor)[0]) for factor in (0.5, 2)]
+    stable = counts == [len(lines)] * 2
+    cosines = [u[labels == k] @ line for k, line in enumerate(lines)]
+    sides = [
+        side * line + 0.0 for line, c in zip(lines, cosines, strict=True) for side in (1, -1) if (side * c > 0).any()
+    ]
+    return Measurement(
+        lines,
+        np.array([len(c) for c in cosines], dtype=np.intp),
+        np.array([np.sqrt(np.mean(degrees(np.abs(c)) ** 2)) for c in cosines]),
+        np.reshape(sides, (-1, w.shape[1])),
+        labels,
+        np.flatnonzero(labels < 0),
+        float(angle),
+        stable,
+        () if stable else (f"The count of lines is {counts[0]} at half the angle and {counts[1]} at twice it.",),
+        u,
+    )
+
+
+def neuron_rows(name: str, source: Any) -> Array:
+    """Return one row per neuron: its input weights, then its bias if the layer has one."""
+    w = as_floats(name, getattr(source, "weight", source))
+    if w.ndim < 2 or w.size == 0:
+        raise DataError(f"Give {name} as a layer, or with a row for each neuron, not with shape {w.shape}.")
+    w = w.reshape(len(w), -1)
+    bias = getattr(source, "bias", None)
+    return w if bias is None else np.column_stack([w, as_floats(name, bias)])
+
+
+def _cluster(u: Array, angle: float) -> tuple[Array, Indices]:
+    limit = np.cos(np.radians(angle))
+    near = np.empty((len(u), len(u)), dtype=bool)
+    for start in range(0, len(u), 512):
+        near[start : start + 512] = np.abs(u[start : start + 512] @ u.T) >= limit
+    free, neighbours = np.ones(len(u), dtype=bool), near.sum(axis=1)
+    groups: list[tuple[Array, Indices, float]] = []
+    while free.any() and neighbours[seed := np.where(free, neighbours, -1).argmax()] >= 2:
+        centre, members = u[seed], np.flatnonzero(near[seed] & free)
+        for _ in range(3):
+            # The median is not pulled aside by neurons that are still on their way.
+            centre = unit(np.median(u[members] * np.sign(u[members] @ centre)[:, None], axis=0))
+            members = np.flatnonzero(free & ((np.abs(u @ centre) >= limit) | (np.arange(len(u)) == seed)))
+        radii = np.sort(degrees(np.abs(u[members] @ centre)))
+        radius = float(np.median(radii))
+        clear = all(degrees(np.abs(centre @ other)) > max(angle, 3 * (radius + r)) for other, _, r in groups)
+        if clear and _beyond_chance(radii, int(free.sum()), u.shape[1]):
+            groups.append((centre, members, radius))
+        free[members] = False
+        neighbours -= near[members].sum(axis=0)
+    groups.sort(key=lambda group: -len(group[1]))
+    labels = np.full(len(u), -1)
+    for k, (_, members, _) in enumerate(groups):
+        labels[members] = k
+    return upright(np.reshape([group[0] for group in groups], (-1, u.shape[1]))), labels
+
+
+def _beyond_chance(radii: Array, among: int, dim: int) -> bool:
+    """Test whether the closest k members, for some k, are too close for ``among`` random directions."""
+    from scipy.special import bdtrc, betainc
+
+    if dim == 1 or len(radii) < 2:
+        return len(radii) >= 2
+    others = np.arange(1, len(radii))
+    diameters = np.radians(np.minimum(radii[1:] * np.where(others < 4, 2, 1), 90))
+    cap = betainc((dim - 1) / 2, 0.5, np.sin(diameters) ** 2)
+    return bool(among * bdtrc(others - 1, among - 1, cap).min() < _CHANCE)

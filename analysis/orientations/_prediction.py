@@ -1,0 +1,97 @@
+"""The result of ``predict_orientations``."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from condensation.analysis._checks import Array
+from condensation.analysis.orientations._flow import destinations
+from condensation.analysis.orientations._geometry import unit
+from condensation.analysis.orientations._landscape import Landscape
+from condensation.multiplicity._result import Result, Summary, counted
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prediction(Result):
+    """Where neurons condense. Rows have D coordinates: the inputs, then the bias."""
+
+    activation: str
+    multiplicity: int | None
+    optimizer: str
+    coordinates: tuple[str, ...]  # (D,), names
+    outputs: tuple[str, ...]
+    lines: Array  # (k, D), unit rows, strongest first
+    orientations: Array  # (j, D), the signed directions that neurons take
+    strengths: Array  # (k,), the size of F on each line
+    gaps: Array  # (k,), a neuron's angle to the line falls as growth^(−gap); at most 1
+    residuals: Array  # (k,), the field across each line as a part of the field along it
+    status: Literal["exact", "search", "degenerate", "given"]
+    method: str
+    complete: bool  # no line can have been missed
+    undetermined: tuple[int, ...]  # coordinates that the leading order leaves open
+    notes: tuple[str, ...]
+    _landscape: Landscape
+    _seed: int
+
+    _derived = ("shares", "unlisted_share", "n_lines", "n_orientations", "paper_max_orientations")
+
+    @property
+    def n_lines(self) -> int:
+        return len(self.lines)
+
+    @property
+    def n_orientations(self) -> int:
+        return len(self.orientations)
+
+    @property
+    def paper_max_orientations(self) -> int | None:
+        """2p, which Zhou et al. prove for p = 1 and for one input. Elsewhere it is no bound."""
+        return None if self.multiplicity is None else 2 * self.multiplicity
+
+    @property
+    def shares(self) -> Array:
+        """(k,), the part of all neurons that ends on each line, simulated on first use.
+
+        Neurons that shrink count for no line, so the shares may sum to less than 1.
+        """
+        return self._tally[:-1]
+
+    @property
+    def unlisted_share(self) -> float:
+        """The part of all neurons that grows, but on no listed line."""
+        return float(self._tally[-1])
+
+    def field(self, w: Array) -> Array:
+        """Return the unit directions in which growing neurons at the rows of ``w`` move."""
+        u = unit(np.asarray(w, dtype=float))
+        form = self._landscape.form
+        return unit(form.gradient(u, self._landscape.readout(form.values(u))))
+
+    @functools.cached_property
+    def _tally(self) -> Array:
+        if not self.n_lines and self.complete:
+            return np.zeros(1)
+        form = self._landscape.form
+        ends, count = destinations(self._landscape, np.random.default_rng(self._seed))
+        cosines = np.abs(form.fingerprint(ends) @ form.fingerprint(self.lines).T)
+        nearest = np.column_stack([cosines, np.full(len(ends), np.cos(0.005))]).argmax(axis=1)
+        return np.bincount(nearest, minlength=self.n_lines + 1) / count
+
+    def _summary(self) -> Summary:
+        facts = {
+            "multiplicity": self.multiplicity,
+            "orientations": f"{self.n_orientations} (the paper's 2p rule allows {self.paper_max_orientations})",
+            "found by": f"{self.method} ({'complete' if self.complete else self.status})",
+            "coordinates": self.coordinates,
+            "target": ", ".join(self.outputs),
+        }
+        table = {
+            "line": range(1, self.n_lines + 1),
+            "strength": self.strengths,
+            "share": [f"{share:.0%}" for share in self.shares],
+            "direction": self.lines,
+        }
+        title = f"Prediction for {self.activation}: {counted(self.n_lines, 'line')}"
+        return Summary(title, facts, table, self.notes)

@@ -1,0 +1,1 @@
+"""Check predicted orientations by training."""

@@ -1,0 +1,106 @@
+"""The ``condensation`` command."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import condensation
+from condensation.analysis._samples import SAMPLES
+from condensation.multiplicity._errors import CondensationError, CondensationWarning, SettingError
+
+_BAD_INPUT, _INTERRUPTED = 2, 130
+_EXIT_STATUS = {"inconclusive": 3, "refuted": 4}
+_PICTURE_FORMATS = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
+_ACT_HELP = "a name such as gelu, or a formula such as 'x^2 tanh(x)'"
+
+
+def _parser() -> argparse.ArgumentParser:
+    """Build the parser. Each option is the keyword of the same name, and keeps its default if left out."""
+    parser = argparse.ArgumentParser(
+        prog="condensation",
+        description="Predict where a network's neurons condense early in training, and check it by training.",
+        epilog="Try: condensation verify 'x^2 tanh(x)' sample:fig5 --plot fig5.png",
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("condensation"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: str, purpose: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS)
+        sub.set_defaults(function=function)
+        sub.add_argument("--json", action="store_true", default=False, help="print the result as JSON")
+        sub.add_argument("--plot", type=Path, default=None, metavar="FILE", help="draw it (.png, .pdf, .svg)")
+        return sub
+
+    activation = command("activation", "leading_term", "Find an activation's multiplicity and leading term.")
+    activation.add_argument("act", metavar="ACT", help=_ACT_HELP)
+    predict = command("predict", "predict_orientations", "Predict the lines that neurons condense on.")
+    verify = command("verify", "verify_orientations", "Predict, train real networks, and compare.")
+    for sub in (predict, verify):
+        sub.add_argument("act", metavar="ACT", help=_ACT_HELP)
+        sub.add_argument("data", metavar="FILE", help=f"a CSV file, or sample:NAME ({', '.join(SAMPLES)})")
+        sub.add_argument("--target", action="append", metavar="COLUMN", help="y (default: the last column)")
+        sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
+        sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
+        sub.add_argument("--width", type=int, help="neurons in each network")
+        sub.add_argument("--init-std", type=float, help="standard deviation of the initial weights")
+        sub.add_argument("--rng", "--seed", type=int, metavar="SEED", help="random seed (default: 0)")
+    verify.add_argument("--protocol", help="auto (default), plain, clock or flow")
+    verify.add_argument("--n-networks", type=int, help="networks to train as one batch")
+    verify.add_argument("--lr", type=float, help="a fixed learning rate")
+    verify.add_argument("--steps", type=int, help="run this many steps")
+    verify.add_argument("--device", help="a torch device (default: cpu)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 0, or 2 for bad input, 3 if inconclusive, 4 if refuted."""
+    options = vars(_parser().parse_args(argv))
+    function, as_json, picture = (options.pop(name) for name in ("function", "json", "plot"))
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        if picture is not None and picture.suffix.lower() not in _PICTURE_FORMATS:
+            raise SettingError(f"Cannot tell the format of {picture}. End it in {', '.join(_PICTURE_FORMATS)}.")
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", CondensationWarning)
+            warnings.showwarning = _show_warning
+            result = getattr(condensation, function)(**options)
+        print(json.dumps(result.to_dict()) if as_json else result, flush=True)
+        if picture is not None:
+            _save_picture(result, picture)
+    except CondensationError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return _EXIT_STATUS.get(getattr(result, "verdict", ""), 0)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _save_picture(result: Any, path: Path) -> None:
+    """Draw without a screen, and put the file in place only once it is whole."""
+    from matplotlib.figure import Figure
+
+    figure = condensation.plot.overview(result, figure=Figure())
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            figure.savefig(Path(folder, path.name), dpi=130)
+            Path(folder, path.name).replace(path)
+    except OSError as error:
+        raise SettingError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    print(f"picture: {path}", file=sys.stderr)

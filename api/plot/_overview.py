@@ -1,0 +1,44 @@
+"""One figure with every picture that suits a result."""
+
+from collections.abc import Callable
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from condensation.plot import _orientations as orientations
+from condensation.plot._style import literal, require
+
+_Picture = Callable[..., Axes]
+
+
+def _directions(prediction: Any) -> _Picture:
+    return orientations.direction_field if len(prediction.coordinates) == 2 else orientations.lines
+
+
+_PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
+    "LeadingTerm": lambda _: [orientations.activation],
+    "Measurement": lambda _: [orientations.cosine_map],
+    "Prediction": lambda result: [_directions(result)],
+    "Verification": lambda result: (
+        [_directions(result.predicted), orientations.cosine_map, orientations.alignment]
+        + [orientations.output_fit] * (result.curve is not None)
+    ),
+}
+
+
+def overview(result: Any, *, figure: Figure | None = None) -> Figure:
+    """Draw all the pictures of a result on one figure, and return it."""
+    require(result, *_PICTURES)
+    pictures = _PICTURES[type(result).__name__](result)
+    if figure is None:
+        import matplotlib.pyplot as plt
+
+        figure = plt.figure()
+    rows, columns = (2, 2) if len(pictures) == 4 else (1, len(pictures))
+    figure.set_layout_engine("constrained")
+    figure.set_size_inches(0.6 + 5 * columns, 0.3 + 3.9 * rows)
+    for picture, ax in zip(pictures, figure.subplots(rows, columns, squeeze=False).flat, strict=True):
+        picture(result, ax=ax)
+    figure.suptitle(literal(result._summary().title))
+    return figure

@@ -28,6 +28,14 @@ class CondensationWarning(UserWarning):
     """A doubt about a result. The same text stands in the result's ``notes``."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during a long run. ``partial`` is the result of what was finished."""
+
+    def __init__(self, partial: object) -> None:
+        super().__init__("interrupted; `.partial` holds what was finished")
+        self.partial = partial
+
+
 def doubt(message: str) -> str:
     """Warn at the first line outside this package, and return the message for the result's notes."""
     frame, level = sys._getframe(), 1

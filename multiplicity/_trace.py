@@ -17,7 +17,7 @@ from condensation.multiplicity._functions import X, apply, canonical, exact, par
 _UNCHANGED = {"clone", "contiguous", "to", "type", "type_as", "float", "double", "half", "bfloat16", "positive"}
 _LOGIC = {"gt": sp.Gt, "ge": sp.Ge, "lt": sp.Lt, "le": sp.Le, "eq": sp.Eq, "ne": sp.Ne}
 _LOGIC |= {"and": sp.And, "or": sp.Or, "invert": sp.Not, "not": sp.Not}
-_ARITHMETIC: dict[str, Callable[..., sp.Expr]] = {
+_ARITHMETIC: dict[str, Any] = {
     "add": lambda a, b, alpha=1: a + alpha * b,
     "sub": lambda a, b, alpha=1: a - alpha * b,
     "rsub": lambda a, b: b - a,

@@ -6,6 +6,7 @@ from condensation.analysis._checks import Array, Mask
 from condensation.analysis.orientations._geometry import length
 
 RATE = 0.05
+_FIRST_STEP = 1e-6  # short, as no curvature has been met yet
 SHRUNK = 1e-3  # a neuron that falls to this part of its initial size has died
 
 
@@ -26,7 +27,9 @@ class Clock:
         size = np.maximum(length(w), self.least)
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             steps = self.rate * slowed * np.fmin(size / length(dw), np.hypot(size, length(a)) / length(da))
-            if self.before is not None:
+            if self.before is None:
+                steps *= _FIRST_STEP
+            else:
                 moved = length(w - self.before[0])
                 steps = np.fmin(steps, np.where(moved > 0, moved / length(dw - self.before[1]), np.inf))
         self.before = w.copy(), dw.copy()

@@ -124,7 +124,7 @@ def _cluster(u: Array, angle: float) -> tuple[Array, Indices]:
         radii = np.sort(degrees(np.abs(u[members] @ centre)))
         radius = float(np.median(radii))
         clear = all(degrees(np.abs(centre @ other)) > max(angle, 3 * (radius + r)) for other, _, r in groups)
-        if clear and _beyond_chance(radii, int(free.sum()), u.shape[1]):
+        if clear and _beyond_chance(radii, len(u) - sum(len(group[1]) for group in groups), u.shape[1]):
             groups.append((centre, members, radius))
         free[members] = False
         neighbours -= near[members].sum(axis=0)
@@ -144,4 +144,4 @@ def _beyond_chance(radii: Array, among: int, dim: int) -> bool:
     others = np.arange(1, len(radii))
     diameters = np.radians(np.minimum(radii[1:] * np.where(others < 4, 2, 1), 90))
     cap = betainc((dim - 1) / 2, 0.5, np.sin(diameters) ** 2)
-    return bool(among * bdtrc(others - 1, among - 1, cap).min() < _CHANCE)
+    return bool(among * len(others) * bdtrc(others - 1, among - 1, cap).min() < _CHANCE)

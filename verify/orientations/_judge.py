@@ -20,6 +20,7 @@ AGREE, DISAGREE = 1.0, 2.0  # degrees; between them nothing is concluded
 LEAST_GROWTH = 30.0
 _SETTLED = 0.5  # degrees of late movement
 _QUORUM = 0.9
+_FEW = 8  # neurons
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +80,10 @@ def obstacle(plan: Plan, record: Record, neurons: Neurons, own: Prediction) -> s
 
 
 def _too_little_growth(plan: Plan, record: Record, neurons: Neurons) -> str:
+    if neurons.growth.max() > 1e4 and neurons.grown.sum() < _FEW:
+        return "Too few neurons grew to show a line. Raise `width` or `n_networks`."
+    if neurons.growth.max() > 1e4 and plan.lr and not record.exhausted:
+        return f"Neurons grew but did not settle, as happens in unstable steps. Lower `lr` ({plan.lr:g})."
     growth = f"Neurons grew at most {neurons.growth.max():.3g}-fold, too little to align,"
     if record.exhausted:
         return f"{growth} in {plan.most_steps} steps. Raise `steps` or `lr`, or leave both unset."
@@ -122,7 +127,7 @@ def judge(
     on_lines = observed.labels[listed & (observed.labels >= 0)]
     errors = [np.median(nearest[listed & (observed.labels == k)]) for k in np.unique(on_lines)]
     if not errors or agree.sum() < _QUORUM * listed.sum() or not decisive:
-        if np.mean(neurons.movement[grown] <= _SETTLED) < _QUORUM or not decisive:
+        if np.mean(neurons.movement[grown] <= _SETTLED) < _QUORUM or not decisive or total < _FEW:
             return "inconclusive", _too_little_growth(plan, record, neurons)
         return (
             "inconclusive",
@@ -132,7 +137,7 @@ def judge(
         return ("inconclusive", f"A trained line is {max(errors):.3g}° from the prediction, and may still be moving.")
 
     seen = np.unique(angles[agree].argmin(axis=1))
-    between = claim.angles(claim.directions[seen])[:, seen] + 180 * np.eye(len(seen))
+    between = claim.angles(claim.directions)[:, :-1] + 180 * np.eye(len(claim.directions))
     if between.min() < 2 * observed.angle:
         return "inconclusive", f"Two predicted lines are {between.min():.2g}° apart, too close to tell apart."
     unseen = np.setdiff1d(np.arange(len(claim.directions)), seen)

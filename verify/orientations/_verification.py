@@ -52,6 +52,7 @@ class Verification(Result):
     loss_ratio: float  # at the end of the stage, over the initial loss
     seventy_percent_step: int | None  # where the paper's rule ends the stage: the loss is down to 70%
     weights: Array  # (networks, width, D) at the end of the stage
+    output_weights: Array  # (networks, width, K), likewise
     history: History
     curve: OutputCurve | None
     notes: tuple[str, ...]

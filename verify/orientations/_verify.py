@@ -111,6 +111,7 @@ def verify_orientations(
         loss_ratio=float(ratios[end]),
         seventy_percent_step=next((int(step) for step in np.flatnonzero(ratios <= 0.7)), None),
         weights=record.final,
+        output_weights=record.final_a,
         history=_history(record, neurons, unsigned),
         curve=_curve(networks, record),
         notes=(*predicted.notes, *observed.notes, *notes),

@@ -1,0 +1,39 @@
+import json
+
+import numpy as np
+import pytest
+
+from condensation._cli import main
+
+
+@pytest.fixture
+def run(capsys):
+    return lambda *words: (main([str(word) for word in words]), *capsys.readouterr())
+
+
+def test_activation(run, tmp_path):
+    status, out, _ = run("activation", "x - tanh x", "--json", "--plot", tmp_path / "a.svg")
+    assert (status, json.loads(out)["multiplicity"]) == (0, 3)
+    assert "leading term" in (tmp_path / "a.svg").read_text()
+
+
+def test_predict_reads_a_file_and_its_target(run, tmp_path, same_lines):
+    (tmp_path / "t.csv").write_text("y,a\n1,2\n3,-1\n")
+    status, out, _ = run("predict", "tanh", tmp_path / "t.csv", "--target", "y", "--json")
+    assert (status, json.loads(out)["coordinates"]) == (0, ["a", "bias"])
+    same_lines(np.array(json.loads(out)["lines"]), [-1, 4])
+
+
+@pytest.mark.parametrize("data", ["sample:fig5", "sample:fig3"])
+def test_verify_prints_and_draws(run, tmp_path, data):
+    status, out, _ = run("verify", "x tanh x", data, "--plot", tmp_path / "new" / "v.png")
+    assert (status, out.splitlines()[0]) == (0, "x tanh x: confirmed")
+    assert [path.read_bytes()[1:4] for path in (tmp_path / "new").iterdir()] == [b"PNG"]
+
+
+def test_exit_status(run):
+    status, out, _ = run("verify", "tanh", "sample:fig5", "--init-std", 1, "--json")
+    assert (status, json.loads(out)["verdict"]) == (3, "inconclusive")
+    status, out, err = run("predict", "tanj", "sample:fig5")
+    assert (status, out) == (2, "")
+    assert "tanj" in err

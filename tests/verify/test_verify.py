@@ -1,0 +1,88 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from condensation import SettingError, TheoryError, predict_orientations, verify_orientations
+
+
+@pytest.mark.parametrize(("act", "count"), [("tanh", 1), ("x tanh x", 2), ("x^2 tanh x", 3)])
+@pytest.mark.parametrize("protocol", ["plain", "clock"])
+def test_fig5(fig5, act, count, protocol):
+    check = verify_orientations(act, fig5, protocol=protocol)
+    assert (check.verdict, check.observed.n_lines, check.protocol) == ("confirmed", count, protocol)
+    assert check.angles.max() < 1
+
+
+@pytest.mark.parametrize("act", ["tanh", "x tanh x", "x^2 tanh x", "sigmoid", "softplus", "cos"])
+def test_a_real_table(diabetes, act):
+    assert verify_orientations(act, diabetes).verdict == "confirmed"
+
+
+@pytest.mark.parametrize("keywords", [{"output_bias": True}, {"bias": False}])
+def test_biases(fig5, keywords):
+    assert verify_orientations("x tanh x", (fig5[0], fig5[1] + 1), **keywords).verdict == "confirmed"
+
+
+def test_wrong_predictions_are_refuted(fig5):
+    lines = predict_orientations("x^3", fig5).lines
+    for wrong in (lines[:2], [*lines, [0, 1]], lines @ [[1, 0.06], [-0.06, 1]]):
+        assert verify_orientations("x^2 tanh x", fig5, prediction=wrong).verdict == "refuted"
+    shifted = (fig5[0], fig5[1] + 1)
+    assert verify_orientations("softplus", shifted, prediction=predict_orientations("x", shifted)).verdict == "refuted"
+
+
+@pytest.mark.parametrize(
+    ("act", "keywords", "reason"),
+    [
+        ("tanh", {"init_std": 1.0}, "init_std"),
+        ("x tanh x", {"steps": 5}, "steps"),
+        ("tanhshrink", {"init_std": 1e-10}, "Rounding"),
+        ("softplus", {"lr": 1e3, "steps": 200}, "lr"),
+    ],
+)
+def test_unsound_settings_are_inconclusive(fig5, act, keywords, reason):
+    check = verify_orientations(act, fig5, **keywords)
+    assert check.verdict == "inconclusive"
+    assert reason in check.reason
+
+
+def test_plain_is_torchs_own_gradient_descent(fig5):
+    settings = {"width": 5, "n_networks": 1, "init_std": 1e-4, "steps": 30}
+    start = verify_orientations("tanh", fig5, lr=1e-300, **settings)
+    w, a = (torch.tensor(part[0], requires_grad=True) for part in (start.weights, start.output_weights))
+    x, y = torch.tensor(np.column_stack([fig5[0], np.ones(40)])), torch.tensor(fig5[1])[:, None]
+    optimizer = torch.optim.SGD([w, a], lr=0.3)
+    for _ in range(30):
+        optimizer.zero_grad()
+        (((torch.tanh(x @ w.T) @ a - y) ** 2).mean() / 2).backward()
+        optimizer.step()
+    trained = verify_orientations("tanh", fig5, lr=0.3, **settings).weights[0]
+    assert trained == pytest.approx(w.detach().numpy(), rel=1e-10)
+
+
+def test_given_steps_run_in_full_and_meet_the_70_percent_rule(fig5):
+    check = verify_orientations("tanh", (fig5[0], fig5[0]), lr=0.1, steps=600, n_networks=1)
+    assert (check.verdict, check.steps) == ("confirmed", 600)
+    assert check.stage_end < check.seventy_percent_step
+
+
+def test_the_seed_decides_and_global_state_is_left_alone(fig5):
+    def state():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()  # noqa: NPY002
+
+    before = state()
+    first, again, other = (verify_orientations("tanh", fig5, rng=k, steps=20).weights for k in (1, 1, 2))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+    assert state() == before
+
+
+def test_refusals(fig5):
+    with pytest.raises(TheoryError, match="couples"):
+        verify_orientations("sigmoid", fig5, protocol="clock")
+    with pytest.raises(SettingError, match="limit"):
+        verify_orientations("tanh", fig5, width=10**9)
+    with pytest.raises(SettingError, match="device"):
+        verify_orientations("tanh", fig5, device="abacus")

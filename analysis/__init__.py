@@ -4,13 +4,34 @@ from condensation.analysis.orientations._fixed_points import FixedPoints, fixed_
 from condensation.analysis.orientations._measure import Measurement, measure_orientations
 from condensation.analysis.orientations._predict import predict_orientations
 from condensation.analysis.orientations._prediction import Prediction
+from condensation.analysis.rank._accumulator import GramAccumulator
+from condensation.analysis.rank._bound import LossBound, loss_bound, poisson_stability_constant
+from condensation.analysis.rank._compress import Compression, compress
+from condensation.analysis.rank._distances import Distances
+from condensation.analysis.rank._quadrature import Quadrature, quadrature_rule
+from condensation.analysis.rank._rank import Dependence, epsilon_rank, gram_spectrum, linear_dependence
+from condensation.analysis.rank._spectrum import Spectrum
 
 __all__ = [
+    "Compression",
+    "Dependence",
+    "Distances",
     "FixedPoints",
+    "GramAccumulator",
+    "LossBound",
     "Measurement",
     "Prediction",
+    "Quadrature",
+    "Spectrum",
+    "compress",
+    "epsilon_rank",
     "fixed_point_polynomial",
     "fixed_points",
+    "gram_spectrum",
+    "linear_dependence",
+    "loss_bound",
     "measure_orientations",
+    "poisson_stability_constant",
     "predict_orientations",
+    "quadrature_rule",
 ]

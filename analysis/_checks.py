@@ -69,8 +69,8 @@ def to_numpy(name: str, value: Any) -> NDArray[Any]:
         raise DataError(f"The rows of {name} differ in length. Give every row the same length.") from error
 
 
-def as_floats(name: str, value: Any) -> Array:
-    """Return finite float64 numbers, or say which entry is not one."""
+def as_floats(name: str, value: Any, *, first_row: int = 0) -> Array:
+    """Return finite float64 numbers, or say which entry is not one. Rows count from ``first_row``."""
     array = to_numpy(name, value)
     if array.dtype.kind in "cmM":
         raise DataError(f"{name} holds {array.dtype} values. Convert them to real numbers.")
@@ -80,11 +80,11 @@ def as_floats(name: str, value: Any) -> Array:
         where = next(i for i, entry in np.ndenumerate(array) if not _is_float(entry))
         entry = array[where].item() if array.dtype.kind in "US" else array[where]
         raise DataError(
-            f"{name} holds {entry!r}{_place(value, where)}, which is not a number. Encode it or leave it out."
+            f"{name} holds {entry!r}{_place(value, where, first_row)}, which is not a number. Encode or drop it."
         ) from error
     if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
         where = tuple(np.argwhere(~np.isfinite(array))[0])
-        raise DataError(f"{name} holds {array[where]}{_place(value, where)}. Drop or fill such entries.")
+        raise DataError(f"{name} holds {array[where]}{_place(value, where, first_row)}. Drop or fill such entries.")
     return array
 
 
@@ -96,8 +96,8 @@ def _is_float(entry: Any) -> bool:
     return True
 
 
-def _place(value: Any, where: tuple[int, ...]) -> str:
+def _place(value: Any, where: tuple[int, ...], first_row: int) -> str:
     if len(where) < 2:
-        return f" in row {where[0]}" if where else ""
+        return f" in row {first_row + where[0]}" if where else ""
     column = repr(value.columns[where[1]]) if hasattr(value, "columns") else where[1]
-    return f" in row {where[0]}, column {column}"
+    return f" in row {first_row + where[0]}, column {column}"

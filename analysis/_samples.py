@@ -25,4 +25,22 @@ def _six_lines() -> tuple[Array, Array]:
     return np.sqrt(6) * basis[:, 1:], np.ones(6)
 
 
-SAMPLES: dict[str, Callable[[], tuple[Array, Array]]] = {"fig5": _fig5, "fig3": _fig3, "six-lines": _six_lines}
+def _three_cosines() -> tuple[Array, Array]:
+    """Yang et al., Example 2.1: cos x + cos 2x + cos 30x at 250 evenly spaced points of [−1, 1]."""
+    x = np.linspace(-1, 1, 250)
+    return x, np.cos(x) + np.cos(2 * x) + np.cos(30 * x)
+
+
+def _ripples() -> tuple[Array, Array]:
+    """Yang et al., Example 4.3: cos x cos y + cos 10x cos 10y on a 60 × 60 grid of [−1, 1]²."""
+    x = np.stack(np.meshgrid(*[np.linspace(-1, 1, 60)] * 2), axis=-1).reshape(-1, 2)
+    return x, np.cos(x).prod(axis=1) + np.cos(10 * x).prod(axis=1)
+
+
+SAMPLES: dict[str, Callable[[], tuple[Array, Array]]] = {
+    "fig5": _fig5,
+    "fig3": _fig3,
+    "six-lines": _six_lines,
+    "three-cosines": _three_cosines,
+    "ripples": _ripples,
+}

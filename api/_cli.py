@@ -13,7 +13,7 @@ from typing import Any
 
 import condensation
 from condensation.analysis._samples import SAMPLES
-from condensation.multiplicity._errors import CondensationError, CondensationWarning, SettingError
+from condensation.multiplicity._errors import CondensationError, CondensationWarning, Interrupted, SettingError
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
 _EXIT_STATUS = {"inconclusive": 3, "refuted": 4}
@@ -45,17 +45,33 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (predict, verify):
         sub.add_argument("act", metavar="ACT", help=_ACT_HELP)
         sub.add_argument("data", metavar="FILE", help=f"a CSV file, or sample:NAME ({', '.join(SAMPLES)})")
-        sub.add_argument("--target", action="append", metavar="COLUMN", help="y (default: the last column)")
         sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
         sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
-        sub.add_argument("--width", type=int, help="neurons in each network")
-        sub.add_argument("--init-std", type=float, help="standard deviation of the initial weights")
-        sub.add_argument("--rng", "--seed", type=int, metavar="SEED", help="random seed (default: 0)")
+
     verify.add_argument("--protocol", help="auto (default), plain, clock or flow")
     verify.add_argument("--n-networks", type=int, help="networks to train as one batch")
-    verify.add_argument("--lr", type=float, help="a fixed learning rate")
-    verify.add_argument("--steps", type=int, help="run this many steps")
-    verify.add_argument("--device", help="a torch device (default: cpu)")
+
+    stairs = command("staircase", "staircase", "Train a network, and follow its loss and ε-rank.")
+    stairs.add_argument(
+        "data", metavar="FILE", nargs="?", default="sample:three-cosines", help="a table, or sample:NAME (also poisson)"
+    )
+    stairs.add_argument("--act", default="tanh", help=f"{_ACT_HELP} (default: tanh)")
+    stairs.add_argument("--depth", type=int, help="hidden layers (default: 2)")
+    stairs.add_argument("--residual", action="store_true", help="add shortcuts")
+    stairs.add_argument("--init", help="default, small, grid or uniform_density")
+    stairs.add_argument("--gamma", type=float, help="slope of the uniform-density neurons")
+    stairs.add_argument("--optimizer", help="adam (default) or gd")
+    stairs.add_argument("--every", type=int, help="steps between records")
+    stairs.add_argument("--eps", type=float, help="ε (default: 1e-6)")
+    for sub in (predict, verify, stairs):
+        sub.add_argument("--target", action="append", metavar="COLUMN", help="y (default: the last column)")
+        sub.add_argument("--width", type=int, help="neurons in a hidden layer")
+        sub.add_argument("--init-std", type=float, help="standard deviation of small initial weights")
+        sub.add_argument("--rng", "--seed", type=int, metavar="SEED", help="random seed (default: 0)")
+    for sub in (verify, stairs):
+        sub.add_argument("--lr", type=float, help="a fixed learning rate")
+        sub.add_argument("--steps", type=int, help="run this many steps")
+        sub.add_argument("--device", help="a torch device (default: cpu)")
     return parser
 
 
@@ -71,7 +87,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("always", CondensationWarning)
             warnings.showwarning = _show_warning
-            result = getattr(condensation, function)(**options)
+            try:
+                result = getattr(condensation, function)(**options)
+                status = _EXIT_STATUS.get(getattr(result, "verdict", ""), 0)
+            except Interrupted as stop:
+                result, status = stop.partial, _INTERRUPTED
         print(json.dumps(result.to_dict()) if as_json else result, flush=True)
         if picture is not None:
             _save_picture(result, picture)
@@ -84,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    return _EXIT_STATUS.get(getattr(result, "verdict", ""), 0)
+    return status
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -35,3 +35,10 @@ def same_lines():
         assert max(apart.min(axis=0).max(), apart.min(axis=1).max()) < tolerance
 
     return check
+
+
+@pytest.fixture(scope="session")
+def three_cosines_run():
+    from condensation import staircase
+
+    return staircase("tanh", "sample:three-cosines")

@@ -7,6 +7,18 @@ from tqdm import tqdm
 
 from condensation.multiplicity._errors import SettingError
 
+MOST_NEURONS = 50_000
+MOST_ACTIVATIONS = 200_000_000  # neurons × rows
+
+
+def check_size(width: int, count: int, rows: int, name: str) -> None:
+    """Refuse ``count`` layers or networks that would not fit in memory, before any is built."""
+    if int(width) * int(count) > MOST_NEURONS or int(width) * int(count) * rows > MOST_ACTIVATIONS:
+        raise SettingError(
+            f"{count} × {width} neurons on {rows} rows pass the limit of {MOST_NEURONS:,} neurons or "
+            f"{MOST_ACTIVATIONS:,} activations. Lower `width` or `{name}`, or use fewer rows."
+        )
+
 
 def as_device(device: str | torch.device | None) -> torch.device:
     try:

@@ -2,5 +2,18 @@
 
 from condensation.plot._orientations import activation, alignment, cosine_map, direction_field, lines, output_fit
 from condensation.plot._overview import overview
+from condensation.plot._rank import layer_ranks, loss_and_rank, spectrum, spectrum_history
 
-__all__ = ["activation", "alignment", "cosine_map", "direction_field", "lines", "output_fit", "overview"]
+__all__ = [
+    "activation",
+    "alignment",
+    "cosine_map",
+    "direction_field",
+    "layer_ranks",
+    "lines",
+    "loss_and_rank",
+    "output_fit",
+    "overview",
+    "spectrum",
+    "spectrum_history",
+]

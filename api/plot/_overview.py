@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from condensation.plot import _orientations as orientations
+from condensation.plot import _rank as rank
 from condensation.plot._style import literal, require
 
 _Picture = Callable[..., Axes]
@@ -18,6 +19,8 @@ def _directions(prediction: Any) -> _Picture:
 
 _PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
     "LeadingTerm": lambda _: [orientations.activation],
+    "Spectrum": lambda _: [rank.spectrum],
+    "Staircase": lambda _: [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history],
     "Measurement": lambda _: [orientations.cosine_map],
     "Prediction": lambda result: [_directions(result)],
     "Verification": lambda result: (

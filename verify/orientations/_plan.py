@@ -10,12 +10,11 @@ from condensation.analysis.orientations._geometry import length
 from condensation.analysis.orientations._prediction import Prediction
 from condensation.analysis.orientations._problem import Problem
 from condensation.multiplicity import Activation
-from condensation.multiplicity._errors import SettingError, TheoryError
+from condensation.multiplicity._errors import TheoryError
+from condensation.verify._runtime import check_size
 from condensation.verify.orientations._stage import Stage, initial_stage
 
 PROTOCOLS = ("auto", "plain", "clock", "flow")
-MOST_ACTIVATIONS = 200_000_000  # width × networks × rows
-MOST_NEURONS = 50_000
 _LEAST_GROWTH, _MOST_GROWTH = 1e7, 1e80
 _FIXED_RATE_STEPS = 20_000
 
@@ -52,7 +51,7 @@ def make_plan(
     pooled = protocol != "clock" and problem.order > 1
     width = problem.width or (4 if pooled else 64)
     n_networks = n_networks or (64 if pooled else max(1, 256 // width))
-    _check_size(width, n_networks, max(problem.data.x.shape))
+    check_size(width, n_networks, max(problem.data.x.shape), "n_networks")
     problem = replace(problem, width=width)
     stage = initial_stage(act, problem, own, width)
 
@@ -80,12 +79,3 @@ def _sound_protocol(problem: Problem, own: Prediction, lr: float | None) -> str:
     stiffness = (problem.width or 64) * problem.offset**2 + problem.output_bias
     fast = problem.one_sided or np.max(own.strengths, initial=0) > stiffness * RATE / 2
     return "plain" if problem.order == 1 and fast else "flow"
-
-
-def _check_size(width: int, n_networks: int, rows: int) -> None:
-    neurons = width * n_networks
-    if neurons > MOST_NEURONS or neurons * rows > MOST_ACTIVATIONS:
-        raise SettingError(
-            f"{n_networks} networks of width {width} on {rows} rows pass the limit of {MOST_NEURONS:,} neurons or "
-            f"{MOST_ACTIVATIONS:,} activations. Lower `width` or `n_networks`, or use fewer rows."
-        )

@@ -1,0 +1,1 @@
+"""The ε-rank of a layer, and what it bounds."""

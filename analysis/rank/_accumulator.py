@@ -1,0 +1,118 @@
+"""Build a Gram matrix from chunks of nodes, in memory that does not grow with their number."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from condensation.analysis._checks import EPS, Array, as_floats, precision_of, to_numpy
+from condensation.analysis.rank._quadrature import node_weights
+from condensation.analysis.rank._spectrum import Spectrum, decompose
+from condensation.multiplicity._errors import DataError, SettingError
+
+MOST_WIDTH = 16_384
+_BLOCK = 2**17  # numbers converted to float64 at a time, so that they stay in the cache
+
+
+def as_features(features: Any) -> Any:
+    """Return an (N, n) array or tensor. It is not copied, converted or moved off its device."""
+    if not (hasattr(features, "detach") and "strided" in str(features.layout)):
+        features = to_numpy("`features`", features)
+    shape = tuple(features.shape)
+    if len(shape) != 2 or 0 in shape:
+        raise DataError(f"`features` needs a row for each node and a column for each neuron, not shape {shape}.")
+    check_width(shape[1])
+    return features
+
+
+def check_width(width: int) -> None:
+    if width > MOST_WIDTH:
+        raise SettingError(
+            f"{width:,} neurons pass the limit of {MOST_WIDTH:,} for a Gram matrix. "
+            "Take a subset, or transpose if the neurons are in rows."
+        )
+
+
+def row_blocks(count: int, width: int) -> list[slice]:
+    step = max(_BLOCK // width, min(4 * width, 2048))
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+class GramAccumulator:
+    """Collect M = Σ weight·φφᵀ in float64 from chunks of features, in O(n²) memory.
+
+    With ``precise`` it keeps a QR factor of the features, which resolves eigenvalues down to about
+    1e-28·λ₁. Without, it keeps M itself, which is several times faster and good to about 1e-14·λ₁;
+    tensors are then multiplied on their own device.
+
+    >>> first, second = GramAccumulator().add([[1, 0]]), GramAccumulator().add([[0, 2]])
+    >>> first.merge(second).spectrum().eigenvalues.round(12).tolist()
+    [2.0, 0.5]
+    """
+
+    def __init__(self, *, precise: bool = True) -> None:
+        self._precise = precise
+        self._matrix: Array | None = None
+        self._nodes = 0
+        self._weighted = False
+        self._precision = EPS
+
+    def add(self, features: Any, *, quadrature: Any = None) -> Self:
+        """Add an (N, n) chunk. Give the weights of every chunk, or of none for the mean over all nodes."""
+        precision, features = precision_of(features), as_features(features)
+        weights = None if quadrature is None else node_weights(quadrature, len(features))
+        matrix = None
+        for rows in row_blocks(*features.shape):
+            block = features[rows]
+            roots = None if weights is None else np.sqrt(weights[rows])[:, None]
+            with np.errstate(over="ignore", invalid="ignore"):
+                part = self._reduce(block, roots, rows.start)
+                if not np.isfinite(np.vdot(part, part) if self._precise else part.trace()):
+                    as_floats("`features`", block, first_row=rows.start)
+                    raise DataError("The squares of the features overflow float64. Scale the features down.")
+            matrix = self._join(matrix, part)
+        assert matrix is not None
+        nodes = len(features) if weights is None else int(np.count_nonzero(weights))
+        return self._absorb(matrix, nodes, weights is not None, precision)
+
+    def merge(self, other: "GramAccumulator") -> Self:
+        """Add everything that another accumulator holds."""
+        if not isinstance(other, GramAccumulator) or other._precise != self._precise:
+            raise SettingError("Merge with another GramAccumulator that has the same `precise` setting.")
+        if other._matrix is None:
+            return self
+        return self._absorb(other._matrix, other._nodes, other._weighted, other._precision)
+
+    def spectrum(self) -> Spectrum:
+        """Return the spectrum of what has been added so far."""
+        return decompose(self._scaled(), is_factor=self._precise, n_nodes=self._nodes, precision=self._precision)
+
+    def _scaled(self) -> Array:
+        """Return M, or its triangular factor if precise."""
+        if self._matrix is None or not self._nodes:
+            raise DataError("There are no nodes with a positive weight. Add features, with weights above 0.")
+        total = 1 if self._weighted else self._nodes
+        return np.asarray(self._matrix / (np.sqrt(total) if self._precise else total))
+
+    def _reduce(self, block: Any, roots: Array | None, first_row: int) -> Array:
+        if hasattr(block, "detach") and not self._precise and not block.is_complex():
+            block = block.detach().double()
+            block = block if roots is None else block * block.new_tensor(roots)
+            return to_numpy("`features`", block.T @ block)
+        is_plain = isinstance(block, np.ndarray) and block.dtype.kind == "f"
+        block = block.astype(float, copy=False) if is_plain else as_floats("`features`", block, first_row=first_row)
+        block = block if roots is None else block * roots
+        return np.asarray(np.linalg.qr(block, mode="r") if self._precise else block.T @ block)
+
+    def _join(self, first: Array | None, second: Array) -> Array:
+        if first is None:
+            return second
+        return np.asarray(np.linalg.qr(np.vstack([first, second]), mode="r")) if self._precise else first + second
+
+    def _absorb(self, matrix: Array, nodes: int, weighted: bool, precision: float) -> Self:
+        if self._matrix is not None and matrix.shape[1] != self._matrix.shape[1]:
+            raise DataError(f"Every chunk needs the same {self._matrix.shape[1]} columns, not {matrix.shape[1]}.")
+        if self._matrix is not None and weighted != self._weighted:
+            raise DataError("Some chunks have quadrature weights and some have none. Give them for all or for none.")
+        self._matrix, self._weighted = self._join(self._matrix, matrix), weighted
+        self._nodes, self._precision = self._nodes + nodes, max(self._precision, precision)
+        return self

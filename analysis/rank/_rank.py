@@ -1,0 +1,74 @@
+"""The ε-rank of neurons given by their values at nodes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from condensation.analysis._checks import Array, check_positive
+from condensation.analysis.orientations._geometry import upright
+from condensation.analysis.rank._accumulator import GramAccumulator
+from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum
+from condensation.multiplicity._errors import doubt
+from condensation.multiplicity._result import Result
+
+
+def gram_spectrum(features: Any, *, quadrature: Any = None) -> Spectrum:
+    r"""Return the spectrum of :math:`M = \Phi^T W \Phi` (Yang et al., Eq. 11), in float64.
+
+    ``features`` is (N, n), the neurons at the nodes. ``quadrature`` holds the nodes' weights, 1/N each
+    by default. If the smallest eigenvalues are out of M's reach, they come from a QR factor of Φ.
+
+    >>> gram_spectrum(np.diag([1, 1e-4, 1e-9]), quadrature=np.ones(3)).rank(1e-12)
+    2
+    """
+    quick = GramAccumulator(precise=False).add(features, quadrature=quadrature).spectrum()
+    if quick.eigenvalues[-1] > 1e8 * quick.precision_floor:
+        return quick
+    return GramAccumulator().add(features, quadrature=quadrature).spectrum()
+
+
+def spectrum_for(features: Any, quadrature: Any, eps: float, relative: bool = False) -> Spectrum:
+    """Return the cheapest spectrum that tells on which side of ε each eigenvalue lies."""
+    check_positive("eps", eps, or_zero=True)
+    quick = GramAccumulator(precise=False).add(features, quadrature=quadrature).spectrum()
+    return quick if quick._decides(eps, relative) else GramAccumulator().add(features, quadrature=quadrature).spectrum()
+
+
+def epsilon_rank(features: Any, *, quadrature: Any = None, eps: float = DEFAULT_EPS, relative: bool = False) -> int:
+    r"""Count :math:`\{k : \lambda_k(M) > \epsilon\}` (Yang et al., Definition 2.4).
+
+    ε is absolute, so the measure matters; with ``relative`` it is a part of the largest eigenvalue.
+
+    >>> x = np.linspace(-1, 1, 100)
+    >>> epsilon_rank(np.column_stack([x, 2 * x, x**2, x + 1e-5 * x**3]))
+    2
+    """
+    return spectrum_for(features, quadrature, eps, relative).rank(eps, relative=relative)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dependence(Result):
+    """Whether some combination of the neurons all but vanishes."""
+
+    dependent: bool
+    combination: Array  # (n,), the unit vector c that makes ‖Σ cⱼφⱼ‖ least
+    squared_norm: float  # ‖Σ cⱼφⱼ‖²
+    eps: float
+    notes: tuple[str, ...]
+
+
+def linear_dependence(features: Any, *, quadrature: Any = None, eps: float = DEFAULT_EPS) -> Dependence:
+    r"""Test whether :math:`\|\sum_j c_j \phi_j\|^2 \le \epsilon` for a unit c (Yang et al., Definition 2.2).
+
+    >>> found = linear_dependence([[3, 4], [6, 8]])
+    >>> found.dependent, found.combination.round(6).tolist()
+    (True, [0.8, -0.6])
+    """
+    spectrum = gram_spectrum(features, quadrature=quadrature)
+    threshold = spectrum._threshold(eps)
+    return Dependence(
+        spectrum._count(threshold) < len(spectrum.eigenvalues),
+        upright(spectrum._vectors[:, -1:].T)[0],
+        float(spectrum.eigenvalues[-1]),
+        threshold,
+        tuple(map(doubt, spectrum._doubts(threshold))),
+    )

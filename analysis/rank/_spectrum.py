@@ -1,0 +1,84 @@
+"""The spectrum of a Gram matrix, and how far down it can be trusted."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from condensation.analysis._checks import EPS, Array, check_positive
+from condensation.multiplicity._errors import doubt
+from condensation.multiplicity._result import Result, Summary, counted
+
+DEFAULT_EPS = 1e-6
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Spectrum(Result):
+    """The eigenvalues of Mᵢⱼ = ∫φᵢφⱼ, from which the rank at any ε can be read."""
+
+    eigenvalues: Array  # (n,), from the largest down
+    precision_floor: float  # below this the arithmetic cannot tell an eigenvalue from 0
+    noise_floor: float  # the features' own rounding can make eigenvalues up to this size
+    n_nodes: int  # with a positive weight
+    method: str  # "gram", or "svd" of a QR factor of the features
+    _vectors: Array  # (n, n), in columns
+
+    def rank(self, eps: float = DEFAULT_EPS, *, relative: bool = False) -> int:
+        """Count the eigenvalues above ε, or above ε·λ₁ if ``relative``. Warns where the count is in doubt."""
+        threshold = self._threshold(eps, relative)
+        for message in self._doubts(threshold):
+            doubt(message)
+        return self._count(threshold)
+
+    def _threshold(self, eps: float, relative: bool = False) -> float:
+        check_positive("eps", eps, or_zero=True)
+        return float(eps * self.eigenvalues[0] if relative else eps)
+
+    def _count(self, threshold: float) -> int:
+        return int((self.eigenvalues > max(threshold, self.precision_floor)).sum())
+
+    def _decides(self, eps: float, relative: bool = False) -> bool:
+        """Tell whether rounding could not move any eigenvalue across ε."""
+        return bool(np.abs(self.eigenvalues - self._threshold(eps, relative)).min() > 2 * self.precision_floor)
+
+    def _doubts(self, threshold: float) -> list[str]:
+        rank, width, doubts = self._count(threshold), len(self.eigenvalues), []
+        if threshold < self.precision_floor and rank < min(width, self.n_nodes):
+            remedy = "Raise ε" + (", or accumulate with precise=True" if self.method == "gram" else "")
+            doubts.append(
+                f"ε is below the precision floor, so only eigenvalues above {self.precision_floor:.1g} count. {remedy}."
+            )
+        if rank > self._count(max(threshold, self.noise_floor)):
+            doubts.append(
+                f"Rounding in the features can make eigenvalues up to {self.noise_floor:.1g}, so the rank may be too "
+                "high. Compute the features in a wider number type, or raise ε."
+            )
+        if self.n_nodes <= rank < width:
+            doubts.append(f"The rank is capped by the {counted(self.n_nodes, 'node')}. Use more nodes than neurons.")
+        return doubts
+
+    def _summary(self) -> Summary:
+        thresholds = [t for t in (1e-2, 1e-4, 1e-6, 1e-9, 1e-12, 1e-15) if t >= self.precision_floor]
+        facts = {
+            "largest eigenvalue": self.eigenvalues[0],
+            "precision floor": self.precision_floor,
+            "noise floor": self.noise_floor,
+        }
+        title = f"Spectrum of {counted(len(self.eigenvalues), 'neuron')} on {counted(self.n_nodes, 'node')}"
+        return Summary(title, facts, {"ε": thresholds, "rank": [self._count(t) for t in thresholds]})
+
+
+def decompose(matrix: Array, *, is_factor: bool, n_nodes: int, precision: float) -> Spectrum:
+    """Diagonalise M, given as itself or as a factor R with M = RᵀR."""
+    width = matrix.shape[1]
+    rounding = 4 * EPS * np.sqrt(width)
+    if is_factor:
+        _, sizes, rows = np.linalg.svd(matrix)
+        values, vectors = np.r_[sizes**2, np.zeros(width - len(sizes))], rows.T
+        floor, diagonal = (4 * rounding) ** 2 * values[0], (matrix**2).sum(axis=0)
+    else:
+        values, vectors = np.linalg.eigh(matrix)
+        values, vectors = np.maximum(values[::-1], 0), vectors[:, ::-1]
+        floor, diagonal = rounding * values[0], np.diag(matrix)
+    # Independent errors of this variance give a Marchenko–Pastur spectrum, which ends here.
+    noise = diagonal.max() * precision**2 / 12 * (1 + np.sqrt(width / n_nodes)) ** 2
+    return Spectrum(values, float(floor), float(noise), n_nodes, "svd" if is_factor else "gram", vectors)

@@ -1,0 +1,75 @@
+"""Pictures of spectra and of ranks over training."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.ticker import MaxNLocator
+
+from condensation.analysis import Spectrum
+from condensation.analysis.rank._spectrum import DEFAULT_EPS
+from condensation.plot._style import GREY, axes, colour, require
+
+if TYPE_CHECKING:
+    from condensation.verify import Staircase
+
+
+def spectrum(result: Spectrum, *, eps: float = DEFAULT_EPS, ax: Axes | None = None) -> Axes:
+    """Draw the eigenvalues of a Gram matrix against ε and the floor below which they mean nothing."""
+    require(result, "Spectrum")
+    ax, floor = axes(ax), max(result.precision_floor, result.noise_floor, 1e-300)
+    ax.semilogy(np.arange(1, len(result.eigenvalues) + 1), np.maximum(result.eigenvalues, floor / 10), ".-")
+    ax.axhline(eps, color=colour(1), linestyle="--", label=f"ε = {eps:g}")
+    ax.axhline(floor, color=GREY, linestyle=":", label="rounding")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="k", ylabel="eigenvalue", title="Gram spectrum")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def loss_and_rank(result: Staircase, *, ax: Axes | None = None) -> Axes:
+    """Draw the loss with its bound and its plateaus, and the last hidden layer's ε-rank on a second axis."""
+    require(result, "Staircase")
+    ax = axes(ax)
+    ax.semilogy(result.steps, result.loss, color="black", label="loss")
+    limits = ax.get_ylim()
+    ax.plot(result.steps, np.where(result.lower > 0, result.lower, np.nan), "--", color=colour(1), label="bound")
+    for k, plateau in enumerate(result.plateaus):
+        ax.axvspan(plateau.start, plateau.end, color="0.92", label=None if k else "plateau")
+    ax.plot([], [], color=colour(0), label="ε-rank")
+    ax.set(xlabel="step", ylabel="loss", ylim=limits, title="Loss, its bound and the ε-rank")
+    second = ax.twinx()
+    second.step(result.steps, result.ranks[:, -1], where="post", color=colour(0))
+    second.set_ylabel("ε-rank", color=colour(0))
+    second.set_ylim(bottom=0)
+    second.yaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=4, frameon=False)
+    return ax
+
+
+def layer_ranks(result: Staircase, *, ax: Axes | None = None) -> Axes:
+    """Draw the ε-rank of every hidden layer over the steps."""
+    require(result, "Staircase")
+    ax = axes(ax)
+    for k, ranks in enumerate(result.ranks.T):
+        ax.step(result.steps, ranks, where="post", color=colour(k), label=f"layer {k + 1}")
+    ax.yaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="step", ylabel="ε-rank", ylim=(0, None), title="Ranks by layer")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def spectrum_history(result: Staircase, *, ax: Axes | None = None) -> Axes:
+    """Draw the last hidden layer's eigenvalues over the steps, with the ε-rank as a line."""
+    require(result, "Staircase")
+    ax, top = axes(ax), max(result.eigenvalues.max(), result.eps * 10, 1e-290)
+    bottom = max(result.eps * 1e-4, top * 1e-16)
+    k, values = np.arange(1, result.eigenvalues.shape[1] + 1), np.maximum(result.eigenvalues.T, bottom)
+    mesh = ax.pcolormesh(result.steps, k, values, norm=LogNorm(bottom, top), shading="nearest", rasterized=True)
+    ax.step(result.steps, result.ranks[:, -1] + 0.5, where="mid", color="white", linewidth=1)
+    ax.figure.colorbar(mesh, ax=ax, label="eigenvalue")
+    ax.set(xlabel="step", ylabel="k", title="Spectrum (white: ε-rank)")
+    return ax

@@ -1,0 +1,87 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import condensation as c
+from condensation.analysis.rank._stairs import find_jumps, find_plateaus
+
+
+def test_example_2_1(three_cosines_run):
+    run = three_cosines_run
+    assert run.ranks[0, -1] <= 7
+    assert 30 <= run.ranks[-1, -1] < 50
+    assert run.loss[-1] < 2e-3
+    assert (run.lower <= run.loss).all()
+    assert np.median(np.sqrt(run.lower / run.loss)) >= 0.95
+    assert run.plateaus[0].loss_after == pytest.approx(0.5, abs=0.06)  # the mean square of cos 30x
+    assert len(c.plot.overview(run).axes) >= 3
+
+
+def test_grid_and_shortcuts_start_at_a_higher_rank():
+    plain, residual, grid = (
+        c.staircase("tanh", "sample:three-cosines", depth=4, steps=0, **keywords).ranks[0, -1]
+        for keywords in ({}, {"residual": True}, {"init": "grid"})
+    )
+    assert plain < residual < 30 < grid
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_the_poisson_loss_matches_autograd(residual):
+    run = c.staircase("tanh", c.Poisson([(0, 1), (0, 2)], lambda x: x[:, 0]), width=6, steps=3, residual=residual)
+    inside, across, along = (c.quadrature_rule(box, 20) for box in ([(0, 1), (0, 2)], (0, 1), (0, 2)))
+    x = torch.tensor(inside.nodes)
+    laplacian = torch.vmap(torch.func.hessian(lambda point: run.model(point)[0]))(x).diagonal(0, 1, 2).sum(dim=1)
+    loss = inside.weights @ ((laplacian + x[:, 0]) ** 2).detach().numpy()
+    for rule, axis, end in [(along, 0, 0), (along, 0, 1), (across, 1, 0), (across, 1, 2)]:
+        loss += (
+            rule.weights @ run.model(torch.tensor(np.insert(rule.nodes, axis, end, axis=1))).detach().numpy()[:, 0] ** 2
+        )
+    assert run.loss[-1] == pytest.approx(loss)
+    assert run.lower[-1] <= loss
+
+
+def test_relu_distances_match_a_search_over_all_breaks():
+    x, y = np.arange(12.0), np.random.default_rng(0).standard_normal(12)
+
+    def squares(part):
+        return np.polyfit(x[part], y[part], 1, full=True)[1].sum() if len(part) > 2 else 0
+
+    least = min(sum(map(squares, np.split(np.arange(12), cuts))) for cuts in itertools.combinations(range(1, 12), 2))
+    distances = c.rank_distances("relu", (x, y))
+    assert distances.rigorous
+    assert distances(2) == pytest.approx(np.sqrt(least / 12))
+
+
+def test_polynomial_distances_and_estimates_are_labelled(fig5):
+    x, y = fig5
+    exact, fitted = c.rank_distances("x^2", fig5, depth=2), c.rank_distances("tanh", fig5, max_rank=2)
+    assert exact(9) == pytest.approx(np.sqrt(np.polyfit(x, y, 4, full=True)[1][0] / 40))
+    found = [c.loss_bound(x[:, None], [1], y, distance=d).bounds[-1].kind for d in (exact, fitted, 0.1)]
+    assert found == ["bound", "estimate", "conditional"]
+
+
+def test_a_partition_raises_the_rank():
+    elm, rfm = (c.random_features("tanh", "sample:ripples", width=180, partition=k) for k in (1, 3))
+    assert rfm.rank > 2 * elm.rank
+
+
+def test_planted_stairs_are_found():
+    steps = np.arange(100)
+    loss, rank = np.where(steps < 40, 1, 0.1), np.where(steps < 40, 2, 7)
+    assert [(s.start, s.end) for s in find_plateaus(steps, loss, rank)] == [(0, 39), (40, 99)]
+    assert [(s.end, s.rank_after) for s in find_jumps(steps, loss, rank)] == [(40, 7)]
+
+
+def test_divergence_and_ctrl_c_keep_the_records(fig5):
+    with pytest.warns(c.CondensationWarning, match="diverged"):
+        assert np.isfinite(c.staircase("relu", fig5, optimizer="gd", lr=1e3, steps=100, width=5).loss).all()
+
+    def press(step, model):
+        if step == 20:
+            raise KeyboardInterrupt
+
+    with pytest.raises(c.Interrupted) as stop:
+        c.staircase("tanh", fig5, every=10, callback=press)
+    assert stop.value.partial.steps.tolist() == [0, 10, 20]

@@ -1,0 +1,103 @@
+"""Random features fitted by least squares, with or without a partition of unity."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from condensation.analysis._checks import Array, Seed, as_floats, check_count, check_positive, generator
+from condensation.analysis._data import DataLike, Target, as_dataset
+from condensation.analysis.rank._accumulator import check_width
+from condensation.analysis.rank._quadrature import node_weights
+from condensation.analysis.rank._rank import spectrum_for
+from condensation.analysis.rank._spectrum import DEFAULT_EPS
+from condensation.multiplicity import Activation, as_activation
+from condensation.multiplicity._activation import ActivationLike
+from condensation.multiplicity._errors import DataError, SettingError, doubt
+from condensation.multiplicity._result import Result, Summary, counted
+from condensation.verify._runtime import check_size
+
+
+@dataclass(frozen=True, eq=False)
+class _Basis:
+    act: Activation
+    low: Array
+    sides: Array
+    partition: int
+    w: Array  # (patches, neurons in each, d + 1)
+
+    def __call__(self, x: Array) -> Array:
+        """Return the neurons at x. Each sees its own patch as [−1, 1]ᵈ, and is 0 outside it."""
+        position = (x - self.low) / self.sides * self.partition
+        cell = np.clip(np.floor(position), 0, self.partition - 1).astype(int)
+        patch = cell @ self.partition ** np.arange(x.shape[1])
+        local = np.column_stack([2 * (position - cell) - 1, np.ones(len(x))])
+        features = np.zeros((len(x), *self.w.shape[:2]))
+        for k, w in enumerate(self.w):
+            features[patch == k, k] = self.act(torch.tensor(local[patch == k] @ w.T)).numpy()
+        return features.reshape(len(x), -1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RandomFeatures(Result):
+    """A least-squares fit on fixed random neurons. Call it on (N, d) inputs to evaluate it."""
+
+    patches: int
+    rank: int
+    eps: float
+    relative_error: float  # at the nodes that were fitted
+    coefficients: Array  # (width, K)
+    notes: tuple[str, ...]
+    _basis: _Basis
+
+    def __call__(self, x: Any) -> Array:
+        points, dim = as_floats("X", x), len(self._basis.low)
+        points = points[:, None] if points.ndim == 1 and dim == 1 else points
+        if points.ndim != 2 or points.shape[1] != dim:
+            raise DataError(f"X needs shape (N, {dim}), not {points.shape}.")
+        return self._basis(points) @ self.coefficients
+
+    def _summary(self) -> Summary:
+        facts = {"ε-rank": f"{self.rank} at ε = {self.eps:g}", "relative error": self.relative_error}
+        title = f"{counted(len(self.coefficients), 'random feature')} in {self.patches} of the box's parts"
+        return Summary(title, facts, notes=self.notes)
+
+
+def random_features(
+    act: ActivationLike,
+    data: DataLike,
+    *,
+    target: Target = None,
+    quadrature: Any = None,
+    width: int = 900,
+    partition: int = 1,
+    weight_scale: float = 1.0,
+    eps: float = DEFAULT_EPS,
+    rng: Seed = 0,
+) -> RandomFeatures:
+    """Fit ``width`` fixed neurons with weights from U(±``weight_scale``) (Yang et al., Example 4.3).
+
+    ``partition=1`` is the extreme learning machine. A larger one is the random feature method: each axis
+    of the data's box is cut into that many parts, and each patch gets its share of the neurons.
+
+    >>> random_features("tanh", "sample:fig5", width=30, partition=3).relative_error < 1e-4
+    True
+    """
+    check_count("width", width)
+    check_count("partition", partition)
+    check_positive("weight_scale", weight_scale)
+    check_width(width)
+    found = as_dataset(data, target=target)
+    count, dim = found.x.shape
+    check_size(width, 1, count, "partition")
+    if width % (patches := int(partition) ** dim):
+        raise SettingError(f"`width` must be a multiple of the {partition}^{dim} patches, not {width}.")
+    w, sides = generator(rng).uniform(-1, 1, (patches, width // patches, dim + 1)), np.ptp(found.x, axis=0)
+    basis = _Basis(as_activation(act), found.x.min(axis=0), np.where(sides > 0, sides, 1), partition, weight_scale * w)
+    features, weights = basis(found.x), node_weights(quadrature, count)
+    spectrum, roots = spectrum_for(features, weights, eps), np.sqrt(weights)[:, None]
+    coefficients = np.asarray(np.linalg.lstsq(roots * features, roots * found.y, rcond=1e-15)[0], dtype=float)
+    error = np.linalg.norm(roots * (features @ coefficients - found.y)) / (np.linalg.norm(roots * found.y) or 1)
+    notes = tuple(map(doubt, spectrum._doubts(eps)))
+    return RandomFeatures(patches, spectrum._count(eps), eps, float(error), coefficients, notes, basis)

@@ -16,6 +16,7 @@ Mask: TypeAlias = NDArray[np.bool_]
 Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
 
 EPS = float(np.finfo(np.float64).eps)
+BLOCK = 2_000_000  # numbers in the largest temporary array
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -67,6 +68,20 @@ def to_numpy(name: str, value: Any) -> NDArray[Any]:
         return np.asarray(value)
     except ValueError as error:
         raise DataError(f"The rows of {name} differ in length. Give every row the same length.") from error
+
+
+def as_inputs(name: str, value: Any) -> NDArray[Any]:
+    """Check like ``as_floats``, but leave a large array in its own number type, and so uncopied."""
+    array = to_numpy(name, value)
+    if array.size <= BLOCK or array.dtype.kind not in "fiub":
+        return as_floats(name, value)
+    step = max(1, 4 * BLOCK * len(array) // array.size)
+    for start in range(0, len(array) if array.dtype.kind == "f" else 0, step):
+        flat = array[start : start + step].ravel("K")
+        with np.errstate(all="ignore"):
+            if array.itemsize < 4 or not np.isfinite(flat @ flat):  # the quickest pass over the numbers
+                as_floats(name, array[start : start + step], first_row=start)
+    return array
 
 
 def as_floats(name: str, value: Any, *, first_row: int = 0) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from condensation.analysis._checks import Array, as_floats, precision_of, to_numpy
+from condensation.analysis._checks import BLOCK, Array, as_floats, as_inputs, precision_of, to_numpy
 from condensation.analysis._samples import SAMPLES
 from condensation.analysis._tables import read_table
 from condensation.multiplicity._errors import DataError
@@ -19,7 +19,7 @@ Target: TypeAlias = str | int | Sequence[str | int] | None
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    x: Array  # (n, d)
+    x: Array  # (n, d); a large array keeps the number type that it came in
     y: Array  # (n, K)
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -27,10 +27,11 @@ class Dataset:
 
     def design(self, *, bias: bool) -> Array:
         """Return the (n, D) inputs, ending in a column of ones if there is a bias."""
-        return np.column_stack([self.x, np.ones(len(self.x))]) if bias else self.x
+        return np.column_stack([self.x, np.ones(len(self.x))]) if bias else self.x.astype(np.float64, copy=False)
 
 
-def as_dataset(data: DataLike, *, target: Target = None) -> Dataset:
+def as_dataset(data: DataLike, *, target: Target = None, labels: bool = False) -> Dataset:
+    """Check the data. With ``labels``, y holds classes, and becomes one-hot rows."""
     if isinstance(data, Dataset):
         return data
     if isinstance(data, str) and data.startswith("sample:"):
@@ -40,19 +41,24 @@ def as_dataset(data: DataLike, *, target: Target = None) -> Dataset:
     if isinstance(data, str | os.PathLike):
         table = read_table(Path(data).expanduser())
         inputs, outputs = _split(table.names, target)
-        x, y = (np.column_stack([table.numbers(k) for k in part]) for part in (inputs, outputs))
-        return _pair(x, y, [table.names[k] for k in inputs], [table.names[k] for k in outputs])
+        x = np.column_stack([table.numbers(k) for k in inputs])
+        y = (
+            table.labels(outputs[0])
+            if labels and len(outputs) == 1
+            else np.column_stack([*map(table.numbers, outputs)])
+        )
+        return _pair(x, y, labels, [table.names[k] for k in inputs], [table.names[k] for k in outputs])
     if hasattr(data, "columns") and hasattr(data, "iloc"):
         inputs, outputs = _split(list(data.columns), target)
-        return _pair(data.iloc[:, inputs], data.iloc[:, outputs])
+        return _pair(data.iloc[:, inputs], data.iloc[:, outputs], labels)
     if target is not None:
         raise DataError("`target` picks a column of a table or a file, but `data` is neither. Leave it out.")
     if any(kind.__module__.startswith("torch.utils.data") for kind in type(data).__mro__):
-        return _pair(*_drain(data))
+        return _pair(*_drain(data), labels)
     if not isinstance(data, tuple) or len(data) != 2:
         found = f"a tuple of {len(data)}" if isinstance(data, tuple) else type(data).__name__
         raise DataError(f"`data` must be a tuple (X, y), a DataFrame, a file path or a torch Dataset, not {found}.")
-    return _pair(*data)
+    return _pair(data[0], data[1], labels)
 
 
 def _split(names: list[Any], target: Target) -> tuple[list[int], list[int]]:
@@ -93,8 +99,45 @@ def _drain(source: Any) -> tuple[Any, Any]:
     return x, y
 
 
-def _pair(x: Any, y: Any, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Dataset:
-    features, targets = as_floats("X", x), as_floats("y", y)
+def _classes(y: Any) -> tuple[Array, tuple[str, ...]]:
+    """Return one-hot rows and, if labels were given, the names of the classes."""
+    array = to_numpy("y", y)
+    if array.ndim == 2 and array.shape[1] > 1:
+        rows = as_floats("y", y)
+        if rows.min(initial=0) < 0 or not np.allclose(rows.sum(axis=1), 1, atol=1e-4):
+            raise DataError("For cross-entropy each row of y must be non-negative and sum to 1. Give labels instead.")
+        return rows / rows.sum(axis=1, keepdims=True), ()
+    if array.ndim not in (1, 2):
+        raise DataError(f"Give one label for each row, not y of shape {array.shape}.")
+    array = array.ravel()
+    if array.dtype.kind == "O" and not all(isinstance(label, str) for label in array):
+        missing = [k for k, label in enumerate(array) if str(label) in ("None", "nan", "<NA>", "NaT")]
+        if missing:
+            raise DataError(f"y has no label in row {missing[0]}. Drop or fill such rows.")
+        array = np.array(array.tolist())
+    if array.dtype.kind == "f" and (as_floats("y", array) % 1).any():
+        raise DataError("For cross-entropy y must hold class labels, but it holds fractions. Use loss='mse'.")
+    names, which = np.unique(array.astype(int) if array.dtype.kind == "f" else array, return_inverse=True)
+    if len(names) < 2 or len(names) * len(array) > 100 * BLOCK:
+        raise DataError(
+            f"y has {len(names)} different labels in {len(array)} rows. Cross-entropy needs two classes or more, and "
+            f"at most {100 * BLOCK:,} rows × classes. Check `target`."
+        )
+    return (which[:, None] == np.arange(len(names))).astype(float), tuple(map(str, names))
+
+
+def _pair(x: Any, y: Any, labels: bool, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Dataset:
+    features = as_inputs("X", x)
+    if labels:
+        targets, classes = _classes(y)
+        outputs = classes or outputs
+    else:
+        try:
+            targets = as_floats("y", y)
+        except DataError as error:
+            if "not a number" not in str(error):
+                raise
+            raise DataError(f"{error} For class labels, use loss='cross_entropy'.") from None
     if features.size == 0 or targets.size == 0:
         raise DataError(f"The data is empty: X has shape {features.shape} and y {targets.shape}. Give it rows.")
     if features.ndim == 0 or targets.ndim not in (1, 2) or len(targets) != len(features):

@@ -31,6 +31,10 @@ class Table:
             )
         return values
 
+    def labels(self, column: int) -> Array:
+        cells = [row[column] for row in self.rows]
+        return self.numbers(column) if all(math.isfinite(_number(c)) or not c for c in cells) else np.array(cells)
+
 
 def _number(cell: str) -> float:
     try:

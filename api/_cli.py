@@ -45,6 +45,8 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (predict, verify):
         sub.add_argument("act", metavar="ACT", help=_ACT_HELP)
         sub.add_argument("data", metavar="FILE", help=f"a CSV file, or sample:NAME ({', '.join(SAMPLES)})")
+        sub.add_argument("--optimizer", help="gd (default) or adam")
+        sub.add_argument("--loss", help="mse (default) or cross_entropy")
         sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
         sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
 

@@ -1,4 +1,4 @@
-"""All fixed points when weights have two coordinates (one input and a bias), for any p."""
+"""All fixed points of a smooth F with one output when weights have two coordinates, repeated roots too."""
 
 import math
 from dataclasses import dataclass
@@ -22,8 +22,9 @@ class BinaryRoots:
 
 def _turning(form: Form, w: Array) -> tuple[Array, Array]:
     """Return dF/dθ at unit rows, and the rounding noise in it."""
-    z, across = w @ form.x.T, (w[:, ::-1] * [-1, 1]) @ form.x.T
-    reach, reach_across = np.abs(w) @ np.abs(form.x).T, np.abs(w[:, ::-1]) @ np.abs(form.x).T
+    x = form.x.dense()
+    z, across = w @ x.T, (w[:, ::-1] * [-1, 1]) @ x.T
+    reach, reach_across = np.abs(w) @ np.abs(x).T, np.abs(w[:, ::-1]) @ np.abs(x).T
     slope = form.phi(z, 1)
     noise = np.abs(slope) * reach_across + np.abs(form.phi(z, 2) * across) * reach
     return (slope * across) @ form.r[:, 0], noise @ form.rounding
@@ -43,7 +44,7 @@ def _chart(form: Form) -> Array | None:
         return None
     pole = poles[np.argmax(np.abs(turning) * (np.abs(turning) > noise) / np.maximum(noise, 1e-300))]
     chart = np.array([[pole[1], -pole[0]], pole]) @ basis
-    return np.asarray(chart * [[np.sign(np.linalg.det(chart))], [1]] / np.abs(chart @ form.x.T).max())
+    return np.asarray(chart * [[np.sign(np.linalg.det(chart))], [1]] / np.abs(chart @ form.sample.T).max())
 
 
 def binary_roots(form: Form) -> BinaryRoots | None:
@@ -52,10 +53,10 @@ def binary_roots(form: Form) -> BinaryRoots | None:
     Rounding splits a root of multiplicity m into m roots, some complex. Those between which dF/dθ
     stays within its noise are one root again, at their mean, which rounding hardly moves.
     """
-    chart = _chart(form) if form.x.any() else None
+    chart = _chart(form) if form.sample.any() else None
     if chart is None:
         return None
-    p, (alpha, beta), gram = form.order, chart @ form.x.T, chart @ chart.T
+    p, (alpha, beta), gram = form.order, form.x.project(chart), chart @ chart.T
     terms = np.array([math.comb(p, k) * form.r[:, 0] * alpha ** (p - k) * beta**k for k in range(p + 1)])
     q = np.array([gram[0, 0], 2 * gram[0, 1], gram[1, 1]])
 

@@ -1,17 +1,49 @@
 """Climb from many directions at once to local maxima of a landscape."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from condensation.analysis._checks import Array, Mask
-from condensation.analysis.orientations._geometry import length, representatives, unit
+from condensation.analysis.orientations._form import Form
+from condensation.analysis.orientations._geometry import length, representatives
 from condensation.analysis.orientations._landscape import Landscape
 
 _NEWTON_DIM = 32  # above this, Hessians cost too much to form for every start
 
 
+_BUDGET = 2e8  # directions × the cost of one step
+
+
+def affordable(form: Form, least: int, most: int, *, cost: float = 1) -> int:
+    """Return how many directions can be followed at once within a few seconds."""
+    newton_step = min(form.dim, _NEWTON_DIM) ** 3 * 10
+    return int(np.clip(_BUDGET / (cost * len(form.x) * form.dim + newton_step), least, most))
+
+
+def settle(landscape: Landscape, w: Array) -> Array:
+    """Move neurons that have all but arrived onto their maxima.
+
+    On sharp kinks Newton's method follows a kink that is rounded off less and less. Adam is left where it
+    is there: its moments average over both sides of a kink, so it rests beside the cube's maximum.
+    """
+    form = landscape.form
+    if not form.sharp:
+        return climb(landscape, w, radius=0.03)[0]
+    w = landscape.place(w)
+    if landscape.cube or form.dim > _NEWTON_DIM:
+        return w
+    which = np.arange(len(w))
+    for angle in (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8):
+        kept, inverse = np.unique(representatives(w, angle, signed=True), return_inverse=True)
+        soft = replace(landscape, form=form.softened(angle))
+        w, which = newton(soft, w[kept], radius=10 * angle, steps=40)[0], inverse[which]
+    return w[which]
+
+
 def climb(landscape: Landscape, starts: Array, *, radius: float) -> tuple[Array, Mask]:
     """Return where each start ends, and whether it converged. No first step is longer than ``radius``."""
-    w = landscape.retract(starts)
+    w = landscape.place(starts)
     if landscape.form.dim <= _NEWTON_DIM:
         return newton(landscape, w, radius=radius)
     w = _ascend(landscape, w, radius)
@@ -46,20 +78,24 @@ def newton(landscape: Landscape, w: Array, *, radius: float, steps: int = 150) -
     form, w = landscape.form, w.copy()
     converged = np.zeros(len(w), dtype=bool)
     reach = np.full(len(w), radius)
-    for part in form.blocks(len(w), 1 + form.dim**2 // len(form.x)):
+    held = landscape.cube or form.outputs == 1  # so that a long step cannot cross to a lobe of the other sign
+    for part in form.blocks(len(w), form.dim**2):
         i = np.arange(len(w))[part]
         for _ in range(steps):
             if not len(i):
                 break
             a, height, slope = landscape.slope(w[i])
-            curvature, axes = landscape.curvature(w[i], a, height)
+            if landscape.cube and not (moving := slope.any(axis=1)).all():  # a corner needs no Hessian
+                converged[i[~moving]] = True
+                i, a, height, slope = i[moving], a[moving], height[moving], slope[moving]
+            curvature, axes = landscape.curvature(w[i], a, height, slope)
             pull = np.einsum("mij,mi->mj", axes, slope)
             stiffness = np.abs(curvature) + np.abs(pull) / reach[i, None] + 1e-13 * np.abs(height[:, None])
             move = pull / np.maximum(stiffness, 1e-300)
             trial = landscape.retract(w[i] + np.einsum("mij,mj->mi", axes, move))
-            # The readout is held, so that a long step cannot cross to a lobe of the other sign.
-            gain, promised = (a * form.values(trial)).sum(axis=1) - height, (pull * move).sum(axis=1)
-            done = promised <= 1e-15 * (np.abs(form.phi(w[i] @ form.x.T)) @ length(form.r))
+            gain = ((a * form.values(trial)).sum(axis=1) if held else landscape.height(trial)) - height
+            promised = (pull * move).sum(axis=1)
+            done = promised <= 1e-15 * form.magnitude(w[i])
             better = (gain > 0) | (done & (length(move) < 1e-4))
             w[i[better]] = trial[better]
             grown = np.where(gain > promised / 4, np.minimum(2 * reach[i], radius), reach[i])
@@ -74,6 +110,12 @@ def gaps(landscape: Landscape, w: Array) -> tuple[Array, Array]:
 
     Near the maximum a neuron's angle to it falls as growth^(−gap).
     """
-    a, height, _ = landscape.slope(w)
-    curvature, axes = landscape.curvature(w, a, height)
-    return -curvature[:, -1] / (landscape.form.order * height), unit(axes[:, :, -1])
+    form, (a, height, slope) = landscape.form, landscape.slope(w)
+    gap, softest = np.ones(len(w)), np.zeros_like(w)
+    curved = np.flatnonzero(landscape.free(w, slope).any(axis=1)) if landscape.cube else np.arange(len(w))
+    for part in form.blocks(len(curved), form.dim**2):
+        i = curved[part]
+        curvature, axes = landscape.curvature(w[i], a[i], height[i], slope[i])
+        gap[i], softest[i] = -curvature[:, -1] / (form.order * height[i]), axes[:, :, -1]
+    # A readout that has to turn as well slows the approach, by half at most.
+    return gap / (2 if form.outputs > 1 and not landscape.cube else 1), softest

@@ -9,11 +9,13 @@ import sympy as sp
 from condensation.analysis._checks import Array, Mask, Seed, generator
 from condensation.analysis._data import DataLike, Target
 from condensation.analysis.orientations._binary import binary_roots
-from condensation.analysis.orientations._closed import eigenlines, moments
+from condensation.analysis.orientations._closed import eigenlines
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._geometry import length, unit, upright
+from condensation.analysis.orientations._homotopy import all_roots, count_paths
+from condensation.analysis.orientations._landscape import Landscape
 from condensation.analysis.orientations._predict import pose
-from condensation.analysis.orientations._problem import rescaled
+from condensation.analysis.orientations._problem import Problem, rescaled
 from condensation.multiplicity._activation import ActivationLike
 from condensation.multiplicity._errors import DataError, TheoryError, doubt
 from condensation.multiplicity._result import Result, Summary, counted
@@ -59,11 +61,16 @@ def fixed_points(
 ) -> FixedPoints:
     r"""Solve :math:`\nabla F(u) = \lambda u` on the unit sphere (Zhou et al., Eq. 9 at leading order).
 
+    For p ≥ 3 with several inputs the roots come from homotopy continuation, on at most 5000 paths.
+    ``complete`` is then true only if as many distinct roots were found as the problem can have.
+
     >>> points = fixed_points("x^2", (np.eye(3), [3.0, 2.0, -1.0]), bias=False)
     >>> points.stability, points.attracting.tolist()
     (('max', 'saddle', 'min'), [True, False, True])
     """
-    problem = pose(act, data, target, bias=bias, output_bias=output_bias)
+    problem = _polynomial(pose(act, data, target, bias=bias, output_bias=output_bias))
+    if problem.order > 2 and len(problem.coordinates) > 2:
+        count_paths(problem.order, len(problem.coordinates))
     landscape, log_factor = problem.landscape()
     form = landscape.form
     roots = _roots(form, generator(rng))
@@ -88,6 +95,16 @@ def fixed_points(
     )
 
 
+def _polynomial(problem: Problem) -> Problem:
+    if problem.term.kind != "smooth" or problem.data.y.shape[1] > 1:
+        cause = "several outputs" if problem.term.kind == "smooth" else "a kink"
+        raise TheoryError(
+            f"With {cause} the fixed points are not the roots of one form. Use `predict_orientations` for "
+            "those that attract."
+        )
+    return problem
+
+
 def _roots(form: Form, rng: np.random.Generator) -> _Roots:
     none = np.zeros(0, dtype=bool)
     everywhere = _Roots(np.empty((0, form.dim)), none, none, none, (_CONTINUUM,))
@@ -95,7 +112,7 @@ def _roots(form: Form, rng: np.random.Generator) -> _Roots:
         rises = form.values(np.ones((1, 1)))[0] >= 0
         return _Roots(np.ones((1, 1)), rises, ~rises, np.zeros(1, dtype=bool))
     if form.order == 1:
-        vector = moments(form)
+        vector = form.moments
         found = length(vector) > 0
         return _Roots(unit(vector), found, ~found, ~found) if found.all() else everywhere
     if form.order == 2:
@@ -106,7 +123,33 @@ def _roots(form: Form, rng: np.random.Generator) -> _Roots:
     if form.dim == 2:
         roots = binary_roots(form)
         return _Roots(roots.directions, roots.peak, roots.pit, roots.multiplicities > 1) if roots else everywhere
-    raise TheoryError("All roots are known for p ≤ 2 and for one input. Use `predict_orientations`.")
+    w = unit(rng.standard_normal((16, form.dim)))
+    _, _, slope = Landscape(form, one_sided=True).slope(w)
+    return _continued(form, rng) if (length(slope) > form.order * form.noise(w)).any() else everywhere
+
+
+def _continued(form: Form, rng: np.random.Generator) -> _Roots:
+    ends, landscape = all_roots(form, rng), Landscape(form, one_sided=True)
+    u = np.vstack([ends.simple, ends.singular])
+    singular = np.arange(len(u)) >= len(ends.simple)
+    a, values, slope = landscape.slope(u)
+    curvature, axes = landscape.curvature(u, a, values, slope)
+    # The axis along u leaves the sphere, so its curvature does not count.
+    radial = np.abs(np.einsum("mij,mi->mj", axes, u)).argmax(axis=1)
+    curvature[np.arange(len(u)), radial] = np.nan
+    peak, pit = np.nanmax(curvature, axis=1) < 0, np.nanmin(curvature, axis=1) > 0
+    for k in np.flatnonzero(singular):  # the Hessian cannot tell, so look around, along its axes too
+        aside = np.vstack([axes[k].T, -axes[k].T, unit(rng.standard_normal((200, form.dim)))])
+        aside = aside[np.abs(aside @ u[k]) < 0.9]
+        rise = form.values(unit(u[k] + 0.05 * aside))[:, 0] - values[k]
+        noise = 10 * form.noise(u[k : k + 1])
+        peak[k], pit[k] = (rise < -noise).all(), (rise > noise).all()
+    short = (
+        f"Only {ends.found} of the {ends.expected} possible roots are simple and distinct. The others are repeated, "
+        "lie on a continuum, or are too ill-conditioned for float64, so real ones may be missing. If the data has "
+        "no symmetry and enough rows, standardise it."
+    )
+    return _Roots(u, peak, pit, singular, () if ends.found == ends.expected else (short,))
 
 
 def fixed_point_polynomial(
@@ -120,7 +163,7 @@ def fixed_point_polynomial(
     >>> fixed_point_polynomial("tanh", ([1.0, 3.0], [1.0, 1.0])).all_coeffs()
     [-1.00000000000000, 2.00000000000000]
     """
-    problem = pose(act, data, target, output_bias=output_bias)
+    problem = _polynomial(pose(act, data, target, output_bias=output_bias))
     if problem.data.x.shape[1] != 1:
         raise DataError(f"The polynomial needs one input, not {problem.data.x.shape[1]}. Use `fixed_points`.")
     p, r, y = problem.order, problem.residual[:, 0], problem.data.y[:, 0]

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from condensation.analysis._checks import EPS, Array
-from condensation.analysis.orientations._geometry import unit
-
-BLOCK = 2_000_000  # numbers in the largest temporary array
+from condensation.analysis._checks import BLOCK, EPS, Array
+from condensation.analysis.orientations._design import Design
+from condensation.analysis.orientations._geometry import length, unit
 
 
 def whole_power(z: Array, k: int) -> Array:
@@ -22,61 +21,133 @@ def whole_power(z: Array, k: int) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    """F on rescaled data, with φ(z) = zᵖ. Directions ``w`` are rows, (m, D)."""
+    """F on rescaled data, with φ(z) = zᵖ, times a factor for each side of a kink. Directions ``w`` are rows."""
 
-    x: Array  # (n, D)
+    x: Design  # (n, D)
     r: Array  # (n, K), residuals divided by n
     order: int
     rounding: Array  # (n,), how far rounding may have moved each row of r
+    kink: tuple[float, float] | None = None  # the factors of zᵖ for z < 0 and for z > 0
+    softness: float = 0.0  # the width to which a sharp kink is rounded off
 
     @property
     def dim(self) -> int:
-        return int(self.x.shape[1])
+        return self.x.dim
 
     @property
     def outputs(self) -> int:
         return int(self.r.shape[1])
 
+    @property
+    def sharp(self) -> bool:
+        """Whether the gradient jumps, as ReLU's does."""
+        return self.kink is not None and self.order == 1
+
+    @property
+    def parity(self) -> int:
+        """1 if F is even, −1 if it is odd, otherwise 0."""
+        left, right = self.kink or (1, 1)
+        return (-1 if self.order % 2 else 1) * ((left == right) - (left == -right))
+
     def phi(self, z: Array, derivative: int = 0) -> Array:
+        left, right = self.kink or (1.0, 1.0)
+        if self.softness:  # |z| becomes √(z² + softness²)
+            size = np.sqrt(z * z + self.softness**2)
+            bent = size if derivative == 0 else z / size if derivative == 1 else self.softness**2 / (size * size * size)
+            return (right - left) / 2 * bent + (right + left) / 2 * (z, 1.0, 0.0)[derivative]
         if derivative > self.order:
             return np.zeros_like(z)
+        if self.kink and derivative == self.order:
+            return math.factorial(self.order) * (left + (right - left) * (z > 0))
         power = whole_power(z, self.order - derivative)
+        power = power * (left + (right - left) * (z > 0)) if self.kink else power
         return math.perm(self.order, derivative) * power if derivative else power
 
-    def blocks(self, count: int, width: int = 1) -> list[slice]:
-        """Cut ``count`` directions into blocks whose (block, n, width) temporaries stay small."""
-        step = max(1, BLOCK // (max(len(self.x), self.dim) * width))
+    def blocks(self, count: int, width: int) -> list[slice]:
+        """Cut ``count`` directions into blocks, so that ``width`` numbers for each stay small."""
+        step = max(1, BLOCK // width)
         return [slice(start, start + step) for start in range(0, max(count, 1), step)]
 
     def values(self, w: Array) -> Array:
         """Return F, (m, K)."""
-        return np.concatenate([self.phi(w[part] @ self.x.T) @ self.r for part in self.blocks(len(w))])
+        return np.asarray(sum(self.phi(x.project(w)) @ self.r[rows] for rows, x in self.x.pieces(len(w))))
 
-    def gradient(self, w: Array, a: Array) -> Array:
-        """Return ∇(a·F), (m, D), for a readout a, (m, K)."""
-        parts = self.blocks(len(w))
-        return np.concatenate([(self.phi(w[p] @ self.x.T, 1) * (a[p] @ self.r.T)) @ self.x for p in parts])
+    def field(self, w: Array, a: Array) -> tuple[Array, Array]:
+        """Return F, (m, K), and ∇(a·F), (m, D), for a readout a, (m, K)."""
+        values, gradient = np.zeros(a.shape), np.zeros(w.shape)
+        for rows, x in self.x.pieces(len(w)):
+            z, r = x.project(w), self.r[rows]
+            slope = self.phi(z, 1)
+            if self.softness:
+                values += self.phi(z) @ r
+            elif self.outputs > 1:
+                values += np.multiply(slope, z, out=z) @ r / self.order
+            slope *= r.T if self.outputs == 1 else a @ r.T
+            gradient += x.combine(slope)
+        if self.outputs > 1:
+            return values, gradient
+        # Euler: w·∇F = pF.
+        return values if self.softness else (w * gradient).sum(axis=1, keepdims=True) / self.order, a * gradient
+
+    def jacobian(self, w: Array) -> Array:
+        """Return ∇F, (m, K, D)."""
+        total = np.zeros((len(w) * self.outputs, self.dim))
+        for rows, x in self.x.pieces(len(total)):
+            total += x.combine((self.phi(x.project(w), 1)[:, None] * self.r[rows].T).reshape(len(total), len(x)))
+        return total.reshape(len(w), self.outputs, self.dim)
 
     def hessian(self, w: Array, a: Array) -> Array:
         """Return ∇²(a·F), (m, D, D)."""
-        result = np.empty((len(w), self.dim, self.dim))
-        for part in self.blocks(len(w), self.dim):
-            weights = self.phi(w[part] @ self.x.T, 2) * (a[part] @ self.r.T)
-            result[part] = (weights[:, None, :] * self.x.T) @ self.x
-        return result
+        total = np.zeros((len(w), self.dim, self.dim))
+        for rows, x in self.x.pieces(max(len(w), self.dim**2 if self.dim <= 32 else self.dim // 3)):
+            total += x.second_moments(self.phi(x.project(w), 2) * (a @ self.r[rows].T))
+        return total
+
+    @functools.cached_property
+    def sample(self) -> Array:
+        """The rows of x, or an even sample of a large x: enough for scales and for rounding noise."""
+        return self.x.dense(self.x.stride)
+
+    def magnitude(self, w: Array) -> Array:
+        """Return what |F| would be if no terms cancelled, (m,)."""
+        r = np.abs(self.r[:: self.x.stride]).sum(axis=1) * self.x.stride
+        return np.concatenate([np.abs(self.phi(w[part] @ self.sample.T)) @ r for part in self.blocks(len(w), len(r))])
 
     def noise(self, w: Array) -> Array:
         """Bound what rounding of the data and of the arithmetic can add to F, (m,)."""
-        bounds = []
-        for part in self.blocks(len(w)):
-            z, reach = w[part] @ self.x.T, np.abs(w[part]) @ np.abs(self.x).T
-            bounds.append((np.abs(self.phi(z)) + np.abs(self.phi(z, 1)) * reach) @ self.rounding)
+        x, rounding, bounds = self.sample, self.rounding[:: self.x.stride] * self.x.stride, []
+        for part in self.blocks(len(w), len(x)):
+            z, reach = w[part] @ x.T, np.abs(w[part]) @ np.abs(x).T
+            bounds.append((np.abs(self.phi(z)) + np.abs(self.phi(z, 1)) * reach) @ rounding)
         return np.concatenate(bounds)
 
     @functools.cached_property
+    def column_noise(self) -> Array:
+        """Bound what rounding can add to each entry of Σ rᵢxᵢ, (D,)."""
+        return np.asarray(2 * self.x.stride * self.rounding[:: self.x.stride] @ np.abs(self.sample))
+
+    @functools.cached_property
+    def moments(self) -> Array:
+        """Σ rᵢxᵢᵀ, (K, D), with each entry that is only rounding noise set to 0."""
+        matrix = sum(x.combine(self.r[rows].T) for rows, x in self.x.pieces(1))
+        return np.where(np.abs(matrix) > self.column_noise, matrix, 0.0)
+
+    @functools.cached_property
+    def eigen(self) -> tuple[Array, Array]:
+        """For p = 2 and one output: the eigenvalues of Σ rᵢxᵢxᵢᵀ from the largest down, and unit rows."""
+        # LAPACK keeps small eigenvalues accurate when the large columns come first.
+        order = np.argsort(-np.abs(self.sample).max(axis=0), kind="stable")
+        width = self.dim**2 if self.dim <= 32 else self.dim // 4
+        matrix = np.zeros((self.dim, self.dim))
+        for rows, x in self.x.pieces(width):
+            matrix += x.second_moments(self.r[rows].T)[0]
+        values, columns = np.linalg.eigh(matrix[np.ix_(order, order)])
+        return values[::-1], columns.T[::-1][:, np.argsort(order)]
+
+    @functools.cached_property
     def whitening(self) -> tuple[Array, Array]:
-        """Return (sizes, axes), such that x @ axes.T / sizes has orthonormal columns."""
-        _, sizes, axes = np.linalg.svd(np.linalg.qr(self.x, mode="r"), full_matrices=False)
+        """Return (sizes, axes), such that sample @ axes.T / sizes has orthonormal columns."""
+        _, sizes, axes = np.linalg.svd(np.linalg.qr(self.sample, mode="r"), full_matrices=False)
         keep = sizes > 100 * EPS * sizes[0]
         return sizes[keep], axes[keep]
 
@@ -85,6 +156,10 @@ class Form:
         sizes, axes = self.whitening
         return unit(np.hstack([unit(w), unit(w @ axes.T * sizes)]))
 
+    def softened(self, angle: float) -> "Form":
+        """Round off each sharp kink over about this angle."""
+        return replace(self, softness=angle * float(np.median(length(self.sample)) or 1.0))
+
     @functools.cached_property
     def compact(self) -> "Form":
         """Return the same F on far fewer rows where that is possible, for work that evaluates it often.
@@ -92,15 +167,18 @@ class Form:
         A form of degree p in D variables has C(D + p − 1, p) coefficients, so that many generic rows can
         carry it. Their residuals are found by matching F at as many directions.
         """
-        if self.order == 1:
-            return replace(self, x=self.r.T @ self.x, r=np.eye(self.outputs), rounding=np.zeros(self.outputs))
         rows = 2 * math.comb(self.dim + self.order - 1, self.order)
-        if self.order == 2 and self.outputs == 1:
-            values, vectors = np.linalg.eigh((self.x.T * self.r[:, 0]) @ self.x)
-            return replace(self, x=vectors.T, r=values[:, None], rounding=np.zeros(self.dim))
-        if self.order > 6 or rows > min(len(self.x) / 2, 1500):
+        if self.kink:
             return self
-        sizes, axes = self.whitening
-        nodes = unit(np.random.default_rng(0).standard_normal((rows, len(sizes))))
-        r = np.linalg.lstsq(self.phi(nodes @ nodes.T), self.values(nodes / sizes @ axes), rcond=1e-11)[0]
-        return replace(self, x=nodes * sizes @ axes, r=np.asarray(r, dtype=float), rounding=np.zeros(rows))
+        if self.order == 1:
+            x, r = self.moments, np.eye(self.outputs)
+        elif self.order == 2 and self.outputs == 1:
+            x, r = self.eigen[1], self.eigen[0][:, None]
+        elif self.order > 6 or rows > min(len(self.x) / 2, 1500):
+            return self
+        else:
+            sizes, axes = self.whitening
+            nodes = unit(np.random.default_rng(0).standard_normal((rows, len(sizes))))
+            x = nodes * sizes @ axes
+            r = np.linalg.lstsq(self.phi(nodes @ nodes.T), self.values(nodes / sizes @ axes), rcond=1e-11)[0] + 0.0
+        return Form(Design(np.ascontiguousarray(x)), r, self.order, np.zeros(len(x)))

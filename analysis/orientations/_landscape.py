@@ -1,59 +1,111 @@
 """The height that a growing neuron climbs, and the set that it climbs on."""
 
+import functools
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from condensation.analysis._checks import Array
+from condensation.analysis._checks import Array, Mask
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._geometry import unit
 
 
 @dataclass(frozen=True, eq=False)
 class Landscape:
-    """|F| on the unit sphere; or F itself, where an offset has fixed the sign of every readout."""
+    """The largest a·F(w) over the readouts a that a neuron can take.
+
+    Under gradient descent w and a lie on unit spheres, so the height is ‖F‖₂. Under Adam they lie on
+    cubes, so it is ‖F‖₁. Where an offset has fixed the readout of every neuron, it is F itself.
+    """
 
     form: Form
     one_sided: bool
+    cube: bool = False
 
     @property
     def symmetric(self) -> bool:
         """Whether w and −w are equally high."""
-        return not self.one_sided or self.form.order % 2 == 0
+        return self.form.parity == 1 or (self.form.parity == -1 and not self.one_sided)
 
-    @property
+    @functools.cached_property
     def compact(self) -> "Landscape":
-        return replace(self, form=self.form.compact)
+        quick = replace(self, form=self.form.compact)
+        quick.__dict__["idle"] = self.idle  # only the full data knows its rounding
+        return quick
+
+    @functools.cached_property
+    def idle(self) -> Mask:
+        """(D,), the coordinates that F does not depend on. Adam moves them by what the leading order omits."""
+        form = self.form
+        if not self.cube:
+            return np.zeros(form.dim, dtype=bool)
+        if form.order == 1 and not form.kink:
+            return np.asarray(~form.moments.any(axis=0))
+        w = unit(np.random.default_rng(0).standard_normal((16, form.dim)))
+        steepest = np.abs(form.phi(w @ form.sample.T, 1)).max()
+        return np.asarray((np.abs(form.jacobian(w)) <= steepest * form.column_noise).all(axis=(0, 1)))
 
     def readout(self, values: Array) -> Array:
         """Return the output weights a that a neuron settles on, which make a·F the height."""
-        return np.ones_like(values) if self.one_sided else unit(values)
+        if self.one_sided:
+            return np.ones_like(values)
+        return np.sign(values) if self.cube or values.shape[1] == 1 else unit(values)
 
     def height(self, w: Array) -> Array:
         values = self.form.values(w)
         return np.asarray((self.readout(values) * values).sum(axis=1))
 
+    def place(self, w: Array) -> Array:
+        """Scale directions onto the set."""
+        if not self.cube:
+            return unit(w)
+        w = np.where(self.idle, 0.0, w)
+        return np.asarray(w / np.maximum(np.abs(w).max(axis=1, keepdims=True, initial=0), 1e-300))
+
     def retract(self, w: Array) -> Array:
-        return unit(w)
+        """Return to the set after a step."""
+        return self.place(np.clip(w, -1, 1) if self.cube else w)
 
     def slope(self, w: Array) -> tuple[Array, Array, Array]:
         """Return the readout, the height, and the height's gradient along the set."""
-        values = self.form.values(w)
-        a = self.readout(values)
-        gradient = self.form.gradient(w, a)
-        return a, (a * values).sum(axis=1), gradient - w * (gradient * w).sum(axis=1, keepdims=True)
+        single = self.form.outputs == 1
+        a = np.ones((len(w), 1)) if single else self.readout(self.form.values(w))
+        values, gradient = self.form.field(w, a)
+        if single:
+            a = self.readout(values)
+            gradient *= a
+        if self.cube:
+            gradient[self.idle | ((np.abs(w) == 1) & (w * gradient > 0))] = 0
+        else:
+            gradient -= w * (gradient * w).sum(axis=1, keepdims=True)
+        return a, (a * values).sum(axis=1), gradient
 
-    def curvature(self, w: Array, a: Array, height: Array) -> tuple[Array, Array]:
+    def free(self, w: Array, slope: Array) -> Mask:
+        """Tell which coordinates of points on the cube can move."""
+        return np.asarray(~self.idle & ((np.abs(w) < 1) | (slope != 0)))
+
+    def curvature(self, w: Array, a: Array, height: Array, slope: Array) -> tuple[Array, Array]:
         """Return the eigenvalues and eigenvectors of the height's Hessian along the set.
 
-        The direction that leaves the set gets the eigenvalue −p·|height|, so that a strict maximum is
+        Directions that leave the set get the eigenvalue −p·|height|, so that a strict maximum is
         a point where all eigenvalues are negative.
         """
-        identity = np.eye(self.form.dim)
-        along = identity - w[:, :, None] * w[:, None, :]
-        growth = self.form.order * height[:, None, None]
-        hessian = along @ (self.form.hessian(w, a) - growth * identity) @ along
-        values, vectors = np.linalg.eigh(hessian - np.abs(growth) * (identity - along))
+        form, identity = self.form, np.eye(self.form.dim)
+        hessian, growth = form.hessian(w, a), form.order * height[:, None, None]
+        if self.cube:
+            free = self.free(w, slope)
+            hessian = hessian * free[:, :, None] * free[:, None] - np.abs(growth) * identity * ~free[:, None]
+        else:
+            if form.outputs > 1:  # the readout turns with F
+                jacobian = form.jacobian(w)
+                across = jacobian - a[:, :, None] * (a[:, None] @ jacobian)
+                hessian += across.transpose(0, 2, 1) @ across / np.maximum(height, 1e-300)[:, None, None]
+            hessian -= growth * identity
+            # (I − wwᵀ) H (I − wwᵀ) − |growth|·wwᵀ, as one update of rank two.
+            hw = hessian @ w[:, :, None]
+            update = (hw - w[:, :, None] * (w[:, None] @ hw - np.abs(growth)) / 2) * w[:, None]
+            hessian -= update + update.transpose(0, 2, 1)
+        values, vectors = np.linalg.eigh(hessian)
         return values, vectors
 
 
@@ -61,8 +113,9 @@ class Landscape:
 class Maxima:
     """What a solver found: the isolated local maxima whose height stands above rounding noise."""
 
-    points: Array  # (k, D); of a pair ±w on a symmetric landscape, one is enough
+    points: Array  # (k, D), on the set; of a pair ±w on a symmetric landscape, one is enough
     method: str
     complete: bool
     degenerate: bool = False  # some maxima are not isolated, and are left out
     doubts: list[str] = field(default_factory=list)
+    gaps: Array | None = None  # (k,), if the solver came by them

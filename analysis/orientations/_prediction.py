@@ -10,6 +10,7 @@ from condensation.analysis._checks import Array
 from condensation.analysis.orientations._flow import destinations
 from condensation.analysis.orientations._geometry import unit
 from condensation.analysis.orientations._landscape import Landscape
+from condensation.analysis.orientations._search import KINK_ANGLE
 from condensation.multiplicity._result import Result, Summary, counted
 
 
@@ -20,22 +21,23 @@ class Prediction(Result):
     activation: str
     multiplicity: int | None
     optimizer: str
+    loss: str
     coordinates: tuple[str, ...]  # (D,), names
     outputs: tuple[str, ...]
     lines: Array  # (k, D), unit rows, strongest first
     orientations: Array  # (j, D), the signed directions that neurons take
-    strengths: Array  # (k,), the size of F on each line
+    strengths: Array  # (k,), the size of F on each line; under Adam, where the line meets the cube
     gaps: Array  # (k,), a neuron's angle to the line falls as growth^(−gap); at most 1
-    residuals: Array  # (k,), the field across each line as a part of the field along it
+    residuals: Array  # (k,), the field across each line as a part of the field along it; NaN for sharp kinks
     status: Literal["exact", "search", "degenerate", "given"]
     method: str
     complete: bool  # no line can have been missed
-    undetermined: tuple[int, ...]  # coordinates that the leading order leaves open
+    undetermined: tuple[int, ...]  # coordinates that the leading order leaves open; they are 0 in the lines
     notes: tuple[str, ...]
     _landscape: Landscape
     _seed: int
 
-    _derived = ("shares", "unlisted_share", "n_lines", "n_orientations", "paper_max_orientations")
+    _derived = ("shares", "unlisted_share", "dead_share", "n_lines", "n_orientations", "paper_max_orientations")
 
     @property
     def n_lines(self) -> int:
@@ -63,26 +65,37 @@ class Prediction(Result):
         """The part of all neurons that grows, but on no listed line."""
         return float(self._tally[-1])
 
+    @property
+    def dead_share(self) -> float:
+        """The part of all neurons that shrinks, or stops for want of a gradient."""
+        return max(0.0, round(1 - float(self._tally.sum()), 12))
+
     def field(self, w: Array) -> Array:
         """Return the unit directions in which growing neurons at the rows of ``w`` move."""
-        u = unit(np.asarray(w, dtype=float))
-        form = self._landscape.form
-        return unit(form.gradient(u, self._landscape.readout(form.values(u))))
+        u, landscape = unit(np.asarray(w, dtype=float)), self._landscape
+        gradient = landscape.form.field(u, landscape.readout(landscape.form.values(u)))[1]
+        return unit(np.sign(gradient) * ~landscape.idle if landscape.cube else gradient)
 
     @functools.cached_property
     def _tally(self) -> Array:
         if not self.n_lines and self.complete:
             return np.zeros(1)
-        form = self._landscape.form
+        form = self._landscape.compact.form
         ends, count = destinations(self._landscape, np.random.default_rng(self._seed))
-        cosines = np.abs(form.fingerprint(ends) @ form.fingerprint(self.lines).T)
-        nearest = np.column_stack([cosines, np.full(len(ends), np.cos(0.005))]).argmax(axis=1)
+        mark, near = (unit, KINK_ANGLE) if form.sharp else (form.fingerprint, 0.005)
+        cosines = np.abs(mark(ends) @ mark(self.lines).T)
+        # With every maximum listed, a neuron that has not quite arrived still belongs to one.
+        unlisted = -1.0 if self.complete else np.cos(near)
+        nearest = np.column_stack([cosines, np.full(len(ends), unlisted)]).argmax(axis=1)
         return np.bincount(nearest, minlength=self.n_lines + 1) / count
 
     def _summary(self) -> Summary:
+        rule = f" (the paper's 2p rule allows {self.paper_max_orientations})" if self.multiplicity else ""
         facts = {
-            "multiplicity": self.multiplicity,
-            "orientations": f"{self.n_orientations} (the paper's 2p rule allows {self.paper_max_orientations})",
+            "multiplicity": self.multiplicity or "none (a kink)",
+            "training": f"{self.optimizer}, {self.loss}",
+            "orientations": f"{self.n_orientations}{rule}",
+            "other neurons": f"{self.dead_share:.0%} do not grow, {self.unlisted_share:.0%} end on no listed line",
             "found by": f"{self.method} ({'complete' if self.complete else self.status})",
             "coordinates": self.coordinates,
             "target": ", ".join(self.outputs),

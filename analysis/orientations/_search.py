@@ -3,7 +3,8 @@
 import numpy as np
 
 from condensation.analysis._checks import Array, Mask
-from condensation.analysis.orientations._climb import climb, gaps, newton
+from condensation.analysis.orientations._climb import affordable, climb, gaps, newton
+from condensation.analysis.orientations._flow import destinations
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._geometry import length, representatives, unit
 from condensation.analysis.orientations._landscape import Landscape, Maxima
@@ -12,13 +13,8 @@ SAME = 1e-5  # radians within which two ends of a climb are one maximum
 _FLAT_GAP = 1e-5
 _NUDGE = 0.03
 _MOST_STARTS = 4096
-_BUDGET = 2e8  # starts × the cost of one step
-
-
-def affordable(form: Form, least: int, most: int) -> int:
-    """Return how many directions can be followed at once within a few seconds."""
-    cost = len(form.x) * form.dim + min(form.dim, 32) ** 3 * 10
-    return int(np.clip(_BUDGET / cost, least, most))
+MOST_LINES = 200
+KINK_ANGLE = 0.01  # radians within which the maxima that crowd on sharp kinks count as one
 
 
 def distinct(landscape: Landscape, w: Array, tolerance: float = SAME) -> Array:
@@ -30,8 +26,9 @@ def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     """Double the number of starts until a round finds nothing new, then polish on the full data."""
     quick = landscape.compact
     most = affordable(quick.form, 32, _MOST_STARTS)
+    crowded = MOST_LINES if landscape.cube else np.inf
     found, used, settled = np.empty((0, landscape.form.dim)), 0, False
-    while used < most and not settled:
+    while used < most and not settled and len(found) < crowded:
         count = min(max(used, 128), most - used)
         ends, converged = climb(quick, _starts(landscape.form, count, rng), radius=0.3)
         ends = distinct(landscape, ends[converged])
@@ -39,12 +36,33 @@ def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
         found = distinct(landscape, np.vstack([found, _above_noise(landscape, ends)]))
         used += count
         settled = len(found) == before and used > count
+    if landscape.cube and not settled:  # too many corners to list, so those that take neurons come first
+        taken = _fullest(destinations(landscape, rng)[0], SAME, landscape)
+        found = distinct(landscape, np.vstack([taken, found[np.argsort(-quick.height(found))]]))[:MOST_LINES]
     found, converged = newton(landscape, found, radius=0.01)
-    found, degenerate = _isolated(landscape, distinct(landscape, _above_noise(landscape, found[converged])))
+    found, gap, degenerate = _isolated(landscape, distinct(landscape, _above_noise(landscape, found[converged])))
     doubts = []
     if not (settled or degenerate) and len(found) > used / 16:
         doubts = [f"The search was still finding new lines after {used} starts; see `unlisted_share`."]
-    return Maxima(found, f"a search from {used} starts", False, degenerate, doubts)
+    return Maxima(found, f"a search from {used} starts", False, degenerate, doubts, gap)
+
+
+def simulated_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
+    """On sharp kinks maxima are many and mostly shallow, so list those on which simulated neurons end."""
+    ends, count = destinations(landscape, rng)
+    found = _above_noise(landscape, _fullest(ends, KINK_ANGLE, landscape))
+    return Maxima(found[:MOST_LINES], f"a search by {count} simulated neurons", complete=False)
+
+
+def _fullest(ends: Array, tolerance: float, landscape: Landscape) -> Array:
+    """Return the distinct ends, those with the most neurons first."""
+    cosines = unit(ends) @ unit(ends).T
+    near = (np.abs(cosines) if landscape.symmetric else cosines) >= 1 - (tolerance / 2) ** 2 / 2
+    ends = ends[np.argsort(-near.sum(axis=1), kind="stable")]
+    first, counts = np.unique(
+        representatives(unit(ends), tolerance, signed=not landscape.symmetric), return_counts=True
+    )
+    return ends[first[np.argsort(-counts, kind="stable")]]
 
 
 def _starts(form: Form, count: int, rng: np.random.Generator) -> Array:
@@ -58,12 +76,14 @@ def _above_noise(landscape: Landscape, w: Array) -> Array:
     return w[landscape.height(w) > landscape.form.noise(w)]
 
 
-def _isolated(landscape: Landscape, w: Array) -> tuple[Array, bool]:
-    """Keep the strict maxima. Where the Hessian cannot tell, step aside and see where the climb ends."""
+def _isolated(landscape: Landscape, w: Array) -> tuple[Array, Array, bool]:
+    """Keep the strict maxima and their gaps. Where the Hessian cannot tell, step aside and see where the climb ends."""
     gap, softest = gaps(landscape, w)
     doubt = _FLAT_GAP + 10 * landscape.form.noise(w) / landscape.height(w)
     flat = np.abs(gap) <= doubt
-    strict, w, softest = w[gap > doubt], w[flat], softest[flat]
+    strict, w, softest, gap = w[gap > doubt], w[flat], softest[flat], gap[gap > doubt]
+    if not len(w):
+        return strict, gap, False
     returns: Mask = np.ones(len(w), dtype=bool)
     level: Mask = np.ones(len(w), dtype=bool)
     for side in (-1, 1):
@@ -72,4 +92,5 @@ def _isolated(landscape: Landscape, w: Array) -> tuple[Array, bool]:
         stays = np.abs(rise) <= 10 * landscape.form.noise(w)
         level &= stays
         returns &= stays & (length(ends - w) < _NUDGE / 2)
-    return np.vstack([strict, distinct(landscape, w[returns], _NUDGE)]), bool((level & ~returns).any())
+    w = distinct(landscape, w[returns], _NUDGE)
+    return np.vstack([strict, w]), np.r_[gap, np.zeros(len(w))], bool((level & ~returns).any())

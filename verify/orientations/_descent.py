@@ -13,6 +13,7 @@ from condensation.analysis._checks import Array, Mask
 from condensation.analysis.orientations._clock import SHRUNK, Clock
 from condensation.analysis.orientations._geometry import length
 from condensation.verify._runtime import progress
+from condensation.verify.orientations._adam import run_adam
 from condensation.verify.orientations._networks import Networks, numpy
 from condensation.verify.orientations._plan import Plan
 from condensation.verify.orientations._record import Record
@@ -21,9 +22,11 @@ _COOLING_STEPS, _COOLED = 60, 3e-3  # the last steps shorten, which damps any os
 
 
 def descend(networks: Networks, plan: Plan) -> Record:
+    if networks.problem.adam:
+        return run_adam(networks, plan)
     problem, per_neuron = networks.problem, plan.protocol == "clock"
     record = Record(networks.weights()[0])
-    clock = Clock(record.initial, problem.order, linear=problem.order == 1)
+    clock = Clock(record.initial, problem.order, sharp=problem.sharp)
     fixed_rate = plan.lr if plan.protocol == "plain" else None
     if plan.lr and not fixed_rate:
         clock.rate = plan.lr
@@ -51,7 +54,7 @@ def descend(networks: Networks, plan: Plan) -> Record:
         cooling += (cooling > 0) | shared(length(w) >= plan.goal)
         going &= ~shared(plan.stage.over(w, a, per_neuron=per_neuron)) & shared(~dead)
         going &= cooling <= (0 if fixed_rate else _COOLING_STEPS)
-        if step == plan.most_steps or (plan.steps is None and _finished(going, cooling, record)):
+        if step == plan.most_steps or (plan.steps is None and _finished(going, cooling, record, problem.sharp)):
             record.exhausted = step == plan.most_steps and bool(going.mean() > 0.5)
             break
 
@@ -64,8 +67,11 @@ def descend(networks: Networks, plan: Plan) -> Record:
     return record
 
 
-def _finished(going: Mask, cooling: Array, record: Record) -> bool:
-    """Stop when all have arrived, or when the rest have had three times as long as the typical one."""
+def _finished(going: Mask, cooling: Array, record: Record, sharp: bool) -> bool:
+    """Stop when all have arrived, or when the rest have had three times as long as the typical one.
+
+    Neurons on a sharp kink are slower than that, and get all the steps.
+    """
     arrived = record.ended[~going & (cooling > 0)]
     late = len(arrived) > going.sum() / 2 and len(record.losses) > 3 * np.median(arrived)
-    return not going.any() or (bool(late) and not cooling[going].any())
+    return not going.any() or (bool(late) and not sharp and not cooling[going].any())

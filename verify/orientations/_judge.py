@@ -30,15 +30,18 @@ class Neurons:
     w: Array
     growth: Array
     movement: Array
+    grown: Mask
 
     @staticmethod
-    def of(record: Record) -> "Neurons":
-        w = record.final.reshape(-1, record.final.shape[-1])
-        return Neurons(w, record.growth(record.final).ravel(), record.movement().ravel())
+    def of(record: Record, *, sharp: bool) -> "Neurons":
+        w, growth = record.final.reshape(-1, record.final.shape[-1]), record.growth(record.final).ravel()
+        # Shrinking neurons align too, and laggards have not yet. On sharp kinks the pace varies too widely to compare.
+        least = LEAST_GROWTH if sharp or record.least_size else max(LEAST_GROWTH, growth.max() ** 0.7)
+        grown = (growth >= least) & (np.abs(w).max(axis=1) >= record.least_size)
+        return Neurons(w, growth, record.movement().ravel(), grown)
 
-    @property
-    def grown(self) -> Mask:
-        return np.asarray(self.growth >= max(LEAST_GROWTH, self.growth.max() ** 0.7))
+    def __getitem__(self, rows: slice) -> "Neurons":
+        return Neurons(self.w[rows], self.growth[rows], self.movement[rows], self.grown[rows])
 
     def measure(self) -> Measurement:
         """Cluster the neurons that grew and settled, at 0.1° if they have all but stopped, else at 1°."""
@@ -101,7 +104,7 @@ def judge(
     record: Record,
     probe: Callable[[Array], list[Neurons]],
 ) -> tuple[Verdict, str]:
-    """Compare. ``own`` gives only the gap and the unlisted share; ``probe`` trains neurons set near directions."""
+    """Compare. ``own`` gives only the gap and the shares; ``probe`` trains neurons set near directions."""
     from scipy.special import bdtrc
 
     angles, grown = claim.angles(neurons.w), neurons.grown
@@ -138,15 +141,23 @@ def judge(
 
     seen = np.unique(angles[agree].argmin(axis=1))
     between = claim.angles(claim.directions)[:, :-1] + 180 * np.eye(len(claim.directions))
-    if between.min() < 2 * observed.angle:
+    problem = plan.stage.problem
+    if between.min() < 2 * observed.angle and not problem.sharp:
         return "inconclusive", f"Two predicted lines are {between.min():.2g}° apart, too close to tell apart."
     unseen = np.setdiff1d(np.arange(len(claim.directions)), seen)
+    rare = 0
+    if len(unseen) and (problem.sharp or problem.adam):
+        # Finite steps hop out of a shallow maximum, so a probe cannot test one that takes next to no neurons.
+        to_own = Claim(own.lines, False, claim.undetermined).angles(claim.directions[unseen])
+        expected = np.r_[own.shares, 0][to_own.argmin(axis=1)] * len(neurons.w)
+        known = claim.angles(own.orientations)[:, unseen].min(axis=0, initial=180.0) < 0.1
+        rare, unseen = int(np.sum(known & (expected < _FEW))), unseen[~known | (expected >= _FEW)]
     undecided = 0
     for k, probes in zip(unseen, probe(claim.directions[unseen]) if len(unseen) else [], strict=True):
         away = claim.angles(probes.w)
         if (probes.grown & (away[:, k] <= AGREE) & (away.argmin(axis=1) == k)).any():
             continue
-        if (probes.elsewhere(away[:, k]) | (probes.growth < 0.01)).all():
+        if (probes.elsewhere(away[:, k]) | (probes.growth < 0.01) | (problem.sharp & (probes.growth < 2))).all():
             return ("refuted", f"No neuron found predicted direction {k + 1}, and neurons set beside it left it.")
         undecided += 1
     if undecided:
@@ -156,4 +167,8 @@ def judge(
     )
     if len(unseen):
         reason += f" No random neuron found {counted(len(unseen), 'direction')}, but neurons set nearby stayed."
+    if rare:
+        reason += f" Too few neurons were due on {counted(rare, 'further direction')} for a test."
+    if claim.undetermined:
+        reason += " Undetermined coordinates were left out, so the count of lines is not tested."
     return "confirmed", reason

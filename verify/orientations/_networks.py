@@ -41,8 +41,8 @@ class Networks:
             hidden = self.act(self.w @ self.x)
             if fit_mean:
                 with torch.no_grad():
-                    self._shift_output(self.a, self.b, (self.y - self.read_out(hidden)).mean(dim=2))
-            losses = (self.read_out(hidden) - self.y).square().sum(dim=1).mean(dim=1) / 2
+                    self._shift_output(self.a, self.b, self._mean_misfit(self.read_out(hidden)))
+            losses = self._losses(self.read_out(hidden))
             gradients = torch.autograd.grad(losses.sum(), self.parameters)
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
@@ -50,6 +50,18 @@ class Networks:
             da, db = gradients[1], gradients[2] if self.problem.output_bias else torch.zeros_like(self.b)
             self._shift_output(da, db, -self.offset * da.sum(dim=1) - db)
         return numpy(losses)
+
+    def _losses(self, output: Tensor) -> Tensor:
+        if self.problem.loss == "cross_entropy":
+            return -(self.y * output.log_softmax(dim=1)).sum(dim=1).mean(dim=1)
+        return (output - self.y).square().sum(dim=1).mean(dim=1) / 2
+
+    def _mean_misfit(self, output: Tensor) -> Tensor:
+        """Return the constant that makes the mean residual zero when it is added to the output."""
+        if self.problem.loss == "mse":
+            return (self.y - output).mean(dim=2)
+        logits = (self.y.mean(dim=1) / output.softmax(dim=1).mean(dim=2)).log()
+        return logits - logits.mean(dim=1, keepdim=True)
 
     def _shift_output(self, a: Tensor, b: Tensor, amount: Tensor) -> None:
         """Add a constant to the output by the smallest change of a and b."""

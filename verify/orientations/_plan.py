@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from condensation.analysis.orientations._clock import RATE
+from condensation.analysis.orientations._clock import ADAM_STEPS, KINK_STEPS, RATE
 from condensation.analysis.orientations._geometry import length
 from condensation.analysis.orientations._prediction import Prediction
 from condensation.analysis.orientations._problem import Problem
@@ -46,14 +46,23 @@ def make_plan(
         raise TheoryError(
             "σ(0) ≠ 0 couples the neurons, so they cannot run on clocks of their own. Use protocol 'auto'."
         )
+    if problem.adam and protocol not in ("auto", "plain"):
+        raise TheoryError(f"Protocol {protocol!r} is a form of gradient descent. With Adam, use 'auto'.")
     protocol = _sound_protocol(problem, own, lr) if protocol == "auto" else protocol
     # For p ≥ 2 under a shared clock one neuron of each network escapes, so many small networks are pooled.
-    pooled = protocol != "clock" and problem.order > 1
+    pooled = protocol != "clock" and (problem.order > 1 or problem.sharp) and not problem.adam
     width = problem.width or (4 if pooled else 64)
     n_networks = n_networks or (64 if pooled else max(1, 256 // width))
     check_size(width, n_networks, max(problem.data.x.shape), "n_networks")
     problem = replace(problem, width=width)
     stage = initial_stage(act, problem, own, width)
+
+    if problem.adam:
+        spread = math.sqrt(len(problem.coordinates))
+        goal = stage.quiet / spread / 10  # Adam's steps outgrow its rate while the gradients rise
+        std = problem.init_std or lr or max(goal / _LEAST_GROWTH, stage.floor)
+        most = steps or (_FIXED_RATE_STEPS if lr else ADAM_STEPS)
+        return Plan(protocol, width, n_networks, std, lr, steps, most, goal, 1.0, stage)
 
     gap = float(own.gaps.min(initial=1.0))
     growth = max(_LEAST_GROWTH, math.exp(min(15 / max(gap, 1e-9), math.log(_MOST_GROWTH))))
@@ -66,16 +75,16 @@ def make_plan(
     if problem.one_sided and not problem.init_std:
         goal = min(goal, max(stage.quiet, 0.3 * float(length(problem.shift))))
     needed = math.log(goal / init_std) / min(RATE, 0.3 / problem.order)
-    most = _FIXED_RATE_STEPS if lr else int(3 * needed) + 2000
+    most = _FIXED_RATE_STEPS if lr else KINK_STEPS if problem.sharp and protocol == "clock" else int(3 * needed) + 2000
     return Plan(protocol, width, n_networks, init_std, lr, steps, steps or most, goal, gap, stage)
 
 
 def _sound_protocol(problem: Problem, own: Prediction, lr: float | None) -> str:
-    if lr is not None:
+    if lr is not None or problem.adam:
         return "plain"
     if not problem.offset:
-        return "plain" if problem.order == 1 and not problem.output_bias else "clock"
+        return "plain" if problem.order == 1 and not (problem.output_bias or problem.sharp) else "clock"
     # Plain steps are unstable above 1/stiffness, which may be far too slow for the neurons to grow.
     stiffness = (problem.width or 64) * problem.offset**2 + problem.output_bias
     fast = problem.one_sided or np.max(own.strengths, initial=0) > stiffness * RATE / 2
-    return "plain" if problem.order == 1 and fast else "flow"
+    return "plain" if problem.order == 1 and fast and problem.loss == "mse" else "flow"

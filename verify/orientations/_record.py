@@ -1,5 +1,6 @@
 """What is kept of a training run."""
 
+import copy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +24,7 @@ class Record:
     stride: int = 1
     diverged: bool = False
     exhausted: bool = False  # the steps ran out before the initial stage did
+    least_size: float = 0.0  # under Adam, what the largest weight of a neuron that grew has reached
 
     def observe(self, losses: Array, w: Array, a: Array, going: Mask) -> None:
         """Note the state before a step. Only neurons still ``going`` change their final weights."""
@@ -36,6 +38,12 @@ class Record:
         if len(self.snapshots) > _MOST_SNAPSHOTS:
             self.stride *= 2
             self.snapshots = {k: v for k, v in self.snapshots.items() if k % self.stride == 0}
+
+    def without(self, coordinates: tuple[int, ...]) -> "Record":
+        """Return the run as seen with these coordinates set to 0."""
+        seen, keep = copy.copy(self), ~np.isin(np.arange(self.initial.shape[2]), coordinates)
+        seen.final, seen.snapshots = self.final * keep, {step: w * keep for step, w in self.snapshots.items()}
+        return seen
 
     def growth(self, w: Array) -> Array:
         start = length(self.initial)

@@ -31,7 +31,15 @@ class Stage:
         output = length(a) * self.problem.size * z**self.problem.order
         # Neurons on their own clocks each stop where a whole layer like them would.
         total = output * w.shape[1] if per_neuron else output.sum(axis=1, keepdims=True)
-        return np.asarray((z > self.reach) | (total > DRIFT * self.signal))
+        over = (z > self.reach) | (total > DRIFT * self.signal)
+        if self.problem.adam and self.problem.mean.any():  # the mean, still unfitted, is part of F
+            constant = np.abs(self.problem.offset * a.sum(axis=1)) + self.problem.output_bias * np.abs(a).max(axis=1)
+            over |= (constant.max(axis=1) > DRIFT * _least_mean(self.problem))[:, None]
+        return np.asarray(over)
+
+
+def _least_mean(problem: Problem) -> float:
+    return float(np.abs(problem.mean[problem.mean != 0]).min())
 
 
 def initial_stage(act: Activation, problem: Problem, own: Prediction, width: int) -> Stage:
@@ -45,9 +53,9 @@ def initial_stage(act: Activation, problem: Problem, own: Prediction, width: int
         feature = unit(form.phi(z / peak))
         signal = min(signal, float(length(feature @ problem.residual)) / np.sqrt(len(x)) or signal)
 
-    delta = float(length(problem.shift)) if problem.one_sided else 0.0
+    delta = float(length(problem.shift)) if problem.one_sided and not problem.adam else 0.0
     z = 10 ** np.arange(-280 / p, 0.01, 0.125)
-    error = _taylor_error(act, problem, z, values=not delta)
+    error = _taylor_error(act, problem, z, values=not problem.one_sided)
     best = np.flatnonzero(error <= max(_ROUNDING, error.min()))[-1]
     spoiled = np.flatnonzero(error[:best] > max(_ROUNDING, 2 * error[best]))
     lowest = spoiled[-1] + 1 if len(spoiled) else 0
@@ -58,6 +66,8 @@ def initial_stage(act: Activation, problem: Problem, own: Prediction, width: int
         log_field = np.log10(signal * problem.size) + p * np.log10(z)  # of da/dt
         log_output = np.log10(width * problem.size * np.maximum(w, delta)) + p * np.log10(z)
     usable = (np.arange(len(z)) >= lowest) & (log_field > -280) & (log_field - np.log10(scale) > -290)
+    if problem.adam:  # it squares the gradients
+        usable &= np.minimum(log_field, log_field - np.log10(scale)) > -140
     if delta:  # da/dt is rounding noise, which long time steps must not add up to δ
         usable &= (
             (p - 2) * np.log10(z) > np.log10(1e4 * EPS * abs(problem.offset) / (delta * scale) ** 2) if p > 2 else True
@@ -67,6 +77,8 @@ def initial_stage(act: Activation, problem: Problem, own: Prediction, width: int
         usable &= w > 30 * (np.abs(y.mean(axis=0)).max() + EPS * np.abs(y).max()) / abs(width * problem.offset)
     calm = (error <= max(_QUIET_TAYLOR, 2 * error[lowest : best + 1].min())) & (z <= z[best])
     calm &= (log_output <= np.log10(_QUIET_OUTPUT * signal)) & (w <= (0.03 * delta or np.inf))
+    if problem.adam and problem.mean.any() and (speed := width * abs(problem.offset) + problem.output_bias):
+        calm &= w * speed <= 1e-4 * _least_mean(problem)
     floor = w[usable][0] if usable.any() else w[best]
     return Stage(float(floor), float(w[calm][-1] if calm.any() else floor), float(reach), signal, problem, axes)
 

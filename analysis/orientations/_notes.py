@@ -1,0 +1,61 @@
+"""What a prediction says about itself: doubts, which are also warned of, and plain remarks."""
+
+from condensation.analysis._checks import Array
+from condensation.analysis.orientations._landscape import Landscape, Maxima
+from condensation.analysis.orientations._problem import Problem
+
+_SLOW_GAP = 0.05
+
+
+def doubts(problem: Problem, landscape: Landscape, maxima: Maxima, vanishes: bool, gap: Array) -> list[str]:
+    found = list(maxima.doubts)
+    if vanishes:
+        found.append(
+            "The problem is degenerate: F is zero up to rounding, so the leading term picks no direction. "
+            "Constant or symmetric data does this; try an activation of another multiplicity."
+        )
+    elif maxima.degenerate:
+        found.append(
+            "The problem is degenerate: F has maxima that are not isolated (tied eigenvalues, or a circle of "
+            "maxima). Neurons spread over them, and they are not listed. A symmetry of the data does this."
+        )
+    elif not len(gap):
+        found.append("No neuron grows: the offset gives all output weights a sign for which a·F is never positive.")
+    if landscape.idle.any() and not vanishes:
+        names = [name for name, idle in zip(problem.coordinates, landscape.idle, strict=True) if idle]
+        found.append(
+            f"F does not depend on {', '.join(names[:5])}{' and more' * (len(names) > 5)}, so the leading order "
+            "does not decide how Adam moves there. Such coordinates are given as 0, and each line may split along them."
+        )
+    if problem.adam_fits_mean_early:
+        found.append("At this `init_std` Adam fits the mean before the neurons have turned, which changes F. Lower it.")
+    if len(gap) and gap.min() < _SLOW_GAP and not problem.adam:
+        found.append(
+            f"Line {gap.argmin() + 1} has a small gap ({gap.min():.2g}), so neurons align with it slowly: "
+            "their angle to it falls only as growth^(−gap)."
+        )
+    if problem.jolt > 0.01:
+        found.append(
+            f"At width {problem.width}, fitting the mean in small steps moves the pre-activations by about "
+            f"{problem.jolt:.1g}, which bends the lines. Centre or scale down the targets, or widen the layer."
+        )
+    return found
+
+
+def remarks(problem: Problem, maxima: Maxima, count: int) -> list[str]:
+    found = []
+    if not maxima.complete and not maxima.doubts:
+        found.append("These lines come from a search, so one that attracts very few neurons may be missing.")
+    if problem.adam:
+        found.append("This holds for steps about as long as the initial scale, and Adam's `eps` below the gradients.")
+    if problem.adam and problem.sharp and len(problem.coordinates) > 2:
+        found.append("On a kink Adam rests beside the cube's maxima, so these lines are simulated, to about 1°.")
+    if problem.fits_mean:
+        found.append("The network fits the mean of the targets first, so the residuals are centred.")
+    if problem.one_sided:
+        found.append("σ(0) ≠ 0, so fitting the mean gives all output weights one sign, and only that side grows.")
+    elif problem.shift.any():
+        found.append("At this width and initial scale, output weights of both signs occur in spite of σ(0) ≠ 0.")
+    if count > problem.order and problem.term.kind == "smooth":
+        found.append("There are more lines than the 2p rule allows. That rule is no bound in this case.")
+    return found

@@ -6,6 +6,7 @@ Names that need torch or matplotlib load on first use, so importing this package
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from condensation._report import write_report
 from condensation.analysis import (
     Compression,
     Dependence,
@@ -50,16 +51,29 @@ from condensation.multiplicity._errors import (
 if TYPE_CHECKING:
     from condensation import plot
     from condensation.verify import (
+        Inspection,
+        LayerCheck,
+        LayerCut,
+        LayerPredictions,
+        LayerReport,
+        LayerVerification,
+        Monitor,
+        MonitorHistory,
         Poisson,
+        Pruning,
         RandomFeatures,
         Staircase,
         Verification,
         init_grid_,
         init_small_,
         init_uniform_density_,
+        inspect_model,
+        predict_layers,
+        prune,
         random_features,
         rank_distances,
         staircase,
+        verify_layers,
         verify_orientations,
     )
 
@@ -74,12 +88,21 @@ __all__ = [
     "Distances",
     "FixedPoints",
     "GramAccumulator",
+    "Inspection",
     "Interrupted",
+    "LayerCheck",
+    "LayerCut",
+    "LayerPredictions",
+    "LayerReport",
+    "LayerVerification",
     "LeadingTerm",
     "LossBound",
     "Measurement",
+    "Monitor",
+    "MonitorHistory",
     "Poisson",
     "Prediction",
+    "Pruning",
     "Quadrature",
     "RandomFeatures",
     "SettingError",
@@ -97,19 +120,24 @@ __all__ = [
     "init_grid_",
     "init_small_",
     "init_uniform_density_",
+    "inspect_model",
     "leading_term",
     "linear_dependence",
     "loss_bound",
     "measure_orientations",
     "plot",
     "poisson_stability_constant",
+    "predict_layers",
     "predict_orientations",
+    "prune",
     "quadrature_rule",
     "random_features",
     "rank_distances",
     "staircase",
     "taylor",
+    "verify_layers",
     "verify_orientations",
+    "write_report",
 ]
 
 

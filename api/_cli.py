@@ -5,13 +5,13 @@ import importlib.metadata
 import json
 import os
 import sys
-import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import condensation
+from condensation.analysis._files import written
 from condensation.analysis._samples import SAMPLES
 from condensation.multiplicity._errors import CondensationError, CondensationWarning, Interrupted, SettingError
 
@@ -118,11 +118,6 @@ def _save_picture(result: Any, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = condensation.plot.overview(result, figure=Figure())
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            figure.savefig(Path(folder, path.name), dpi=130)
-            Path(folder, path.name).replace(path)
-    except OSError as error:
-        raise SettingError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    with written(path) as temporary:
+        figure.savefig(temporary, dpi=130)
     print(f"picture: {path}", file=sys.stderr)

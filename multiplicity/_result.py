@@ -22,10 +22,10 @@ class Summary:
     table: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
 
-    def _rows(self) -> list[list[str]]:
+    def _rows(self, whole: bool = False) -> list[list[str]]:
         rows = list(zip(*self.table.values(), strict=True))
-        shown = [[_cell(value) for value in row] for row in rows[:_MOST_ROWS]]
-        if len(rows) > _MOST_ROWS:
+        shown = [[_cell(value) for value in row] for row in (rows if whole else rows[:_MOST_ROWS])]
+        if len(rows) > len(shown):
             shown.append([f"+{len(rows) - _MOST_ROWS}"] + ["…"] * (len(self.table) - 1))
         return shown
 
@@ -41,12 +41,12 @@ class Summary:
             lines += ["", *(_wrap("  - ", note) for note in self.notes)]
         return "\n".join(lines)
 
-    def html(self) -> str:
+    def html(self, *, whole: bool = False) -> str:
         def tags(name: str, texts: Sequence[str]) -> str:
             return "".join(f"<{name}>{html.escape(text)}</{name}>" for text in texts)
 
         facts = "".join(f"<tr>{tags('th', [k])}{tags('td', [_cell(v)])}</tr>" for k, v in self.facts.items())
-        rows = "".join(f"<tr>{tags('td', row)}</tr>" for row in self._rows())
+        rows = "".join(f"<tr>{tags('td', row)}</tr>" for row in self._rows(whole))
         table = f"<table><tr>{tags('th', list(self.table))}</tr>{rows}</table>" if rows else ""
         notes = f"<ul>{tags('li', self.notes)}</ul>"
         return f"<div>{tags('h4', [self.title])}<table>{facts}</table>{table}{notes}</div>"

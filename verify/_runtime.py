@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from tqdm import tqdm
 
+from condensation.analysis.orientations._measure import MOST_NEURONS
 from condensation.multiplicity._errors import SettingError
 
-MOST_NEURONS = 50_000
 MOST_ACTIVATIONS = 200_000_000  # neurons × rows
 
 

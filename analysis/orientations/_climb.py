@@ -34,10 +34,10 @@ def settle(landscape: Landscape, w: Array) -> Array:
     if landscape.cube or form.dim > _NEWTON_DIM:
         return w
     which = np.arange(len(w))
-    for angle in (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8):
+    for angle in (1e-4, 1e-5, 1e-6, 1e-7, 1e-8):  # any wider, and shallow maxima melt into their neighbours
         kept, inverse = np.unique(representatives(w, angle, signed=True), return_inverse=True)
         soft = replace(landscape, form=form.softened(angle))
-        w, which = newton(soft, w[kept], radius=10 * angle, steps=40)[0], inverse[which]
+        w, which = newton(soft, w[kept], radius=10 * angle, steps=60)[0], inverse[which]
     return w[which]
 
 

@@ -78,8 +78,8 @@ class _System:
         x = np.array([(*[0] * k, 1, *rest) for k, group in enumerate(rests) for rest in group])
         return self.normalised(np.column_stack([x * self.diagonal ** (-1 / (self.p - 2)), np.ones(len(x))]))
 
-    def normalised(self, y: Complex) -> Complex:
-        size = np.linalg.norm(y[:, :-1], axis=1, keepdims=True)
+    def normalised(self, y: Complex, phase: Complex | float = 1.0) -> Complex:
+        size = phase * np.linalg.norm(y[:, :-1], axis=1, keepdims=True)
         return np.hstack([y[:, :-1] / size, y[:, -1:] / size ** (self.p - 2)])
 
     def linearised(self, y: Complex, t: Array) -> tuple[Complex, Complex]:
@@ -129,12 +129,16 @@ def _track(system: _System, y: Complex, tolerance: float) -> Complex:
         h = np.minimum(step[i], 1 - t[i])[:, None]
         s = h / span[i, None]
         guess = y[i] + h * (tangent[i] + s * (bend[i] + s * twist[i]))
+        # Newton steps leave a point's length and phase alone, so errors in those would build up.
+        guess = system.normalised(guess, np.exp(1j * np.angle((y[i, :-1].conj() * guess[:, :-1]).sum(axis=1)))[:, None])
         first = system.moves(guess, t[i] + h[:, 0])[0]
         second, slope = system.moves(guess + first, t[i] + h[:, 0])
         error, left = np.abs(first).max(axis=1), np.abs(second).max(axis=1)
         good = (error < tolerance) & (left < 0.05 * error + 1e-11)
         pace = (tolerance / 4 / (error + 1e-300)) ** 0.25
-        step[i] = h[:, 0] * np.where(good, np.clip(np.fmin(pace, (0.015 * error / left) ** 0.25), 0.6, 2), 0.5)
+        step[i] = h[:, 0] * np.where(
+            good, np.clip(np.fmin(pace, ((0.015 * error + 3e-12) / left) ** 0.25), 0.6, 2), 0.5
+        )
         j, end, slope, h = i[good], (guess + first + second)[good], slope[good], h[good]
         chord = (end - y[j]) / h
         bend[j], twist[j] = tangent[j] + 2 * slope - 3 * chord, tangent[j] + slope - 2 * chord

@@ -10,6 +10,7 @@ from condensation.analysis.orientations._geometry import degrees, length, unit, 
 from condensation.multiplicity._errors import DataError, SettingError
 from condensation.multiplicity._result import Result, Summary, counted
 
+MOST_NEURONS = 50_000
 _CHANCE = 1e-3
 
 
@@ -64,10 +65,10 @@ def measure_orientations(
     ([3, 2], 3, [5])
     """
     check_positive("min_growth", min_growth, or_zero=True)
-    check_positive("angle", angle)
-    if angle > 45:
-        raise SettingError(f"`angle` is in degrees and must be at most 45, not {angle}.")
+    check_angle(angle)
     w = neuron_rows("the weights", weights_or_layer)
+    if len(w) > MOST_NEURONS:
+        raise SettingError(f"{len(w):,} neurons pass the limit of {MOST_NEURONS:,} for clustering. Take a subset.")
     active = length(w) > 0
     if initial is not None:
         start = neuron_rows("`initial`", initial)
@@ -96,6 +97,22 @@ def measure_orientations(
         () if stable else (f"The count of lines is {counts[0]} at half the angle and {counts[1]} at twice it.",),
         u,
     )
+
+
+def check_angle(angle: float) -> None:
+    check_positive("angle", angle)
+    if angle > 45:
+        raise SettingError(f"`angle` is in degrees and must be at most 45, not {angle}.")
+
+
+def line_sizes(w: Array, angle: float) -> list[int]:
+    """Return only the ``counts`` of ``measure_orientations``, in a small part of its time."""
+    sizes = np.sqrt(np.einsum("ij,ij->i", w, w))
+    u = w[sizes > 0] / sizes[sizes > 0, None]
+    if len(u) <= 2048 and np.count_nonzero(np.abs(u @ u.T) >= np.cos(np.radians(angle))) <= len(u):
+        return []
+    labels = _cluster(u, angle)[1]
+    return [int(count) for count in np.bincount(labels[labels >= 0])]
 
 
 def neuron_rows(name: str, source: Any) -> Array:

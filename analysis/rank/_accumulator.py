@@ -86,6 +86,12 @@ class GramAccumulator:
         """Return the spectrum of what has been added so far."""
         return decompose(self._scaled(), is_factor=self._precise, n_nodes=self._nodes, precision=self._precision)
 
+    def _eigenvalues(self) -> Spectrum:
+        """Return the spectrum without its vectors, in less time and memory."""
+        return decompose(
+            self._scaled(), is_factor=self._precise, n_nodes=self._nodes, precision=self._precision, with_vectors=False
+        )
+
     def _scaled(self) -> Array:
         """Return M, or its triangular factor if precise."""
         if self._matrix is None or not self._nodes:

@@ -46,6 +46,8 @@ def compress(
     ([1, 2], [1.5, 5.0])
     """
     spectrum = features if isinstance(features, Spectrum) else gram_spectrum(features, quadrature=quadrature)
+    if not spectrum._vectors.size:
+        raise DataError("This spectrum has no eigenvectors. Pass the features, or use `prune` on the model.")
     values, vectors, floor = spectrum.eigenvalues, spectrum._vectors, spectrum.precision_floor
     width, given = len(values), as_readout(beta, len(spectrum.eigenvalues))
     check_count("rank", rank, least=0, optional=True)

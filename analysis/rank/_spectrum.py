@@ -20,7 +20,7 @@ class Spectrum(Result):
     noise_floor: float  # the features' own rounding can make eigenvalues up to this size
     n_nodes: int  # with a positive weight
     method: str  # "gram", or "svd" of a QR factor of the features
-    _vectors: Array  # (n, n), in columns
+    _vectors: Array  # (n, n), in columns; empty in the spectra of a model's layers
 
     def rank(self, eps: float = DEFAULT_EPS, *, relative: bool = False) -> int:
         """Count the eigenvalues above ε, or above ε·λ₁ if ``relative``. Warns where the count is in doubt."""
@@ -67,7 +67,7 @@ class Spectrum(Result):
         return Summary(title, facts, {"ε": thresholds, "rank": [self._count(t) for t in thresholds]})
 
 
-def decompose(matrix: Array, *, is_factor: bool, n_nodes: int, precision: float) -> Spectrum:
+def decompose(matrix: Array, *, is_factor: bool, n_nodes: int, precision: float, with_vectors: bool = True) -> Spectrum:
     """Diagonalise M, given as itself or as a factor R with M = RᵀR."""
     width = matrix.shape[1]
     rounding = 4 * EPS * np.sqrt(width)
@@ -76,7 +76,7 @@ def decompose(matrix: Array, *, is_factor: bool, n_nodes: int, precision: float)
         values, vectors = np.r_[sizes**2, np.zeros(width - len(sizes))], rows.T
         floor, diagonal = (4 * rounding) ** 2 * values[0], (matrix**2).sum(axis=0)
     else:
-        values, vectors = np.linalg.eigh(matrix)
+        values, vectors = np.linalg.eigh(matrix) if with_vectors else (np.linalg.eigvalsh(matrix), np.empty((0, 0)))
         values, vectors = np.maximum(values[::-1], 0), vectors[:, ::-1]
         floor, diagonal = rounding * values[0], np.diag(matrix)
     # Independent errors of this variance give a Marchenko–Pastur spectrum, which ends here.

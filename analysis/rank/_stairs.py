@@ -33,7 +33,7 @@ def find_plateaus(steps: Indices, loss: Array, rank: Indices) -> tuple[Stretch, 
 
     Each lasts at least 5% of the run and three records.
     """
-    best = np.fmin.accumulate(loss)
+    best = np.fmin.accumulate(loss - 2 * min(0.0, float(np.nanmin(loss))))  # a loss may be negative
     ends = np.searchsorted(-best, -_LEVEL * best, side="right") - 1
     free, found = np.isfinite(best), []
     for i in np.argsort(steps - steps[ends], kind="stable"):

@@ -1,5 +1,6 @@
 """Pictures of finished results. Each function draws on ``ax`` and returns it; none shows or saves."""
 
+from condensation.plot._models import layer_sizes, layer_spectra
 from condensation.plot._orientations import activation, alignment, cosine_map, direction_field, lines, output_fit
 from condensation.plot._overview import overview
 from condensation.plot._rank import layer_ranks, loss_and_rank, spectrum, spectrum_history
@@ -10,6 +11,8 @@ __all__ = [
     "cosine_map",
     "direction_field",
     "layer_ranks",
+    "layer_sizes",
+    "layer_spectra",
     "lines",
     "loss_and_rank",
     "output_fit",

@@ -6,6 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from condensation.plot import _models as models
 from condensation.plot import _orientations as orientations
 from condensation.plot import _rank as rank
 from condensation.plot._style import literal, require
@@ -17,10 +18,12 @@ def _directions(prediction: Any) -> _Picture:
     return orientations.direction_field if len(prediction.coordinates) == 2 else orientations.lines
 
 
-_PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
+PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
     "LeadingTerm": lambda _: [orientations.activation],
     "Spectrum": lambda _: [rank.spectrum],
     "Staircase": lambda _: [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history],
+    "MonitorHistory": lambda _: [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history],
+    "Inspection": lambda _: [models.layer_sizes, models.layer_spectra],
     "Measurement": lambda _: [orientations.cosine_map],
     "Prediction": lambda result: [_directions(result)],
     "Verification": lambda result: (
@@ -32,8 +35,8 @@ _PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
 
 def overview(result: Any, *, figure: Figure | None = None) -> Figure:
     """Draw all the pictures of a result on one figure, and return it."""
-    require(result, *_PICTURES)
-    pictures = _PICTURES[type(result).__name__](result)
+    require(result, *PICTURES)
+    pictures = PICTURES[type(result).__name__](result)
     if figure is None:
         import matplotlib.pyplot as plt
 

@@ -11,10 +11,10 @@ from matplotlib.ticker import MaxNLocator
 
 from condensation.analysis import Spectrum
 from condensation.analysis.rank._spectrum import DEFAULT_EPS
-from condensation.plot._style import GREY, axes, colour, require
+from condensation.plot._style import GREY, axes, colour, literal, require
 
 if TYPE_CHECKING:
-    from condensation.verify import Staircase
+    from condensation.verify import MonitorHistory, Staircase
 
 
 def spectrum(result: Spectrum, *, eps: float = DEFAULT_EPS, ax: Axes | None = None) -> Axes:
@@ -30,17 +30,20 @@ def spectrum(result: Spectrum, *, eps: float = DEFAULT_EPS, ax: Axes | None = No
     return ax
 
 
-def loss_and_rank(result: Staircase, *, ax: Axes | None = None) -> Axes:
+def loss_and_rank(result: Staircase | MonitorHistory, *, ax: Axes | None = None) -> Axes:
     """Draw the loss with its bound and its plateaus, and the last hidden layer's ε-rank on a second axis."""
-    require(result, "Staircase")
+    require(result, "Staircase", "MonitorHistory")
     ax = axes(ax)
     ax.semilogy(result.steps, result.loss, color="black", label="loss")
     limits = ax.get_ylim()
-    ax.plot(result.steps, np.where(result.lower > 0, result.lower, np.nan), "--", color=colour(1), label="bound")
+    if (lower := getattr(result, "lower", None)) is not None:
+        ax.plot(result.steps, np.where(lower > 0, lower, np.nan), "--", color=colour(1), label="bound")
+    if end := getattr(result, "stage_end", None):
+        ax.axvline(end, color=colour(2), linestyle=":", label="stage ends")
     for k, plateau in enumerate(result.plateaus):
         ax.axvspan(plateau.start, plateau.end, color="0.92", label=None if k else "plateau")
     ax.plot([], [], color=colour(0), label="ε-rank")
-    ax.set(xlabel="step", ylabel="loss", ylim=limits, title="Loss, its bound and the ε-rank")
+    ax.set(xlabel="step", ylabel="loss", ylim=limits, title="Loss and ε-rank")
     second = ax.twinx()
     second.step(result.steps, result.ranks[:, -1], where="post", color=colour(0))
     second.set_ylabel("ε-rank", color=colour(0))
@@ -50,22 +53,23 @@ def loss_and_rank(result: Staircase, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def layer_ranks(result: Staircase, *, ax: Axes | None = None) -> Axes:
+def layer_ranks(result: Staircase | MonitorHistory, *, ax: Axes | None = None) -> Axes:
     """Draw the ε-rank of every hidden layer over the steps."""
-    require(result, "Staircase")
+    require(result, "Staircase", "MonitorHistory")
     ax = axes(ax)
+    names = getattr(result, "layers", range(1, result.ranks.shape[1] + 1))
     for k, ranks in enumerate(result.ranks.T):
-        ax.step(result.steps, ranks, where="post", color=colour(k), label=f"layer {k + 1}")
+        ax.step(result.steps, ranks, where="post", color=colour(k), label=literal(f"layer {names[k]}"))
     ax.yaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="step", ylabel="ε-rank", ylim=(0, None), title="Ranks by layer")
     ax.legend(fontsize="small")
     return ax
 
 
-def spectrum_history(result: Staircase, *, ax: Axes | None = None) -> Axes:
+def spectrum_history(result: Staircase | MonitorHistory, *, ax: Axes | None = None) -> Axes:
     """Draw the last hidden layer's eigenvalues over the steps, with the ε-rank as a line."""
-    require(result, "Staircase")
-    ax, top = axes(ax), max(result.eigenvalues.max(), result.eps * 10, 1e-290)
+    require(result, "Staircase", "MonitorHistory")
+    ax, top = axes(ax), max(np.nan_to_num(result.eigenvalues).max(), result.eps * 10, 1e-290)
     bottom = max(result.eps * 1e-4, top * 1e-16)
     k, values = np.arange(1, result.eigenvalues.shape[1] + 1), np.maximum(result.eigenvalues.T, bottom)
     mesh = ax.pcolormesh(result.steps, k, values, norm=LogNorm(bottom, top), shading="nearest", rasterized=True)

@@ -43,7 +43,8 @@ class Networks:
                 with torch.no_grad():
                     self._shift_output(self.a, self.b, self._mean_misfit(self.read_out(hidden)))
             losses = self._losses(self.read_out(hidden))
-            gradients = torch.autograd.grad(losses.sum(), self.parameters)
+            # Fused optimisers read a gradient in its parameter's memory order.
+            gradients = [g.contiguous() for g in torch.autograd.grad(losses.sum(), self.parameters)]
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
         if fit_mean:

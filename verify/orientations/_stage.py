@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
+import sympy as sp
 import torch
 
 from condensation.analysis._checks import EPS, Array, Mask
 from condensation.analysis.orientations._geometry import length, unit
 from condensation.analysis.orientations._prediction import Prediction
 from condensation.analysis.orientations._problem import Problem
-from condensation.multiplicity import Activation
+from condensation.multiplicity import Activation, taylor
+from condensation.multiplicity._errors import CondensationError
+from condensation.multiplicity._functions import X
 
 DRIFT = 0.02  # the initial stage ends when F, or σ, is this far from its leading-order form
 _QUIET_TAYLOR, _QUIET_OUTPUT = 1e-4, 1e-6
@@ -73,7 +76,7 @@ def initial_stage(act: Activation, problem: Problem, own: Prediction, width: int
             (p - 2) * np.log10(z) > np.log10(1e4 * EPS * abs(problem.offset) / (delta * scale) ** 2) if p > 2 else True
         )
     elif problem.offset and not problem.shift.any():  # what is left of the mean must not act as a δ
-        y = problem.data.y
+        y = problem.first_residual
         usable &= w > 30 * (np.abs(y.mean(axis=0)).max() + EPS * np.abs(y).max()) / abs(width * problem.offset)
     calm = (error <= max(_QUIET_TAYLOR, 2 * error[lowest : best + 1].min())) & (z <= z[best])
     calm &= (log_output <= np.log10(_QUIET_OUTPUT * signal)) & (w <= (0.03 * delta or np.inf))
@@ -81,6 +84,15 @@ def initial_stage(act: Activation, problem: Problem, own: Prediction, width: int
         calm &= w * speed <= 1e-4 * _least_mean(problem)
     floor = w[usable][0] if usable.any() else w[best]
     return Stage(float(floor), float(w[calm][-1] if calm.any() else floor), float(reach), signal, problem, axes)
+
+
+def without_cancellation(act: Activation, order: int) -> Activation:
+    """Return the same function, computed for |z| < 0.01 from its Taylor series if it has one."""
+    try:
+        series = taylor(act, order + 8).subs("x", X)
+    except CondensationError:
+        return act
+    return Activation(act.name, sp.Piecewise((sp.horner(series), abs(X) < sp.Rational(1, 100)), (act.expression, True)))
 
 
 def _taylor_error(act: Activation, problem: Problem, sizes: Array, *, values: bool) -> Array:

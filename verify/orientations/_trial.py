@@ -19,6 +19,7 @@ from condensation.verify.orientations._judge import Claim, Neurons, Verdict, jud
 from condensation.verify.orientations._networks import Networks, numpy
 from condensation.verify.orientations._plan import Plan, make_plan
 from condensation.verify.orientations._record import Record
+from condensation.verify.orientations._stage import without_cancellation
 from condensation.verify.orientations._verification import History, OutputCurve, Verification
 
 _PROBES = 3
@@ -40,6 +41,13 @@ class Trial:
     ) -> None:
         self.rng, self.own = rng, predict(problem, rng)
         self.plan = plan = make_plan(act, problem, self.own, protocol, n_networks, lr, steps)
+        self.notes: tuple[str, ...] = ()
+        if plan.init_std <= plan.stage.floor and not (problem.init_std or problem.offset):
+            steady = without_cancellation(act, problem.order)
+            better = make_plan(steady, problem, self.own, protocol, n_networks, lr, steps)
+            if better.init_std < plan.init_std / 10:
+                act, plan, self.plan = steady, better, better
+                self.notes = ("σ cancels near 0, so there it was computed from its Taylor series.",)
         if plan.stage.problem.one_sided != problem.one_sided:  # δ depends on the width that was just chosen
             self.own = predict(plan.stage.problem, rng)
         shape = (plan.n_networks, plan.width)
@@ -90,7 +98,7 @@ class Trial:
             output_weights=record.final_a,
             history=_history(record, neurons, unsigned),
             curve=_curve(networks, record),
-            notes=(*predicted.notes, *observed.notes, *notes),
+            notes=(*predicted.notes, *observed.notes, *self.notes, *notes),
         )
 
 

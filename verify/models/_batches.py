@@ -1,0 +1,160 @@
+"""Turn data in any usual form into calls of a model."""
+
+import inspect
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from condensation.analysis._checks import as_floats, to_numpy
+from condensation.analysis._data import Target, as_dataset
+from condensation.multiplicity._errors import CondensationError, DataError
+from condensation.verify.models._state import random_state_kept
+
+Forward: TypeAlias = Callable[[nn.Module, Any], Any]
+
+_LABELS = ("labels", "label", "y", "target", "targets")
+_NUMBERS = 2**19  # of the input in one batch, where the data comes whole
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+
+
+@dataclass(frozen=True)
+class Batch:
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+    target: Any = None
+    forward: Forward | None = None
+
+    def __len__(self) -> int:
+        return next((len(tensor) for tensor in tensors_in([self.args, self.keywords]) if tensor.ndim), 1)
+
+    def run(self, model: nn.Module) -> Any:
+        try:
+            return self.forward(model, *self.args) if self.forward else model(*self.args, **self.keywords)
+        except CondensationError:
+            raise
+        except Exception as error:  # the user's own code ran, and may raise anything
+            shapes = [tuple(tensor.shape) for tensor in tensors_in([self.args, self.keywords])]
+            raise DataError(
+                f"The model failed on inputs of shape {shapes}: {type(error).__name__}: {error}. Check that `data` "
+                "suits it, or pass `forward=lambda model, batch: ...`."
+            ) from error
+
+
+class Batches:
+    """The data as batches on the model's device and in its number type. It can be read many times."""
+
+    def __init__(self, model: nn.Module, data: Any, target: Target = None, forward: Forward | None = None) -> None:
+        self.like = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(0))
+        self.forward, self.parameters = forward, inspect.signature(model.forward).parameters
+        first = next((module for module in model.modules() if isinstance(module, nn.Linear)), None)
+        self.takes_numbers = first is not None and first.in_features == 1
+        is_table = hasattr(data, "iloc") and hasattr(data, "columns")
+        extra_column = is_table and first is not None and data.shape[1] == first.in_features + 1
+        if isinstance(data, str | os.PathLike) or target is not None or extra_column:
+            found = as_dataset(data, target=target)
+            data = found.x, found.y
+        if isinstance(data, Dataset):
+            data = DataLoader(data, batch_size=256)
+        if isinstance(data, list) and data and np.isscalar(data[0][0] if isinstance(data[0], list) else data[0]):
+            data = to_numpy("X", data)
+        if isinstance(data, tuple | Mapping) or hasattr(data, "shape"):
+            data = self._cut(data)
+        if not isinstance(data, Iterable):
+            raise DataError(f"`data` must be inputs, a tuple (X, y), a Dataset or batches, not {type(data).__name__}.")
+        self.source: Iterable[Any] = data
+        if isinstance(data, Iterator):
+            with random_state_kept(data):
+                self.source = list(data)
+
+    def __iter__(self) -> Iterator[Batch]:
+        empty = True
+        with random_state_kept(self.source):
+            for item in self.source:
+                if len(batch := self._batch(item)):
+                    empty = False
+                    yield batch
+        if empty:
+            raise DataError("The data is empty. Give it rows.")
+
+    def first(self, samples: int = 1) -> list[Batch]:
+        """Return the first batches that hold this many samples."""
+        taken: list[Batch] = []
+        for batch in (batches := iter(self)):
+            taken.append(batch)
+            if (samples := samples - len(batch)) <= 0:
+                break
+        batches.close()  # type: ignore[attr-defined]
+        return taken
+
+    def _cut(self, data: Any) -> list[Any]:
+        """Cut whole arrays, alone or as a pair, into batches."""
+        parts = data if isinstance(data, tuple) else (data,)
+        if self.forward or any(isinstance(part, Mapping | tuple) or part is None for part in parts) or not parts:
+            return [data]
+        parts = tuple(part if isinstance(part, Tensor) else to_numpy("the data", part) for part in parts)
+        if any(part.ndim == 0 or len(part) != len(parts[0]) for part in parts):
+            raise DataError(f"The parts of `data` need the same rows, not shapes {[tuple(p.shape) for p in parts]}.")
+        # Only a table of numbers is sure to have its samples along the first axis, or images, which are large.
+        step = len(parts[0]) if parts[0].ndim == 3 else min(8192, _NUMBERS // max(int(np.prod(parts[0].shape[1:])), 1))
+        return [tuple(part[k : k + max(step, 1)] for part in parts) for k in range(0, len(parts[0]), max(step, 1))]
+
+    def _batch(self, item: Any) -> Batch:
+        if self.forward:
+            return Batch((self._placed(item),), {}, _target_of(item), self.forward)
+        kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+        needed = sum(p.default is p.empty and p.kind in kinds for p in self.parameters.values())
+        inputs = list(item[: max(needed, 1)]) if isinstance(item, tuple | list) else [item]
+        target = _target_of(item) if not isinstance(item, tuple | list) or len(item) > len(inputs) else None
+        if not isinstance(inputs[0], Mapping):
+            return Batch(tuple(map(self._placed, inputs)), {}, target)
+        entries = self._placed(inputs[0])
+        named = {k: v for k, v in entries.items() if k in self.parameters and k not in _LABELS}
+        rest = [value for key, value in entries.items() if key not in _LABELS and isinstance(value, Tensor)]
+        first = next(iter(self.parameters), "")
+        if named or not rest:
+            return Batch((), named, target)
+        whole = len(rest) > 1 or first in ("batch", "data", "sample", "item", "d", "b")
+        return Batch((entries if whole else rest[0],), {}, target)
+
+    def _placed(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: self._placed(item) for key, item in value.items()}
+        if isinstance(value, tuple | list):
+            return [self._placed(item) for item in value]
+        if isinstance(value, np.ndarray):
+            value = torch.tensor(np.ascontiguousarray(value if value.dtype.kind in "fiub" else as_floats("X", value)))
+        if not isinstance(value, Tensor):
+            return value
+        if not value.is_floating_point():
+            return value.to(self.like.device)
+        if not value.isfinite().all():
+            as_floats("The input", value)
+        value = value[:, None] if value.ndim == 1 and self.takes_numbers else value
+        return value.detach().to(self.like.device, self.like.dtype, copy=True)
+
+
+def _target_of(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return next((item[key] for key in _LABELS if key in item), None)
+    return item[-1] if isinstance(item, tuple | list) and len(item) > 1 else None
+
+
+def joined_targets(batches: Iterable[Batch]) -> Any:
+    targets = [batch.target for batch in batches]
+    if any(target is None for target in targets):
+        raise DataError("A prediction needs targets. Give `data` as a tuple (X, y), or as batches of pairs.")
+    return np.array(list(itertools.chain.from_iterable(to_numpy("y", target) for target in targets)))

@@ -1,0 +1,198 @@
+"""Theorem 3.1, layer by layer: a smaller copy of a model."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from condensation.analysis._checks import Array, Indices, check_choice, check_positive
+from condensation.analysis._data import DataLike, Target
+from condensation.analysis.orientations._geometry import length
+from condensation.analysis.orientations._measure import check_angle, measure_orientations
+from condensation.analysis.rank._accumulator import GramAccumulator
+from condensation.analysis.rank._compress import compress
+from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum
+from condensation.multiplicity._errors import CondensationWarning, DataError, SettingError, doubt
+from condensation.multiplicity._result import Result, Summary
+from condensation.verify.models._batches import Batches, Forward, tensors_in
+from condensation.verify.models._inspect import skipped_notes
+from condensation.verify.models._probe import Layer, Probe, Selection, neuron_weights
+from condensation.verify.models._state import copy_of, undisturbed, unwrap
+from condensation.verify.models._surgery import cut, obstacle, readout
+from condensation.verify.models._watch import Use
+
+_SEARCH_STEPS = 12
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LayerCut(Result):
+    """What one layer lost. Errors are mean squared norms of the change in the next layer's pre-activations."""
+
+    width: int  # before
+    kept: Indices
+    error: float
+    bound: float  # Theorem 3.1's, in its sharp form; NaN for a merge
+    paper_bound: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pruning(Result):
+    """A smaller model, and what it cost on the data."""
+
+    error: float  # the mean squared norm of the change in the output
+    relative_error: float  # over that of the output itself
+    eps: float
+    layers: dict[str, LayerCut]
+    removed: dict[str, int]  # neurons
+    skipped: dict[str, str]  # layers left whole, each with its reason
+    parameters_before: int
+    parameters_after: int
+    notes: tuple[str, ...]
+    _model: nn.Module
+
+    @property
+    def model(self) -> nn.Module:
+        """The smaller copy."""
+        return self._model
+
+    def _summary(self) -> Summary:
+        facts = {"error": self.error, "relative error": self.relative_error, "ε": self.eps}
+        cuts = self.layers.values()
+        table = {"layer": list(self.layers), "neurons": [f"{c.width} → {len(c.kept)}" for c in cuts]}
+        errors = {"error": [c.error for c in cuts], "bound": [c.bound for c in cuts]}
+        title = f"Pruned from {self.parameters_before:,} to {self.parameters_after:,} parameters"
+        return Summary(title, facts, table | errors, (*skipped_notes(self.skipped, "Left whole"), *self.notes))
+
+
+def prune(
+    model: nn.Module,
+    data: DataLike,
+    *,
+    eps: float = DEFAULT_EPS,
+    max_error: float | None = None,
+    method: str = "rank",
+    layers: Selection = None,
+    angle: float = 5.0,
+    target: Target = None,
+    forward: Forward | None = None,
+) -> Pruning:
+    """Return a copy in which each layer keeps as many neurons as its ε-rank (Yang et al., Theorem 3.1).
+
+    The next layer is refitted by least squares. ``max_error`` searches for a large ε whose ``error`` stays
+    within it. ``method="merge"`` keeps one neuron for each condensed direction instead (Zhou et al., Fig. 1).
+    A layer that cannot be cut safely is left whole, and named. The other arguments are ``inspect_model``'s.
+
+    >>> model = nn.Sequential(nn.Linear(1, 8), nn.ReLU(), nn.Linear(8, 1))
+    >>> _ = nn.init.ones_(model[0].weight), nn.init.zeros_(model[0].bias)
+    >>> prune(model, torch.linspace(-1, 1, 50)).model[0]
+    Linear(in_features=1, out_features=1, bias=True)
+    """
+    check_positive("eps", eps, or_zero=True)
+    check_positive("max_error", max_error, optional=True, or_zero=True)
+    check_choice("method", method, ("rank", "merge"))
+    check_angle(angle)
+    if max_error is not None and (method == "merge" or eps != DEFAULT_EPS):
+        raise SettingError("`max_error` chooses ε for method 'rank'. Leave out `eps` and `method`.")
+    batches = Batches(unwrap(model), data, target, forward)
+    job = _Job(Probe(model, batches.first()[0]), batches, layers, angle if method == "merge" else None)
+    if max_error is None:
+        return job.run(eps)
+    best, low, high = job.run(None), -20.0, 4.0  # of log₁₀ ε
+    with warnings.catch_warnings():  # the measured error decides here, not the rank
+        warnings.simplefilter("ignore", CondensationWarning)
+        for _ in range(_SEARCH_STEPS):
+            found = job.run(10 ** (middle := (low + high) / 2))
+            low, high = (middle, high) if found.error <= max_error else (low, middle)
+            best = found if found.error <= max_error and found.parameters_after < best.parameters_after else best
+    return best
+
+
+class _Job:
+    def __init__(self, probe: Probe, batches: Batches, selection: Selection, angle: float | None) -> None:
+        self.original, self.batches, self.angle = probe, batches, angle
+        self.example = batches.first()[0]
+        chosen, self.skipped = probe.select(selection)
+        self.skipped |= {name: reason for name, layer in chosen.items() if (reason := obstacle(probe, layer))}
+        self.names = [name for name in chosen if name not in self.skipped]
+
+    def run(self, eps: float | None) -> Pruning:
+        """Cut the layers in the order in which they run, each on the outputs of those already cut."""
+        probe, cuts, notes = Probe(copy_of(self.original.model), self.example), {}, []
+        for name in self.names if eps is not None else ():
+            layer = probe.layers[name]
+            spectrum = self._spectrum(probe, layer, eps or 0.0)
+            beta = readout(probe.modules[layer.use.consumers[0]], layer.width)
+            if self.angle is None:
+                rank = max(1, spectrum._count(eps or 0.0))
+                found = compress(spectrum, beta, rank=rank)
+                paper = float((beta**2).sum() * (rank + 1) * (layer.width - rank) ** 2 * (eps or 0.0))
+                report = LayerCut(layer.width, found.kept, found.error, found.bound, max(paper, found.paper_bound))
+                coefficients = found.coefficients
+                notes += [doubt(f"Layer {name!r}: {message}") for message in spectrum._doubts(eps or 0.0)]
+            else:
+                report, coefficients = _merged(neuron_weights(layer.use.module), spectrum, beta, self.angle)
+            if len(report.kept) < layer.width:
+                cut(probe, layer, report.kept, coefficients)
+            try:
+                probe, cuts[name] = Probe(probe.model, self.example), report
+            except DataError:
+                self.names.remove(name)
+                self.skipped[name] = "the model's code relies on its width"
+                return self.run(eps)
+        error, size = self._error(probe)
+        if not self.names:
+            notes.append(doubt("No layer can be cut safely, so the copy is as large as the model."))
+        before, after = (sum(p.numel() for p in part.model.parameters()) for part in (self.original, probe))
+        removed = {name: report.width - len(report.kept) for name, report in cuts.items()}
+        relative = error / size if size else math.nan
+        return Pruning(
+            error, relative, eps or 0.0, cuts, removed, dict(self.skipped), before, after, (*notes,), probe.model
+        )
+
+    def _spectrum(self, probe: Probe, layer: Layer, eps: float) -> Spectrum:
+        """Measure the neurons as the next layer receives them, after any pooling or normalisation."""
+        gram = GramAccumulator(precise=eps < 1e-10 or layer.width <= 512)
+
+        def listen(event: str, use: Use, tensor: Tensor) -> None:
+            if event == "input" and use.name == layer.use.consumers[0]:
+                rows = tensor if layer.use.axis == -1 else tensor.reshape(len(tensor), layer.width, -1).transpose(1, 2)
+                gram.add(rows.reshape(-1, layer.width))
+
+        for batch in self.batches:
+            probe.run(batch, listen)
+        return gram.spectrum()
+
+    def _error(self, probe: Probe) -> tuple[float, float]:
+        totals, count = np.zeros(2), 0
+        with undisturbed(self.original.everything + probe.everything, probe.device):
+            for batch in self.batches:
+                old, new = (_output(batch.run(part.model)) for part in (self.original, probe))
+                totals += [float((new - old).square().sum()), float(old.square().sum())]
+                count += len(batch)
+        return float(totals[0] / count), float(totals[1] / count)
+
+
+def _output(output: Any) -> Tensor:
+    tensors = [tensor.double().flatten() for tensor in tensors_in(output) if tensor.is_floating_point()]
+    if not tensors:
+        raise DataError("The model returns no floating-point tensor to compare. Pass `forward` to pick one.")
+    return torch.cat(tensors)
+
+
+def _merged(w: Array, spectrum: Spectrum, beta: Array, angle: float) -> tuple[LayerCut, Array]:
+    """Let the neuron of median length stand for each direction. Equal neurons get the sum of their output weights."""
+    found = measure_orientations(w, angle=angle)
+    kept = found.unassigned.tolist()
+    for k, line in enumerate(found.lines):
+        for side in (1, -1):
+            members = np.flatnonzero((found.labels == k) & (side * w @ line > 0))
+            kept += members[np.argsort(length(w[members]))][len(members) // 2 :][:1].tolist()
+    index, factor = np.sort(kept), np.sqrt(spectrum.eigenvalues)[:, None] * spectrum._vectors.T
+    lost = factor @ beta - factor[:, index] @ beta[index]
+    coefficients = beta[index] + np.linalg.lstsq(factor[:, index], lost, rcond=1e-6)[0]
+    error = float(((factor @ beta - factor[:, index] @ coefficients) ** 2).sum())
+    return LayerCut(len(w), index, error, math.nan, math.nan), coefficients

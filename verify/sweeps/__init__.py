@@ -1,0 +1,1 @@
+"""Grids of checks, run on any executor."""

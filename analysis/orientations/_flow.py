@@ -55,7 +55,7 @@ def _adam(landscape: Landscape, w: Array, a: Array) -> Array:
     form, state = landscape.form, np.hstack([w, a])
     w, a = state[:, : form.dim], state[:, form.dim :]
     mean, square = np.zeros_like(state), np.zeros_like(state)
-    rates = adam_rates(ADAM_STEPS)[: ADAM_STEPS if form.sharp else ADAM_STEPS // 3]
+    rates = adam_rates(ADAM_STEPS)[: ADAM_STEPS if form.sharp or form.outputs > 1 else ADAM_STEPS // 3]
     for step, rate in enumerate(rates, start=1):
         size = max(float(np.abs(w).max()), 1.0) if form.order > 20 else 1.0  # keeps high powers within float64
         da, dw = form.field(w / size, a)

@@ -63,8 +63,8 @@ class Landscape:
         return np.asarray(w / np.maximum(np.abs(w).max(axis=1, keepdims=True, initial=0), 1e-300))
 
     def retract(self, w: Array) -> Array:
-        """Return to the set after a step."""
-        return self.place(np.clip(w, -1, 1) if self.cube else w)
+        """Return to the set after a step. A coordinate within rounding of a face is on it, or it would jam."""
+        return self.place(np.where(np.abs(w) > 1 - 1e-10, np.sign(w), w) if self.cube else w)
 
     def slope(self, w: Array) -> tuple[Array, Array, Array]:
         """Return the readout, the height, and the height's gradient along the set."""

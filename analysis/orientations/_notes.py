@@ -48,8 +48,8 @@ def remarks(problem: Problem, maxima: Maxima, count: int) -> list[str]:
         found.append("These lines come from a search, so one that attracts very few neurons may be missing.")
     if problem.adam:
         found.append("This holds for steps about as long as the initial scale, and Adam's `eps` below the gradients.")
-    if problem.adam and problem.sharp and len(problem.coordinates) > 2:
-        found.append("On a kink Adam rests beside the cube's maxima, so these lines are simulated, to about 1°.")
+    if problem.adam and problem.sharp:
+        found.append("Adam can rest on a kink that is no maximum of F. Such lines are simulated, to about 1°.")
     if problem.fits_mean:
         found.append("The network fits the mean of the targets first, so the residuals are centred.")
     if problem.one_sided:

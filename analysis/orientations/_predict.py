@@ -136,6 +136,8 @@ def _solve(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     polynomial = not (form.kink or landscape.cube or form.outputs > 1)
     if polynomial and form.order == 2:
         return quadratic_maxima(landscape)
+    if form.dim == 2 and form.sharp and landscape.cube:
+        return simulated_maxima(landscape, rng, arc_maxima(landscape))
     if form.dim == 2:
         return binary_maxima(landscape) if polynomial else arc_maxima(landscape)
     return simulated_maxima(landscape, rng) if form.sharp else search_maxima(landscape, rng)

@@ -6,7 +6,7 @@ from condensation.analysis._checks import Array, Mask
 from condensation.analysis.orientations._climb import affordable, climb, gaps, newton
 from condensation.analysis.orientations._flow import destinations
 from condensation.analysis.orientations._form import Form
-from condensation.analysis.orientations._geometry import length, representatives, unit
+from condensation.analysis.orientations._geometry import angles_between, length, representatives, unit
 from condensation.analysis.orientations._landscape import Landscape, Maxima
 
 SAME = 1e-5  # radians within which two ends of a climb are one maximum
@@ -40,18 +40,30 @@ def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
         taken = _fullest(destinations(landscape, rng)[0], SAME, landscape)
         found = distinct(landscape, np.vstack([taken, found[np.argsort(-quick.height(found))]]))[:MOST_LINES]
     found, converged = newton(landscape, found, radius=0.01)
-    found, gap, degenerate = _isolated(landscape, distinct(landscape, _above_noise(landscape, found[converged])))
+    found = distinct(landscape, _above_noise(landscape, found[converged]), 100 * SAME if landscape.cube else SAME)
+    found, gap, degenerate = _isolated(landscape, found)
     doubts = []
     if not (settled or degenerate) and len(found) > used / 16:
         doubts = [f"The search was still finding new lines after {used} starts; see `unlisted_share`."]
     return Maxima(found, f"a search from {used} starts", False, degenerate, doubts, gap)
 
 
-def simulated_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
-    """On sharp kinks maxima are many and mostly shallow, so list those on which simulated neurons end."""
+def simulated_maxima(landscape: Landscape, rng: np.random.Generator, known: Maxima | None = None) -> Maxima:
+    """On sharp kinks maxima are many and mostly shallow, so list those on which simulated neurons end.
+
+    Adam can also rest on a kink that is no maximum: a gradient that jumps there shortens its steps in that
+    coordinate. Such ends are added to the ``known`` maxima.
+    """
     ends, count = destinations(landscape, rng)
-    found = _above_noise(landscape, _fullest(ends, KINK_ANGLE, landscape))
-    return Maxima(found[:MOST_LINES], f"a search by {count} simulated neurons", complete=False)
+    found, method = (
+        _above_noise(landscape, _fullest(ends, KINK_ANGLE, landscape)),
+        f"a search by {count} simulated neurons",
+    )
+    if known is None:
+        return Maxima(found[:MOST_LINES], method, complete=False)
+    new = angles_between(unit(found), unit(known.points), signed=not landscape.symmetric) > np.degrees(KINK_ANGLE)
+    points = np.vstack([known.points, found[new.all(axis=1)]])
+    return Maxima(points, f"{known.method} and {method}", False, known.degenerate)
 
 
 def _fullest(ends: Array, tolerance: float, landscape: Landscape) -> Array:

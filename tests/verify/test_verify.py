@@ -3,8 +3,9 @@ import random
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_wine
 
-from condensation import SettingError, TheoryError, predict_orientations, verify_orientations
+from condensation import SettingError, TheoryError, as_activation, predict_orientations, verify_orientations
 
 
 @pytest.mark.parametrize(("act", "count"), [("tanh", 1), ("x tanh x", 2), ("x^2 tanh x", 3)])
@@ -86,3 +87,56 @@ def test_refusals(fig5):
         verify_orientations("tanh", fig5, width=10**9)
     with pytest.raises(SettingError, match="device"):
         verify_orientations("tanh", fig5, device="abacus")
+
+
+@pytest.mark.parametrize(
+    ("act", "data", "optimizer"),
+    [
+        ("x tanh x", "sample:fig3", "adam"),
+        ("sigmoid", "sample:fig3", "adam"),
+        ("relu", "sample:fig5", "gd"),
+        ("selu", "sample:fig5", "adam"),
+        ("relu(x)^2", "sample:fig3", "gd"),
+        ("tanhshrink", "sample:fig3", "adam"),
+    ],
+)
+def test_adam_and_kinks(act, data, optimizer):
+    assert verify_orientations(act, data, optimizer=optimizer).verdict == "confirmed"
+
+
+@pytest.mark.parametrize(("act", "optimizer"), [("tanh", "adam"), ("x tanh x", "gd"), ("softplus", "gd")])
+def test_a_classifier(act, optimizer):
+    x, labels = load_wine(return_X_y=True)
+    data = (x[:, :4] - x[:, :4].mean(axis=0)) / x[:, :4].std(axis=0), labels
+    assert verify_orientations(act, data, optimizer=optimizer, loss="cross_entropy").verdict == "confirmed"
+
+
+def test_adam_refutes_the_formula_for_gradient_descent():
+    formula = predict_orientations("tanh", "sample:fig3")
+    assert verify_orientations("tanh", "sample:fig3", optimizer="adam", prediction=formula).verdict == "refuted"
+
+
+@pytest.mark.filterwarnings("ignore:F does not depend")
+def test_an_undetermined_coordinate_is_left_out(diabetes):
+    check = verify_orientations("gelu", (diabetes[0], diabetes[1] - diabetes[1].mean()), optimizer="adam")
+    assert check.verdict == "confirmed"
+    assert "not tested" in check.reason
+
+
+@pytest.mark.parametrize("act", ["x tanh x", "relu", "softplus"])
+@pytest.mark.parametrize("loss", ["mse", "cross_entropy"])
+def test_adam_is_torchs_own_on_autograds_gradients(act, loss):
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((20, 2)), np.eye(3)[rng.integers(3, size=20)]
+    settings = {"width": 4, "n_networks": 1, "init_std": 1e-6, "steps": 20, "optimizer": "adam", "loss": loss}
+    start = verify_orientations(act, (x, y), lr=1e-300, output_bias=True, **settings)
+    w, a, b = (torch.tensor(p, requires_grad=True) for p in (start.weights[0], start.output_weights[0], np.zeros(3)))
+    optimizer, inputs = torch.optim.Adam([w, a, b], lr=1e-6, eps=1e-300), torch.tensor(np.c_[x, np.ones(20)])
+    for _ in range(20):
+        optimizer.zero_grad()
+        getattr(torch.nn.functional, loss.replace("mse", "mse_loss"))(
+            as_activation(act)(inputs @ w.T) @ a + b, torch.tensor(y)
+        ).backward()
+        optimizer.step()
+    trained = verify_orientations(act, (x, y), lr=1e-6, output_bias=True, **settings).weights[0]
+    assert trained == pytest.approx(w.detach().numpy(), rel=1e-7, abs=0)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from condensation.analysis._checks import as_floats, to_numpy
 from condensation.analysis._data import Target, as_dataset
 from condensation.multiplicity._errors import CondensationError, DataError
-from condensation.verify.models._state import random_state_kept
+from condensation.verify.models._state import random_state_kept, undisturbed
 
 Forward: TypeAlias = Callable[[nn.Module, Any], Any]
 
@@ -59,7 +59,8 @@ class Batches:
 
     def __init__(self, model: nn.Module, data: Any, target: Target = None, forward: Forward | None = None) -> None:
         self.like = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(0))
-        self.forward, self.parameters = forward, inspect.signature(model.forward).parameters
+        self.takes_dict: bool | None = None
+        self.model, self.forward, self.parameters = model, forward, inspect.signature(model.forward).parameters
         first = next((module for module in model.modules() if isinstance(module, nn.Linear)), None)
         self.takes_numbers = first is not None and first.in_features == 1
         is_table = hasattr(data, "iloc") and hasattr(data, "columns")
@@ -108,7 +109,7 @@ class Batches:
         parts = tuple(part if isinstance(part, Tensor) else to_numpy("the data", part) for part in parts)
         if any(part.ndim == 0 or len(part) != len(parts[0]) for part in parts):
             raise DataError(f"The parts of `data` need the same rows, not shapes {[tuple(p.shape) for p in parts]}.")
-        # Only a table of numbers is sure to have its samples along the first axis, or images, which are large.
+        # Sequences may have their samples along the second axis, so three axes stay whole.
         step = len(parts[0]) if parts[0].ndim == 3 else min(8192, _NUMBERS // max(int(np.prod(parts[0].shape[1:])), 1))
         return [tuple(part[k : k + max(step, 1)] for part in parts) for k in range(0, len(parts[0]), max(step, 1))]
 
@@ -124,11 +125,16 @@ class Batches:
         entries = self._placed(inputs[0])
         named = {k: v for k, v in entries.items() if k in self.parameters and k not in _LABELS}
         rest = [value for key, value in entries.items() if key not in _LABELS and isinstance(value, Tensor)]
-        first = next(iter(self.parameters), "")
         if named or not rest:
             return Batch((), named, target)
-        whole = len(rest) > 1 or first in ("batch", "data", "sample", "item", "d", "b")
-        return Batch((entries if whole else rest[0],), {}, target)
+        if self.takes_dict is None:  # nothing but a try tells whether it wants the dict or its one input
+            try:
+                with undisturbed(list(self.model.modules()), self.like.device):
+                    self.model(entries)
+                self.takes_dict = True
+            except Exception:
+                self.takes_dict = len(rest) > 1
+        return Batch((entries if self.takes_dict else rest[0],), {}, target)
 
     def _placed(self, value: Any) -> Any:
         if isinstance(value, Mapping):

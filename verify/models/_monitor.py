@@ -181,8 +181,9 @@ class Monitor:
         scalars |= {} if record["loss"] is None else {"loss": record["loss"]}
         for name, rank, sizes in zip(self._layers, record["ranks"], record["line_sizes"], strict=True):
             scalars |= {f"epsilon_rank/{name}": float(rank), f"n_lines/{name}": float(len(sizes))}
-        for tag, value in scalars.items() if self._writer is not None else ():
-            self._writer.add_scalar(tag, value, self._count)
+        if self._writer is not None:
+            for tag, value in scalars.items():
+                self._writer.add_scalar(tag, value, self._count)
         if self._callback is not None:
             self._callback(self._count, scalars)
 
@@ -191,7 +192,7 @@ def _summary_writer(folder: Any) -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
 
-        return SummaryWriter(os.fspath(folder))  # type: ignore[no-untyped-call]
+        return SummaryWriter(os.fspath(folder))
     except ImportError as error:
         raise SettingError("TensorBoard is not installed. Install the extra `condensation[tensorboard]`.") from error
     except OSError as error:

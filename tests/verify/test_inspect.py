@@ -1,0 +1,161 @@
+"""Each form of model and data must give the ranks of features that were computed by hand."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+from condensation import CondensationWarning, DataError, SettingError, inspect_model, write_report
+
+X = torch.randn(120, 2, generator=torch.Generator().manual_seed(0))
+
+
+def spectrum(features):
+    features = features.detach().double().reshape(-1, features.shape[-1])
+    return (torch.linalg.svdvals(features) ** 2 / len(features)).numpy()
+
+
+class Net(nn.Module):
+    def __init__(self, act):
+        super().__init__()
+        torch.manual_seed(0)
+        self.head, self.second, self.first, self.act = nn.Linear(20, 1), nn.Linear(30, 20), nn.Linear(2, 30), act
+
+    def forward(self, x):
+        return self.head(self.act(self.second(self.act(self.first(x)))))
+
+
+def check(report, model, x=X):
+    first = model.act(model.first(x))
+    assert list(report.layers) == ["first", "second"]
+    for layer, features in zip(report.layers.values(), (first, model.act(model.second(first))), strict=True):
+        assert layer.spectrum.eigenvalues == pytest.approx(spectrum(features), rel=1e-4, abs=1e-9)
+        assert layer.epsilon_rank == (spectrum(features) > 1e-6).sum()
+
+
+@pytest.mark.parametrize(
+    ("act", "p"),
+    [
+        (torch.tanh, 1),
+        (nn.GELU(), 1),
+        (nn.ReLU(inplace=True), None),
+        (nn.PReLU(), None),
+        (lambda z: z**2 * torch.tanh(z), 3),
+        (lambda z: z.mul(2).sigmoid_(), 1),
+    ],
+)
+def test_inline_shared_and_in_place_activations_declared_out_of_order(act, p):
+    model = Net(act)
+    check(report := inspect_model(model, X), model)
+    assert report.layers["second"].multiplicity == p
+    assert report.skipped == {"head": "it is the output layer"}
+    assert report.to_frame().width.tolist() == [30, 20]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        X.numpy().astype(float),
+        X.tolist(),
+        (X, X[:, 0]),
+        TensorDataset(X, X),
+        DataLoader(TensorDataset(X, X), 32, shuffle=True),
+        iter(X.split(50)),
+        [{"x": part, "labels": part} for part in X.split(50)],
+        [{"image": part, "label": part} for part in X.split(50)],
+        X.reshape(10, 12, 2),
+    ],
+    ids=lambda data: type(data).__name__,
+)
+def test_forms_of_data(data):
+    model = Net(nn.Tanh())
+    check(inspect_model(model, data), model)
+
+
+def test_a_model_that_reads_a_dict():
+    class Reader(Net):
+        def forward(self, inputs):
+            return super().forward(inputs["points"])
+
+    model = Reader(nn.Tanh())
+    check(inspect_model(model, [{"points": X}]), model)
+    check(inspect_model(model, [X], forward=lambda model, batch: model({"points": batch})), model)
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
+def test_wrappers(wrap):
+    model = Net(nn.Tanh())
+    check(inspect_model(wrap(model), X), model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_measured_and_doubted(dtype):
+    model = Net(nn.Tanh()).to(dtype)
+    with pytest.warns(CondensationWarning, match="Rounding"):
+        report = inspect_model(model, X, eps=1e-9)
+    assert report.layers["first"].epsilon_rank == (spectrum(model.first(X.to(dtype)).tanh()) > 1e-9).sum()
+
+
+def test_dropout_and_batch_norm_in_train_mode_are_left_alone():
+    model = nn.Sequential(nn.Linear(2, 9), nn.BatchNorm1d(9), nn.ReLU(), nn.Dropout(), nn.Linear(9, 1))
+    state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    report = inspect_model(model, DataLoader(X, 32, shuffle=True))
+    assert all(module.training for module in model.modules())
+    assert torch.equal(random, torch.get_rng_state())
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert report.layers["0"].spectrum.eigenvalues == pytest.approx(spectrum(model.eval()[:3](X)), abs=1e-7)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3])
+def test_convolutions_count_channels_over_positions(dim):
+    model, x = nn.Sequential(getattr(nn, f"Conv{dim}d")(1, 7, 2), nn.Tanh()), torch.randn(5, 1, *[4] * dim)
+    found = inspect_model(model, x).layers["0"].spectrum.eigenvalues
+    assert found == pytest.approx(spectrum(model(x).movedim(1, -1)), abs=1e-9)
+
+
+def test_a_transformer_names_what_it_skips():
+    model = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
+    report = inspect_model(model, torch.randn(6, 9, 8))
+    assert (report.layers["linear1"].activation, report.layers["linear1"].epsilon_rank) == ("gelu", 16)
+    assert {"self_attn", "self_attn.out_proj"} <= set(report.skipped)
+
+
+def test_an_activation_after_a_sum():
+    class Block(Net):
+        def forward(self, x):
+            return self.head(functional.relu(self.second(self.first(x)) + x[:, :1].expand(-1, 20)))
+
+    assert [layer.activation for layer in inspect_model(Block(None), X).layers.values()] == ["none", "relu"]
+
+
+def test_selection_and_errors_leave_the_model_picklable():
+    model = Net(nn.Tanh())
+    assert list(inspect_model(model, X, layers=[model.head, "f*"]).layers) == ["first", "head"]
+    for bad, data, keywords, error, words in [
+        (model, X, {"layers": "third"}, SettingError, "first"),
+        (model, torch.ones(5, 3), {}, DataError, r"\(5, 3\)"),
+        (model, X * np.nan, {}, DataError, "nan"),
+        (model, X[:0], {}, DataError, "empty"),
+        (nn.Tanh(), X, {}, SettingError, "no layer"),
+    ]:
+        with pytest.raises(error, match=words):
+            inspect_model(bad, data, **keywords)
+    assert model.training
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert torch.equal(pickle.loads(pickle.dumps(model))(X), model(X))
+
+
+def test_the_report_keeps_names_as_text(tmp_path):
+    model = nn.Sequential()
+    for name, module in (("<script>$a_$", nn.Linear(2, 4)), ("act", nn.Tanh())):
+        model.add_module(name, module)
+    write_report(inspect_model(model, X), tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
+    assert "data:image/png" in page

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from condensation import (
+    CondensationWarning,
+    DataError,
+    as_activation,
+    init_small_,
+    predict_layers,
+    predict_orientations,
+    verify_layers,
+)
+from condensation.verify._mlp import MLP
+
+MIXED = ["x^2 tanh x", "x tanh x", "sigmoid", "tanh", "softplus"]
+
+
+def deep(acts, inputs, std, **keywords):
+    model = MLP([*map(as_activation, acts)], [inputs, *[18] * len(acts), 1], np.random.default_rng(0), **keywords)
+    return init_small_(model, std=std, rng=0)
+
+
+@pytest.mark.parametrize("optimizer", ["gd", "adam"])
+@pytest.mark.parametrize("act", [nn.Tanh(), nn.Softplus(), nn.Tanhshrink()], ids=str)
+def test_two_layers_give_the_two_layer_prediction(fig5, same_lines, act, optimizer):
+    model = init_small_(nn.Sequential(nn.Linear(1, 9), act, nn.Linear(9, 1)), std=1e-10, rng=0)
+    expected = predict_orientations(act, fig5, optimizer=optimizer, output_bias=True)
+    same_lines(predict_layers(model, fig5, optimizer=optimizer)["0"].lines, expected.lines)
+
+
+def test_a_deep_layer_follows_its_weight_gradient(diabetes):
+    model, (x, y) = deep(["tanh"] * 3, 10, 1e-3), map(torch.tensor, diabetes)
+    found = predict_layers(model, diabetes)
+    (model(x)[:, 0] - y).square().mean().backward()
+    for name, layer in zip(found, model.hidden, strict=True):
+        gradient = torch.cat([layer.weight.grad[0], layer.bias.grad[:1]]).numpy()
+        assert abs(found[name].lines[0] @ gradient) / np.linalg.norm(gradient) > 1 - 1e-6
+    assert "snapshot" in found.notes[-1]
+
+
+def test_training_confirms_a_deep_tanh_net():
+    model = deep(["tanh"] * 3, 5, 1e-6)
+    before = model.readout.weight.clone()
+    assert verify_layers(model, "sample:fig3", optimizer="adam").verdict == "confirmed"
+    assert torch.equal(before, model.readout.weight)
+
+
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+@pytest.mark.parametrize("residual", [False, True])
+def test_the_mixed_six_layer_net(residual):
+    x = np.random.default_rng(0).uniform(-4, 2, (80, 3))
+    data, model = (x, 4 * np.sin(12 * x + 1).sum(axis=1)), deep(MIXED, 3, 0.01, residual=residual)
+    found = predict_layers(model, data, optimizer="adam")
+    assert [layer.multiplicity for layer in found.values()] == [3, 2, 1, 1, 1]
+    assert min(found.signal_shares.values()) > 0.99
+
+
+def test_large_weights_and_missing_targets(fig5):
+    with pytest.warns(CondensationWarning, match="too large"):
+        assert not predict_layers(deep(["tanh"], 1, 1.0), fig5).small
+    with pytest.raises(DataError, match="needs targets"):
+        predict_layers(deep(["tanh"], 1, 1e-3), fig5[0])

@@ -1,0 +1,121 @@
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from condensation import CondensationWarning, DataError, Monitor, SettingError, init_small_, inspect_model, plot
+
+X = torch.linspace(-1, 1, 64)[:, None]
+
+
+def small():
+    return init_small_(nn.Sequential(nn.Linear(1, 12), nn.Tanh(), nn.Linear(12, 1)), std=1e-4, rng=0)
+
+
+def train(model, monitor, steps):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (loss := (model(X) - X).square().mean()).backward()
+        optimizer.step()
+        monitor.step(loss)
+
+
+def test_training_is_bit_for_bit_the_same():
+    def run(watched):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(1, 9), nn.BatchNorm1d(9), nn.ReLU(True), nn.Dropout(), nn.Linear(9, 1))
+        loader = DataLoader(TensorDataset(X, X**2), 16, shuffle=True, generator=torch.Generator().manual_seed(1))
+        optimizer = torch.optim.Adam(model.parameters())
+        with Monitor(model, loader, every=1) if watched else contextlib.nullcontext() as monitor:
+            for x, y in (batch for _ in range(3) for batch in loader):
+                optimizer.zero_grad()
+                (loss := (model(x) - y).square().mean()).backward()
+                optimizer.step()
+                if watched:
+                    monitor.step(loss)
+        return model.state_dict(), torch.get_rng_state()
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+def test_events_callback_tensorboard_and_file(tmp_path):
+    model, seen = small(), {}
+    keywords = {"callback": seen.__setitem__, "tensorboard": tmp_path / "tb", "path": tmp_path / "run.jsonl"}
+    with Monitor(model, X, every=10, **keywords) as monitor:
+        train(model, monitor, 400)
+    history, final = monitor.history, inspect_model(model, X).layers["0"]
+    assert (history.ranks[0, 0], history.ranks[-1, 0], history.n_lines[-1, 0]) == (0, final.epsilon_rank, final.n_lines)
+    assert history.plateaus[0].start < history.jumps["0"][0].end <= history.stage_end < history.plateaus[0].end + 50
+    assert seen[400]["epsilon_rank/0"] == final.epsilon_rank
+    events = EventAccumulator(str(tmp_path / "tb")).Reload().Scalars("epsilon_rank/0")
+    assert [event.value for event in events] == history.ranks[:, 0].tolist()
+    monitor.save(tmp_path / "saved.jsonl")
+    for name in ("run.jsonl", "saved.jsonl"):
+        pd.testing.assert_frame_equal(Monitor.load(tmp_path / name).to_frame(), monitor.to_frame())
+    assert len(plot.overview(history).axes) >= 3
+    with pytest.raises(SettingError, match="exists"):
+        Monitor(model, X, path=tmp_path / "run.jsonl")
+
+
+def test_an_interrupted_run_keeps_its_records(tmp_path):
+    model, path = small(), tmp_path / "run.jsonl"
+    with contextlib.suppress(KeyboardInterrupt), Monitor(model, X, every=2, path=path) as monitor:
+        train(model, monitor, 5)
+        raise KeyboardInterrupt
+    assert Monitor.load(path).steps.tolist() == [0, 2, 4]
+    path.write_text(path.read_text()[:-30])
+    with pytest.warns(CondensationWarning, match="cut off"):
+        assert Monitor.load(path).steps.tolist() == [0, 2]
+    for text, words in (("x,y\n", "no Monitor file"), (path.read_text().replace('"version": 1', '"version": 9'), "9")):
+        path.write_text(text)
+        with pytest.raises(DataError, match=words):
+            Monitor.load(path)
+
+
+def test_a_file_of_format_1_opens():
+    history = Monitor.load(Path(__file__).with_name("monitor-v1.jsonl"))
+    assert (history.layers, history.steps.tolist(), history.spectra("0").shape) == (("0",), [0, 1, 2], (3, 2))
+
+
+def test_a_diverged_model_does_not_stop_the_loop():
+    monitor = Monitor(model := small(), X, every=1)
+    model[0].weight.data[0] = torch.nan
+    with pytest.warns(CondensationWarning, match="not finite"):
+        monitor.step(torch.nan)
+    assert monitor.history.ranks[-1, 0] == -1
+
+
+WORKER = """
+import json, sys, torch, torch.distributed as dist
+from torch import nn
+from condensation import Monitor, inspect_model
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
+torch.manual_seed(0)
+model, x = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(10, 3)
+with Monitor(nn.parallel.DistributedDataParallel(model), x.split([3, 7])[rank], every=1) as monitor:
+    monitor.step(float(rank))
+whole = inspect_model(model, x).layers["0"].spectrum.eigenvalues
+print(json.dumps([monitor.history.loss[-1], monitor.history.eigenvalues[-1].tolist(), whole.tolist()]))
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_two_gloo_processes_see_all_the_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    command = [sys.executable, "-c", WORKER]
+    workers = [subprocess.Popen([*command, k, (tmp_path / "store").as_uri()], stdout=subprocess.PIPE) for k in "01"]
+    for worker in workers:
+        loss, reduced, whole = json.loads(worker.communicate(timeout=120)[0])
+        assert loss == 0.5
+        assert reduced == pytest.approx(whole, rel=1e-3)

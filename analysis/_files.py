@@ -9,6 +9,19 @@ from pathlib import Path
 from condensation.multiplicity._errors import SettingError
 
 
+def _refusal(path: str | os.PathLike[str], error: OSError) -> SettingError:
+    return SettingError(f"Cannot write {path}: {error.strerror}. Choose another path.")
+
+
+def check_writable(path: Path) -> None:
+    """Find a path that cannot be written before the work, not after it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise _refusal(path, error) from error
+
+
 @contextlib.contextmanager
 def written(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a temporary path with the same name, which replaces ``path`` once the block has ended well."""
@@ -21,4 +34,4 @@ def written(path: str | os.PathLike[str]) -> Iterator[Path]:
                 os.fsync(file.fileno())
             temporary.replace(final)
     except OSError as error:
-        raise SettingError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+        raise _refusal(path, error) from error

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import condensation
-from condensation.analysis._files import written
+from condensation import _commands
+from condensation._report import write_picture
 from condensation.analysis._samples import SAMPLES
 from condensation.multiplicity._errors import CondensationError, CondensationWarning, Interrupted, SettingError
+from condensation.multiplicity._result import plain
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
 _EXIT_STATUS = {"inconclusive": 3, "refuted": 4}
@@ -35,7 +37,8 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS)
         sub.set_defaults(function=function)
         sub.add_argument("--json", action="store_true", default=False, help="print the result as JSON")
-        sub.add_argument("--plot", type=Path, default=None, metavar="FILE", help="draw it (.png, .pdf, .svg)")
+        if name != "reproduce":
+            sub.add_argument("--plot", type=Path, metavar="FILE", help="draw it (.png, .pdf, .svg)")
         return sub
 
     activation = command("activation", "leading_term", "Find an activation's multiplicity and leading term.")
@@ -46,7 +49,6 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("act", metavar="ACT", help=_ACT_HELP)
         sub.add_argument("data", metavar="FILE", help=f"a CSV file, or sample:NAME ({', '.join(SAMPLES)})")
         sub.add_argument("--optimizer", help="gd (default) or adam")
-        sub.add_argument("--loss", help="mse (default) or cross_entropy")
         sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
         sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
 
@@ -67,12 +69,26 @@ def _parser() -> argparse.ArgumentParser:
     stairs.add_argument("--eps", type=float, help="ε (default: 1e-6)")
     for sub in (predict, verify, stairs):
         sub.add_argument("--target", action="append", metavar="COLUMN", help="y (default: the last column)")
+        sub.add_argument("--loss", help="mse (default) or cross_entropy")
         sub.add_argument("--width", type=int, help="neurons in a hidden layer")
         sub.add_argument("--init-std", type=float, help="standard deviation of small initial weights")
         sub.add_argument("--rng", "--seed", type=int, metavar="SEED", help="random seed (default: 0)")
     for sub in (verify, stairs):
         sub.add_argument("--lr", type=float, help="a fixed learning rate")
         sub.add_argument("--steps", type=int, help="run this many steps")
+    reproduce = command("reproduce", "reproduce", "Run the experiments of both papers, and write a report.")
+    reproduce.add_argument("names", nargs="*", default=[], metavar="NAME", help="experiments (default: all)")
+    reproduce.add_argument("--list", dest="listing", action="store_true", help="list the experiments")
+    reproduce.add_argument("--quick", action="store_true", help="one seed, and the longest runs reduced")
+    reproduce.add_argument("--seeds", type=int, help="how many seeds (default: 3)")
+    reproduce.add_argument("--images", metavar="DIR", help="a folder of MNIST-style IDX or binary CIFAR files")
+    reproduce.add_argument("--out", type=Path, metavar="DIR", help="for the report (default: out/reproduce)")
+    sweep = command("sweep", "sweep", "Check a grid of settings by training. A second call resumes it.")
+    sweep.add_argument("config", type=Path, metavar="FILE", help="a TOML file of the keywords of `sweep`")
+    sweep.add_argument("--out", type=Path, metavar="DIR", help="for finished runs (default: out/ and FILE's name)")
+    sweep.add_argument("--csv", type=Path, metavar="FILE", help="for the table (default: sweep.csv among the runs)")
+    sweep.add_argument("--scheduler", dest="executor", metavar="ADDRESS", help="of a Dask cluster")
+    for sub in (verify, stairs, reproduce, sweep):
         sub.add_argument("--device", help="a torch device (default: cpu)")
     return parser
 
@@ -80,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 0, or 2 for bad input, 3 if inconclusive, 4 if refuted."""
     options = vars(_parser().parse_args(argv))
-    function, as_json, picture = (options.pop(name) for name in ("function", "json", "plot"))
+    function, as_json, picture = (options.pop(name, None) for name in ("function", "json", "plot"))
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     try:
@@ -90,13 +106,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", CondensationWarning)
             warnings.showwarning = _show_warning
             try:
-                result = getattr(condensation, function)(**options)
-                status = _EXIT_STATUS.get(getattr(result, "verdict", ""), 0)
+                result = getattr(_commands if function in ("reproduce", "sweep") else condensation, function)(**options)
+                status = _EXIT_STATUS.get(result.verdict, 0) if function == "verify_orientations" else 0
             except Interrupted as stop:
                 result, status = stop.partial, _INTERRUPTED
-        print(json.dumps(result.to_dict()) if as_json else result, flush=True)
+        data = result.to_dict("records") if hasattr(result, "columns") else result
+        print(json.dumps(plain(data)) if as_json else _commands.as_text(result), flush=True)
         if picture is not None:
-            _save_picture(result, picture)
+            write_picture(result, picture)
+            print(f"picture: {picture}", file=sys.stderr)
     except CondensationError as error:
         print(f"error: {error}", file=sys.stderr)
         return _BAD_INPUT
@@ -111,13 +129,3 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"warning: {message}", file=sys.stderr)
-
-
-def _save_picture(result: Any, path: Path) -> None:
-    """Draw without a screen, and put the file in place only once it is whole."""
-    from matplotlib.figure import Figure
-
-    figure = condensation.plot.overview(result, figure=Figure())
-    with written(path) as temporary:
-        figure.savefig(temporary, dpi=130)
-    print(f"picture: {path}", file=sys.stderr)

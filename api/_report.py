@@ -5,6 +5,7 @@ import html
 import io
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from condensation.analysis._files import written
@@ -25,20 +26,31 @@ th {{ white-space: nowrap }}
 """
 
 
+def write_picture(result: Any, path: Path) -> None:
+    """Draw without a screen, and put the file in place only once it is whole."""
+    from matplotlib.figure import Figure
+
+    from condensation.plot import overview
+
+    figure = overview(result, figure=Figure())
+    with written(path) as temporary:
+        figure.savefig(temporary, dpi=110)
+
+
 def write_report(results: Any, path: str | os.PathLike[str], *, title: str = "Condensation report") -> None:
     """Write one result, or a list of them, as an HTML file that needs no other file and no network."""
     from matplotlib.figure import Figure
 
     from condensation.plot._overview import PICTURES, overview
 
-    sections = []
-    for given in results if isinstance(results, Sequence) else [results]:
+    sections, listed = [], results if isinstance(results, Sequence) else [results]
+    for given in (part for one in listed for part in (one, *getattr(one, "experiments", ()))):
         result = given.history if type(given).__name__ == "Monitor" else given
         if not isinstance(result, Result):
             raise SettingError(f"A report holds results of this package, not {type(result).__name__}.")
         picture = ""
         if type(result).__name__ in PICTURES and PICTURES[type(result).__name__](result):
-            overview(result, figure=Figure()).savefig(png := io.BytesIO(), format="png", dpi=90)
+            overview(result, figure=Figure()).savefig(png := io.BytesIO(), format="png", dpi=80)
             name, data = html.escape(result._summary().title), base64.b64encode(png.getvalue()).decode()
             picture = f'<img alt="{name}" src="data:image/png;base64,{data}">'
         sections.append(f"<section>{result._summary().html(whole=True)}{picture}</section>")

@@ -66,7 +66,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the public fields as plain JSON values. Numbers that are not finite become ``None``."""
-        return {name: _plain(getattr(self, name)) for name in self._names()}
+        return {name: plain(getattr(self, name)) for name in self._names()}
 
     def __repr__(self) -> str:
         return self._summary().text()
@@ -84,17 +84,17 @@ def _wrap(lead: str, text: str) -> str:
     return textwrap.fill(text, 110, initial_indent=lead, subsequent_indent=" " * len(lead))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, Result):
         return value.to_dict()
     if isinstance(value, sympy.Basic):
-        return _plain(float(value)) if value.is_number else str(value)
+        return plain(float(value)) if value.is_number else str(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

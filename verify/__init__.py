@@ -1,5 +1,7 @@
 """Everything torch: networks, training, and comparing them with the theory."""
 
+from condensation.verify.experiments._outcome import Finding, Outcome, Reproduction
+from condensation.verify.experiments._reproduce import reproduce
 from condensation.verify.models._history import MonitorHistory
 from condensation.verify.models._inspect import Inspection, LayerReport, inspect_model
 from condensation.verify.models._layers import LayerPredictions, predict_layers
@@ -13,8 +15,10 @@ from condensation.verify.rank._initialisers import init_grid_, init_small_, init
 from condensation.verify.rank._random_features import RandomFeatures, random_features
 from condensation.verify.rank._staircase import Staircase, staircase
 from condensation.verify.rank._tasks import Poisson
+from condensation.verify.sweeps._sweep import sweep
 
 __all__ = [
+    "Finding",
     "Inspection",
     "LayerCheck",
     "LayerCut",
@@ -23,9 +27,11 @@ __all__ = [
     "LayerVerification",
     "Monitor",
     "MonitorHistory",
+    "Outcome",
     "Poisson",
     "Pruning",
     "RandomFeatures",
+    "Reproduction",
     "Staircase",
     "Verification",
     "init_grid_",
@@ -36,7 +42,9 @@ __all__ = [
     "prune",
     "random_features",
     "rank_distances",
+    "reproduce",
     "staircase",
+    "sweep",
     "verify_layers",
     "verify_orientations",
 ]

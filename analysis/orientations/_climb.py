@@ -102,6 +102,9 @@ def newton(landscape: Landscape, w: Array, *, radius: float, steps: int = 150) -
             reach[i] = np.where(better, grown, np.minimum(reach[i], np.abs(move).max(axis=1)) / 4)
             converged[i] = done
             i = i[~done]
+    if landscape.cube and (faint := length(form.sample.T) < 1e-6 * length(form.sample.T).max()).any():
+        slope = landscape.slope(w)[2]  # such inputs do not show in the height, but Adam follows their signs too
+        w = np.where(faint & (slope != 0), np.sign(slope), w)
     return w, converged
 
 

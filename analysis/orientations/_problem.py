@@ -181,6 +181,8 @@ class Problem:
 
     def _check_scales(self, columns: Array) -> None:
         large, small = columns.argmax(), np.where(columns > 0, columns, np.inf).argmin()
+        if self.adam and len(columns) > 2:
+            return
         if (self.order > 1 or self.sharp) and columns[small] < columns[large] / MOST_SCALE_RATIO and columns[small] > 0:
             raise DataError(
                 f"The scales of {self.coordinates[large]!r} ({columns[large]:.1g}) and {self.coordinates[small]!r} "

@@ -40,8 +40,8 @@ def find_plateaus(steps: Indices, loss: Array, rank: Indices) -> tuple[Stretch, 
         j = ends[i]
         if j - i >= 2 and steps[j] - steps[i] >= _SHORTEST * (steps[-1] - steps[0]) and free[i : j + 1].all():
             free[i : j + 1] = False
-            found.append(_stretch(steps, loss, rank, int(i), int(j)))
-    return tuple(sorted(found, key=lambda stretch: stretch.start))
+            found.append((int(i), int(j)))
+    return tuple(_stretch(steps, loss, rank, i, j) for i, j in sorted(found))
 
 
 def find_jumps(steps: Indices, loss: Array, rank: Indices) -> tuple[Stretch, ...]:

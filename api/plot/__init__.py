@@ -4,6 +4,7 @@ from condensation.plot._models import layer_sizes, layer_spectra
 from condensation.plot._orientations import activation, alignment, cosine_map, direction_field, lines, output_fit
 from condensation.plot._overview import overview
 from condensation.plot._rank import layer_ranks, loss_and_rank, spectrum, spectrum_history
+from condensation.plot._studies import phase_diagram
 
 __all__ = [
     "activation",
@@ -17,6 +18,7 @@ __all__ = [
     "loss_and_rank",
     "output_fit",
     "overview",
+    "phase_diagram",
     "spectrum",
     "spectrum_history",
 ]

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from condensation.plot import _models as models
 from condensation.plot import _orientations as orientations
 from condensation.plot import _rank as rank
+from condensation.plot._studies import draw_panel, phase_diagram
 from condensation.plot._style import literal, require
 
 _Picture = Callable[..., Axes]
@@ -24,6 +25,11 @@ PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
     "Staircase": lambda _: [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history],
     "MonitorHistory": lambda _: [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history],
     "Inspection": lambda _: [models.layer_sizes, models.layer_spectra],
+    "Outcome": lambda result: [lambda _, ax, panel=panel: draw_panel(panel, ax) for panel in result._panels],
+    "DataFrame": lambda frame: [
+        lambda _, ax, rows=rows: phase_diagram(rows, ax=ax)
+        for _, rows in frame.groupby(["data", "optimizer", "activation"], sort=False)
+    ],
     "Measurement": lambda _: [orientations.cosine_map],
     "Prediction": lambda result: [_directions(result)],
     "Verification": lambda result: (
@@ -41,10 +47,13 @@ def overview(result: Any, *, figure: Figure | None = None) -> Figure:
         import matplotlib.pyplot as plt
 
         figure = plt.figure()
-    rows, columns = (2, 2) if len(pictures) == 4 else (1, len(pictures))
+    count = max(len(pictures), 1)
+    columns = 2 if count == 4 else count if count <= 3 else next((k for k in (4, 5, 3) if count % k == 0), 4)
+    rows, scale = -(-count // columns), 1.0 if count <= 4 else 0.7
     figure.set_layout_engine("constrained")
-    figure.set_size_inches(0.6 + 5 * columns, 0.3 + 3.9 * rows)
-    for picture, ax in zip(pictures, figure.subplots(rows, columns, squeeze=False).flat, strict=True):
-        picture(result, ax=ax)
-    figure.suptitle(literal(result._summary().title))
+    figure.set_size_inches(0.6 + 5 * scale * columns, 0.3 + 3.9 * scale * rows)
+    for k, picture in enumerate(pictures):
+        picture(result, ax=figure.add_subplot(rows, columns, k + 1))
+    if not hasattr(result, "columns"):
+        figure.suptitle(literal(result._summary().title))
     return figure

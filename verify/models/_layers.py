@@ -93,8 +93,11 @@ class Snapshots:
 
     def is_small(self, output: Tensor, uses: list[Use]) -> bool:
         """Tell whether the leading terms hold, and the output varies too little to change the residuals."""
-        spread = float(output.detach().var(dim=0, correction=0).sum())
-        calm = spread <= STAGE_DRIFT**2 * float(self.residual(output).square().sum(dim=1).mean())
+        f, r = (part - part.mean(dim=0) for part in (output.detach(), self.residual(output)))
+        # An output that is a part α of what the layers are fitting has ‖f‖²/(f·r) = α, and has changed F by as much.
+        calm = float(f.square().sum()) <= STAGE_DRIFT * max(
+            float((f * r).sum()), 0.2 * float(f.norm() * self.residual(output).norm())
+        )
         return calm and all(self.probe.layers[use.name].taylor_error(use) <= STAGE_DRIFT for use in uses)
 
     def predict(self, selection: Selection, rng: np.random.Generator, *, trained: bool = False) -> LayerPredictions:

@@ -13,14 +13,14 @@ from condensation.analysis._checks import Array, Indices, check_choice, check_po
 from condensation.analysis._data import DataLike, Target
 from condensation.analysis.orientations._geometry import length
 from condensation.analysis.orientations._measure import check_angle, measure_orientations
-from condensation.analysis.rank._accumulator import GramAccumulator
+from condensation.analysis.rank._accumulator import MOST_WIDTH, GramAccumulator
 from condensation.analysis.rank._compress import compress
 from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum
 from condensation.multiplicity._errors import CondensationWarning, DataError, SettingError, doubt
 from condensation.multiplicity._result import Result, Summary
 from condensation.verify.models._batches import Batches, Forward, tensors_in
 from condensation.verify.models._inspect import skipped_notes
-from condensation.verify.models._probe import Layer, Probe, Selection, neuron_weights
+from condensation.verify.models._probe import Layer, Probe, Selection, as_nodes, neuron_weights, weight_of
 from condensation.verify.models._state import copy_of, undisturbed, unwrap
 from condensation.verify.models._surgery import cut, obstacle, readout
 from condensation.verify.models._watch import Use
@@ -143,6 +143,8 @@ class _Job:
                 self.names.remove(name)
                 self.skipped[name] = "the model's code relies on its width"
                 return self.run(eps)
+        if sum(len(report.kept) < report.width for report in cuts.values()) > 1:
+            self._refit_output(probe, probe.layers[list(cuts)[-1]].use.consumers[0])
         error, size = self._error(probe)
         if not self.names:
             notes.append(doubt("No layer can be cut safely, so the copy is as large as the model."))
@@ -165,6 +167,26 @@ class _Job:
         for batch in self.batches:
             probe.run(batch, listen)
         return gram.spectrum()
+
+    def _refit_output(self, probe: Probe, name: str) -> None:
+        """Let a Linear output layer take back what it can of the errors that earlier layers passed on."""
+        layer, gram, seen = probe.layers[name], GramAccumulator(precise=False), {}
+        weight = weight_of(layer.use.module)
+        if not layer.is_last or layer.use.axis != -1 or sum(weight.shape) > MOST_WIDTH:
+            return
+
+        def listen(event: str, use: Use, tensor: Tensor) -> None:
+            if use.name == name:
+                seen[event] = as_nodes(tensor, use).to(torch.float64, copy=True)
+
+        for batch in self.batches:
+            self.original.run(batch, listen)
+            wanted = seen["output"]
+            probe.run(batch, listen)
+            gram.add(torch.cat([seen["input"], wanted - seen["output"]], dim=1))
+        matrix, width = gram._scaled(), weight.shape[1]
+        change = np.linalg.lstsq(matrix[:width, :width], matrix[:width, width:], rcond=1e-9)[0]
+        weight.data += torch.tensor(change.T).to(weight)
 
     def _error(self, probe: Probe) -> tuple[float, float]:
         totals, count = np.zeros(2), 0

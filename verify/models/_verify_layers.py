@@ -14,6 +14,7 @@ from condensation.analysis.orientations._prediction import Prediction
 from condensation.multiplicity._result import Result, Summary
 from condensation.verify._runtime import progress
 from condensation.verify.models._batches import Forward
+from condensation.verify.models._inspect import skipped_notes
 from condensation.verify.models._layers import LayerPredictions, Snapshots
 from condensation.verify.models._probe import Selection, neuron_weights
 from condensation.verify.orientations._adam import TINY_EPS
@@ -102,7 +103,7 @@ def verify_layers(
     overall: Verdict = (
         "refuted" if "refuted" in verdicts else "confirmed" if verdicts == {"confirmed"} else "inconclusive"
     )
-    notes = [note for note in first.notes if note not in last.notes]
+    notes = [*skipped_notes(first.skipped | last.skipped), *(note for note in first.notes if note not in last.notes)]
     if any(check.growth < LEAST_GROWTH for check in checks.values()):
         notes.append("Some layers grew too little to align. Start smaller, or use Adam, which moves all layers alike.")
     return LayerVerification(overall, checks, last, done, (*notes, *last.notes))

@@ -11,6 +11,7 @@ import torch
 
 from condensation.analysis._checks import Array, Indices, Seed, check_choice, check_count, check_positive, generator
 from condensation.analysis._data import DataLike, Target
+from condensation.analysis.orientations._predict import LOSSES, OPTIMIZERS
 from condensation.analysis.rank._accumulator import check_width
 from condensation.analysis.rank._bound import loss_bound
 from condensation.analysis.rank._rank import spectrum_for
@@ -36,8 +37,8 @@ class Staircase(Result):
     activation: str
     eps: float
     steps: Indices  # (t,)
-    loss: Array  # (t,), the squared norm of the misfit
-    lower: Array  # (t,), the bound on the loss for the neurons of that step
+    loss: Array  # (t,), the squared norm of the misfit, or the cross-entropy
+    lower: Array  # (t,), the bound on the loss for the neurons of that step; NaN for the cross-entropy
     relative_error: Array  # (t,), ‖u − u*‖/‖u*‖ where u* is known
     ranks: Indices  # (t, depth), the ε-rank of each hidden layer
     eigenvalues: Array  # (t, width), of the last hidden layer
@@ -53,7 +54,8 @@ class Staircase(Result):
 
     def _summary(self) -> Summary:
         facts = {
-            "loss": f"{self.loss[0]:.4g} → {self.loss[-1]:.4g}, bounded below by {self.lower[-1]:.4g}",
+            "loss": f"{self.loss[0]:.4g} → {self.loss[-1]:.4g}",
+            "lower bound": self.lower[-1],
             "ε-rank": f"{self.ranks[0, -1]} → {self.ranks[-1, -1]} of {self.eigenvalues.shape[1]} at ε = {self.eps:g}",
             "by layer": self.ranks[-1],
             "relative error": self.relative_error[-1],
@@ -83,6 +85,7 @@ def staircase(
     init_std: float | None = None,
     gamma: float = 2.0,
     optimizer: str = "adam",
+    loss: str = "mse",
     lr: float = 1e-3,
     steps: int = 10_000,
     every: int | None = None,
@@ -105,7 +108,8 @@ def staircase(
     init = init or ("default" if init_std is None else "small")
     check_choice("init", init, ("default", "small", "grid", "uniform_density") if init_std is None else ("small",))
     check_positive("init_std", init_std, optional=True)
-    check_choice("optimizer", optimizer, ("gd", "adam"))
+    check_choice("optimizer", optimizer, OPTIMIZERS)
+    check_choice("loss", loss, LOSSES)
     for name, count in (("width", width), ("depth", depth), ("every", every)):
         check_count(name, count, optional=name != "width")
     check_count("steps", steps, least=0)
@@ -113,7 +117,7 @@ def staircase(
     check_positive("eps", eps, or_zero=True)
     check_width(width)
     place, random = as_device(device), generator(rng)
-    task = as_task(data, target, quadrature, place)
+    task = as_task(data, target, quadrature, place, labels=loss == "cross_entropy")
     listed = list(act) if isinstance(act, list | tuple) else None
     depth = depth or (len(listed) if listed else 2)
     check_size(width, depth, max(*task.x.shape, width), "depth")
@@ -137,18 +141,18 @@ def staircase(
     try:
         for step in progress(steps + 1, "training"):
             with torch.enable_grad():
-                loss = task.loss(model)
-            if not loss.item() < _DIVERGED:
+                value = task.loss(model)
+            if not value.item() < _DIVERGED:
                 if step == 0:
                     raise SettingError("The loss is not finite at the start. Standardise the data, or start smaller.")
                 return log.result(doubt(f"Training diverged at step {step}. Lower `lr`, or standardise the data."))
             if step % every == 0 or step == steps:
-                log.record(step, loss.item())
+                log.record(step, value.item())
                 if callback:
                     callback(step, model)
             if step < steps:
                 trainer.zero_grad()
-                torch.autograd.backward(loss)
+                torch.autograd.backward(value)
                 trainer.step()
     except KeyboardInterrupt:
         if not log.rows:
@@ -171,6 +175,7 @@ class _Log:
         with warnings.catch_warnings():  # its doubts are those of the rank, which are given once at the end
             warnings.simplefilter("ignore", CondensationWarning)
             lower = loss_bound(task.features(model), model.readout.weight.T, task.target, quadrature=task.weights).lower
+        lower = np.nan if task.classifies else lower
         self.doubts = spectra[-1]._doubts(self.eps) or self.doubts
         ranks = [spectrum._count(self.eps) for spectrum in spectra]
         error = task.relative_error(model)

@@ -51,6 +51,7 @@ class Task:
     box: Array
     is_poisson: bool = False
     exact: Tensor | None = None  # the solution at the inside nodes
+    classifies: bool = False  # the loss is the cross-entropy instead
 
     def features(self, model: MLP) -> Tensor:
         if not self.is_poisson:
@@ -59,7 +60,9 @@ class Task:
         return torch.cat([-laplacians[: self.inside], values[self.inside :]])
 
     def loss(self, model: MLP) -> Tensor:
-        return (self.weights @ (model.readout.forward(self.features(model)) - self.target).square()).sum()
+        output = model.readout.forward(self.features(model))
+        losses = -self.target * output.log_softmax(dim=1) if self.classifies else (output - self.target).square()
+        return (self.weights @ losses).sum()
 
     def relative_error(self, model: MLP) -> float:
         if self.exact is None:
@@ -68,27 +71,28 @@ class Task:
         return float(((weights @ misfit.square()).sum() / (weights @ self.exact.square()).sum()).sqrt())
 
 
-def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.device) -> Task:
+def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.device, labels: bool = False) -> Task:
     tensor = functools.partial(torch.tensor, dtype=torch.float64, device=device)
     data = _EXAMPLE if isinstance(data, str) and data == "sample:poisson" else data
     if not isinstance(data, Poisson):
-        found = as_dataset(data, target=target)
+        found = as_dataset(data, target=target, labels=labels)
         box, y = np.column_stack([found.x.min(axis=0), found.x.max(axis=0)]), tensor(found.y)
-        return Task(tensor(found.x), y, tensor(node_weights(quadrature, len(y))), len(y), box, exact=y)
-    if target is not None or quadrature is not None:
-        raise DataError("A Poisson problem brings its own nodes. Leave out `target` and `quadrature`.")
+        weights = tensor(node_weights(quadrature, len(y)))
+        return Task(tensor(found.x), y, weights, len(y), box, exact=None if labels else y, classifies=labels)
+    if target is not None or quadrature is not None or labels:
+        raise DataError("A Poisson problem brings its own nodes. Leave out `target`, `quadrature` and `loss`.")
     check_count("n_nodes", data.n_nodes)
     box = as_box(data.domain)
     rule = quadrature_rule(box, data.n_nodes)
-    nodes, weights = [rule.nodes], [rule.weights]
+    nodes, parts = [rule.nodes], [rule.weights]
     for axis, ends in enumerate(box):
         face = quadrature_rule(np.delete(box, axis, axis=0), data.n_nodes) if len(box) > 1 else None
         nodes += [np.insert(face.nodes if face else np.empty((1, 0)), axis, end, axis=1) for end in ends]
-        weights += [face.weights if face else np.ones(1)] * 2
+        parts += [face.weights if face else np.ones(1)] * 2
     x, right = np.vstack(nodes), _evaluate("source", data.source, rule.nodes)
     exact = tensor(_evaluate("solution", data.solution, rule.nodes)) if data.solution else None
     padded = np.vstack([right, np.zeros((len(x) - len(right), 1))])
-    return Task(tensor(x), tensor(padded), tensor(np.concatenate(weights)), len(right), box, True, exact)
+    return Task(tensor(x), tensor(padded), tensor(np.concatenate(parts)), len(right), box, True, exact)
 
 
 def _evaluate(name: str, function: Callable[[Array], Any], nodes: Array) -> Array:

@@ -1,0 +1,56 @@
+"""The commands that do more than call one function: ``reproduce`` and ``sweep``."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import condensation
+from condensation._report import write_picture, write_report
+from condensation.analysis._files import check_writable
+from condensation.multiplicity._result import Summary
+
+
+def as_text(result: Any) -> str:
+    if isinstance(result, list):
+        return "\n".join(f"{row['name']:<15}{row['source']:<40}{row['claim']}" for row in result)
+    if not hasattr(result, "columns"):
+        return str(result)
+    shown = ("activation", "data", "optimizer", "width", "init_std", "verdict", "predicted_lines", "observed_lines")
+    title = ", ".join(f"{count} {verdict}" for verdict, count in result.verdict.value_counts().items())
+    return Summary(
+        f"Sweep: {title}", {}, {name: result[name] for name in shown}, [*result.error.dropna().unique()]
+    ).text()
+
+
+def reproduce(*, listing: bool = False, out: Path = Path("out/reproduce"), **options: Any) -> Any:
+    from condensation.verify.experiments._reproduce import EXPERIMENTS
+
+    if listing:
+        return [{"name": one.name, "source": one.source, "claim": one.claim} for one in EXPERIMENTS.values()]
+    check_writable(out / "report.html")
+    done: list[Any] = []
+
+    def keep(outcome: Any) -> None:
+        done.append(outcome)
+        print(outcome, end="\n\n", file=sys.stderr)
+        if outcome._panels:
+            write_picture(outcome, out / f"{outcome.name}.png")
+
+    try:
+        return condensation.reproduce(callback=keep, **options)
+    finally:
+        if done:
+            seeds = options.get("seeds") or (1 if options.get("quick") else 3)
+            summary = condensation.Reproduction(tuple(done), bool(options.get("quick")), seeds)
+            write_report(summary, out / "report.html", title="Both papers, reproduced")
+            print(f"report: {out / 'report.html'}", file=sys.stderr)
+
+
+def sweep(*, config: Path, csv: Path | None = None, **options: Any) -> Any:
+    from condensation.verify.sweeps._config import read_config, write_csv
+
+    settings = {"out": Path("out", config.stem)} | read_config(config) | options
+    frame = condensation.sweep(**settings)
+    write_csv(frame, csv := csv or Path(settings["out"]).expanduser() / "sweep.csv")
+    print(f"table: {csv}", file=sys.stderr)
+    return frame

@@ -1,0 +1,89 @@
+"""A fully connected network as a paper declares it, trained by ``staircase``."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from condensation.analysis._checks import Array
+from condensation.analysis._samples import SAMPLES
+from condensation.verify.experiments._images import load_images
+from condensation.verify.experiments._outcome import Context
+from condensation.verify.models._probe import neuron_weights
+from condensation.verify.rank._staircase import Staircase, staircase
+
+_QUICK_IMAGES = 2000
+
+
+@dataclass(frozen=True)
+class Sines:
+    """Σₖ height·xₖ^power·sin(frequency·xₖ + 1) at 80 points of [−4, 2]ᵈ, drawn anew for each seed."""
+
+    inputs: int
+    height: float
+    frequency: float
+    power: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    run: Staircase
+    data: Any
+    weights: dict[int, list[Array]]  # of each hidden layer, by step
+    outputs: dict[int, Array]  # for one input, by step
+    setting: str
+
+
+@dataclass(frozen=True)
+class Net:
+    acts: tuple[str, ...]
+    data: Sines | str  # or a sample's name, or "MNIST"
+    width: int
+    steps: int
+    lr: float = 1e-3
+    std: float | None = None
+    init: str | None = None
+    residual: bool = False
+    loss: str = "mse"
+    quick_steps: int | None = None  # in a quick run; a small start keeps lr × steps
+
+    def train(self, context: Context, seed: int) -> Trained:
+        data, setting = self._data(context, seed)
+        steps = self.quick_steps if context.quick and self.quick_steps else self.steps
+        lr = self.lr * (self.steps / steps if self.std else 1)
+        if steps < self.steps:
+            setting += f" Reduced: {steps} steps{', at the same lr × steps' * bool(self.std)}."
+        weights, outputs = {}, {}
+
+        def keep(step: int, model: Any) -> None:
+            weights[step] = [neuron_weights(layer) for layer in model.hidden]
+            if self.data == "fig5":
+                outputs[step] = model(model.readout.weight.new_tensor(data[0][:, None])).detach().cpu().numpy()[:, 0]
+
+        run = staircase(
+            self.acts,
+            data,
+            width=self.width,
+            residual=self.residual,
+            init=self.init,
+            init_std=self.std,
+            loss=self.loss,
+            lr=lr,
+            steps=steps,
+            every=min(100, max(steps // 20, 1)) if self.std else None,
+            callback=keep if self.std else None,
+            device=context.device,
+            rng=seed,
+        )
+        return Trained(run, data, weights, outputs, setting.strip())
+
+    def _data(self, context: Context, seed: int) -> tuple[Any, str]:
+        if isinstance(sines := self.data, Sines):
+            x = np.random.default_rng(seed).uniform(-4, 2, (80, sines.inputs))
+            return (x, sines.height * (x**sines.power * np.sin(sines.frequency * x + 1)).sum(axis=1)), ""
+        if self.data != "MNIST":
+            return SAMPLES[sines]() if sines in SAMPLES else f"sample:{sines}", ""
+        images = load_images(context.images, "MNIST")
+        pixels, labels = (part[: _QUICK_IMAGES if context.quick else None] for part in images.train)
+        data = pixels.reshape(len(pixels), -1) / 255, np.eye(int(labels.max()) + 1)[labels]
+        return data, f"{images.label('MNIST')} {len(pixels):,} images."

@@ -1,0 +1,75 @@
+"""Run the papers' experiments, and compute their outcomes."""
+
+import os
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from condensation.analysis._checks import check_choice, check_count
+from condensation.multiplicity._errors import CondensationWarning, Interrupted
+from condensation.verify._runtime import as_device
+from condensation.verify.experiments import _yang, _zhou
+from condensation.verify.experiments._images import load_images
+from condensation.verify.experiments._outcome import Context, Experiment, Finding, NotRun, Outcome, Panel, Reproduction
+
+EXPERIMENTS = {experiment.name: experiment for experiment in (*_zhou.EXPERIMENTS, *_yang.EXPERIMENTS)}
+
+
+def reproduce(
+    names: str | Sequence[str] = (),
+    *,
+    quick: bool = False,
+    seeds: int | None = None,
+    images: str | os.PathLike[str] | None = None,
+    callback: Callable[[Outcome], object] | None = None,
+    device: str | torch.device | None = None,
+) -> Reproduction:
+    """Run the named experiments of the two papers, or all, and set each claim beside what was measured.
+
+    There are three seeds, or one if ``quick``, which also shortens the longest runs and says how. ``images``
+    is a folder of MNIST-style IDX files or binary CIFAR files. ``callback`` gets each outcome as it comes.
+
+    >>> reproduce("fig6", quick=True).experiments[0].findings[1].measured
+    ('2',)
+    """
+    names = [names] if isinstance(names, str) else list(dict.fromkeys(names)) or list(EXPERIMENTS)
+    for name in names:
+        check_choice("names", name, EXPERIMENTS)
+    check_count("seeds", seeds, optional=True)
+    folder = None if images is None else Path(images).expanduser()
+    if folder is not None:
+        load_images(folder, "MNIST")  # so that a wrong folder is found before any training
+    context, done = Context(quick, range(seeds or (1 if quick else 3)), as_device(device), folder), []
+    try:
+        for name in names:
+            done.append(_outcome(EXPERIMENTS[name], context))
+            if callback:
+                callback(done[-1])
+    except KeyboardInterrupt:
+        raise Interrupted(Reproduction(tuple(done), quick, len(context.seeds))) from None
+    return Reproduction(tuple(done), quick, len(context.seeds))
+
+
+def _outcome(experiment: Experiment, context: Context) -> Outcome:
+    start = time.perf_counter()
+    try:
+        with warnings.catch_warnings():  # the papers' settings lie outside the theory's range on purpose
+            warnings.simplefilter("ignore", CondensationWarning)
+            items = list(experiment.run(context))
+    except NotRun as reason:
+        items = [str(reason)]
+    findings = tuple(item for item in items if isinstance(item, Finding))
+    passed = [one.passed for one in findings]
+    return Outcome(
+        experiment.name,
+        experiment.source,
+        experiment.claim,
+        "not run" if not passed else "reproduced" if all(passed) else "partly" if any(passed) else "not reproduced",
+        findings,
+        tuple(dict.fromkeys(item for item in items if isinstance(item, str) and item)),
+        time.perf_counter() - start,
+        tuple(item for item in items if isinstance(item, Panel)),
+    )

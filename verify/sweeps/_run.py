@@ -1,0 +1,99 @@
+"""One run of a sweep: its identity, its work, and its stored result."""
+
+import hashlib
+import importlib.metadata
+import json
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from condensation.analysis._data import Dataset
+from condensation.analysis._files import written
+from condensation.analysis.orientations._geometry import length
+from condensation.multiplicity import Activation
+from condensation.multiplicity._errors import CondensationWarning, DataError, doubt
+from condensation.verify.orientations._judge import Claim
+from condensation.verify.orientations._verify import verify_orientations
+
+FORMAT, VERSION = "condensation-sweep-run", 1
+RESULTS = (
+    *(
+        "verdict",
+        "reason",
+        "protocol",
+        "trained_width",
+        "trained_init_std",
+        "steps",
+        "predicted_lines",
+        "observed_lines",
+    ),
+    *("share_on_lines", "mass_on_lines", "growth", "loss_ratio", "error"),
+)
+_ON_LINE = 5.0  # degrees
+
+
+def digest(data: Dataset) -> str:
+    """Name the data by its numbers, so that a file that was edited counts as new."""
+    hasher = hashlib.sha256(repr((data.x.shape, str(data.x.dtype), data.y.shape, data.precision)).encode())
+    for array in (data.x, data.y):
+        hasher.update(np.ascontiguousarray(array).data)
+    return hasher.hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    act: Activation
+    data: Dataset
+    data_digest: str
+    keywords: dict[str, Any]  # of ``verify_orientations``
+    seed: tuple[int, int]  # the sweep's, and the repeat
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Everything that the result depends on."""
+        known = {"activation": sp.srepr(self.act.expression), "data": self.data_digest, "seed": list(self.seed)}
+        return known | self.keywords | {"release": importlib.metadata.version("condensation")}
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:32]
+
+    def save(self, folder: Path, result: dict[str, Any]) -> None:
+        with written(folder / f"{self.key}.json") as temporary:
+            stored = {"format": FORMAT, "version": VERSION, "settings": self.settings, "result": result}
+            temporary.write_text(json.dumps(stored, indent=1), encoding="utf-8")
+
+    def load(self, folder: Path) -> dict[str, Any] | None:
+        path = folder / f"{self.key}.json"
+        try:
+            stored = json.loads(path.read_text(encoding="utf-8"))
+            if stored["version"] == VERSION:
+                return {name: stored["result"][name] for name in RESULTS}
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError):
+            doubt(f"{path} is damaged, so its run is done again.")
+            return None
+        raise DataError(f"{path} has format version {stored['version']}, but this release reads {VERSION}. Upgrade.")
+
+
+def failure(error: BaseException) -> dict[str, Any]:
+    return dict.fromkeys(RESULTS) | {"verdict": "error", "error": f"{type(error).__name__}: {error}"}
+
+
+def execute(run: Run) -> dict[str, Any]:
+    """Do the run on a worker. Its seed comes from its settings alone, so the worker does not matter."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CondensationWarning)
+        check = verify_orientations(run.act, run.data, rng=np.random.SeedSequence(run.seed), **run.keywords)
+    w, predicted = check.weights.reshape(-1, check.weights.shape[-1]), check.predicted
+    near = Claim(predicted.lines, False, predicted.undetermined).angles(w).min(axis=1) <= _ON_LINE
+    mass = (length(w) / length(w).max()) ** 2
+    settings = check.verdict, check.reason, check.protocol, check.width, check.init_std, check.steps
+    figures = (near.mean(), mass @ near / mass.sum(), check.growth, check.loss_ratio)
+    counts = predicted.n_lines, check.observed.n_lines
+    return dict(zip(RESULTS, (*settings, *counts, *(float(f"{x:.6g}") for x in figures), None), strict=True))

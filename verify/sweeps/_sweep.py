@@ -1,0 +1,172 @@
+"""Run ``verify_orientations`` over a grid, on any executor, and keep each result as it comes."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor, as_completed
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from condensation.analysis._checks import check_choice, check_count, check_positive
+from condensation.analysis._data import Target, as_dataset
+from condensation.analysis._files import check_writable
+from condensation.analysis.orientations._predict import LOSSES, OPTIMIZERS
+from condensation.multiplicity import as_activation
+from condensation.multiplicity._errors import CondensationError, Interrupted, SettingError
+from condensation.verify.orientations._plan import PROTOCOLS
+from condensation.verify.sweeps._run import RESULTS, Run, digest, execute, failure
+
+MOST_RUNS = 1_000_000
+_GRID = ("activation", "data", "optimizer", "width", "init_std", "repeat")
+
+
+def sweep(
+    *,
+    activations: Any,
+    data: Any,
+    optimizers: Any = "gd",
+    widths: Any = None,
+    init_stds: Any = None,
+    repeats: int = 1,
+    executor: Executor | str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    target: Target = None,
+    loss: str = "mse",
+    bias: bool = True,
+    output_bias: bool = False,
+    n_networks: int | None = None,
+    lr: float | None = None,
+    steps: int | None = None,
+    protocol: str = "auto",
+    device: str | None = None,
+    rng: int = 0,
+) -> Any:
+    """Check every combination by training, and return a pandas DataFrame with a row for each run.
+
+    The first five arguments take one value or a list; ``data`` may also be a dict of named problems.
+    ``executor`` is any ``concurrent.futures`` executor, a Dask client, or a Dask scheduler's address; by
+    default local processes are used. With the folder ``out``, finished runs are stored, and are not done
+    again. A run that fails gets the verdict ``"error"``, and is tried again next time. The other keywords
+    are those of ``verify_orientations``.
+    """
+    acts, optimizers, widths, init_stds = map(_listed, (activations, optimizers, widths, init_stds))
+    problems = _named(data)
+    check_choice("loss", loss, LOSSES)
+    check_choice("protocol", protocol, PROTOCOLS)
+    check_count("repeats", repeats)
+    check_count("rng", rng, least=0)
+    for optimizer in optimizers:
+        check_choice("optimizers", optimizer, OPTIMIZERS)
+    for name, count in [("n_networks", n_networks), ("steps", steps), *(("widths", width) for width in widths)]:
+        check_count(name, count, optional=True)
+    for name, number in [("lr", lr), *(("init_stds", std) for std in init_stds)]:
+        check_positive(name, number, optional=True)
+    size = len(acts) * len(problems) * len(optimizers) * len(widths) * len(init_stds) * int(repeats)
+    if not 0 < size <= MOST_RUNS:
+        raise SettingError(f"The grid has {size:,} runs. Give each list a value, and stay within {MOST_RUNS:,}.")
+    shared = {"loss": loss, "bias": bool(bias), "output_bias": bool(output_bias), "protocol": protocol}
+    numbers = {"n_networks": n_networks and int(n_networks), "steps": steps and int(steps), "lr": lr and float(lr)}
+    common = shared | numbers | {"device": device and str(device)}
+
+    functions = [_attempt(as_activation, act) for act in acts]
+    tables = {name: _attempt(as_dataset, one, target=target, labels=loss != "mse") for name, one in problems.items()}
+    digests = {name: digest(table) for name, table in tables.items() if not isinstance(table, Exception)}
+    rows: list[dict[str, Any]] = []
+    runs: dict[int, Run] = {}
+    for k, name, optimizer, width, std, repeat in itertools.product(
+        range(len(acts)), tables, optimizers, widths, init_stds, range(repeats)
+    ):
+        cell = {"optimizer": optimizer, "width": width and int(width), "init_std": std and float(std)}
+        label = getattr(functions[k], "name", None) if not isinstance(acts[k], str) else None
+        rows.append({"activation": label or str(acts[k]), "data": name, **cell, "repeat": repeat})
+        if errors := [part for part in (functions[k], tables[name]) if isinstance(part, Exception)]:
+            rows[-1] |= failure(errors[0])
+        else:
+            runs[len(rows) - 1] = Run(functions[k], tables[name], digests[name], common | cell, (int(rng), repeat))
+    try:
+        for index, result in _results(runs, executor, None if out is None else Path(out).expanduser()):
+            rows[index] |= result
+    except KeyboardInterrupt:
+        raise Interrupted(_frame(rows)) from None
+    return _frame(rows)
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, list | tuple | range | np.ndarray) else [values]
+
+
+def _named(data: Any) -> dict[str, Any]:
+    if isinstance(data, Mapping):
+        return {str(name): one for name, one in data.items()}
+    problems = data if isinstance(data, list) else [data]
+    return {str(one) if isinstance(one, str | os.PathLike) else f"data{k}": one for k, one in enumerate(problems)}
+
+
+def _attempt(function: Any, *args: Any, **keywords: Any) -> Any:
+    try:
+        return function(*args, **keywords)
+    except CondensationError as error:
+        return error
+
+
+def _frame(rows: list[dict[str, Any]]) -> Any:
+    import pandas as pd
+
+    return pd.DataFrame([row for row in rows if "verdict" in row], columns=[*_GRID, *RESULTS])
+
+
+def _results(runs: dict[int, Run], given: Any, folder: Path | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    waiting = dict(runs)
+    if folder is not None:
+        check_writable(folder / "run.json")
+        for index, run in runs.items():
+            if (stored := run.load(folder)) is not None:
+                del waiting[index]
+                yield index, stored
+    if not waiting:
+        return
+    with _executor(given, len(waiting)) as executor:
+        futures = {executor.submit(execute, run): index for index, run in waiting.items()}
+        try:
+            for future in tqdm(as_completed(futures), "sweep", len(futures), leave=False, delay=3, unit="run"):
+                error = future.exception()
+                if isinstance(error, KeyboardInterrupt):
+                    raise error
+                if error is None and folder is not None:
+                    runs[futures[future]].save(folder, future.result())
+                yield futures[future], failure(error) if error else future.result()
+        finally:
+            for future in futures:
+                future.cancel()
+
+
+@contextlib.contextmanager
+def _executor(given: Any, runs: int) -> Iterator[Any]:
+    if given is None:
+        import loky  # unlike the standard pool, it needs no `if __name__ == "__main__"` in the user's script
+
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+        pool = loky.ProcessPoolExecutor(min(runs, loky.cpu_count()), timeout=20, env=threads | {"TQDM_DISABLE": "1"})
+        try:
+            yield pool
+        finally:
+            pool.shutdown(kill_workers=True)
+    elif isinstance(given, str):
+        try:
+            import distributed
+
+            client = distributed.Client(given, timeout=10, set_as_default=False)  # type: ignore[no-untyped-call]
+        except ImportError as error:
+            raise SettingError("Dask is not installed. Install the extra `condensation[dask]`.") from error
+        except (OSError, ValueError) as error:
+            raise SettingError(f"No Dask scheduler answers at {given!r}: {error}. Check the address.") from error
+        with client:
+            yield client.get_executor(pure=False)  # type: ignore[no-untyped-call]
+    elif hasattr(given, "get_executor") or hasattr(given, "submit"):
+        yield given.get_executor(pure=False) if hasattr(given, "get_executor") else given
+    else:
+        raise SettingError(f"`executor` must be an Executor, a Dask client or an address, not {given!r}.")

@@ -1,5 +1,6 @@
 """Theory on arrays: data intake, fixed points, prediction and clustering. Nothing here trains."""
 
+from condensation.analysis.data._dataset import Dataset, read_data
 from condensation.analysis.orientations._fixed_points import FixedPoints, fixed_point_polynomial, fixed_points
 from condensation.analysis.orientations._measure import Measurement, measure_orientations
 from condensation.analysis.orientations._predict import predict_orientations
@@ -14,6 +15,7 @@ from condensation.analysis.rank._spectrum import Spectrum
 
 __all__ = [
     "Compression",
+    "Dataset",
     "Dependence",
     "Distances",
     "FixedPoints",
@@ -34,4 +36,5 @@ __all__ = [
     "poisson_stability_constant",
     "predict_orientations",
     "quadrature_rule",
+    "read_data",
 ]

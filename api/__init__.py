@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from condensation._report import write_report
 from condensation.analysis import (
     Compression,
+    Dataset,
     Dependence,
     Distances,
     FixedPoints,
@@ -29,6 +30,7 @@ from condensation.analysis import (
     poisson_stability_constant,
     predict_orientations,
     quadrature_rule,
+    read_data,
 )
 from condensation.multiplicity import (
     Activation,
@@ -89,6 +91,7 @@ __all__ = [
     "CondensationError",
     "CondensationWarning",
     "DataError",
+    "Dataset",
     "Dependence",
     "Distances",
     "Finding",
@@ -141,6 +144,7 @@ __all__ = [
     "quadrature_rule",
     "random_features",
     "rank_distances",
+    "read_data",
     "reproduce",
     "staircase",
     "sweep",

@@ -13,13 +13,24 @@ from typing import Any
 import condensation
 from condensation import _commands
 from condensation._report import write_picture
-from condensation.analysis._samples import SAMPLES
+from condensation.analysis.data._samples import SAMPLES
 from condensation.multiplicity._errors import CondensationError, CondensationWarning, Interrupted, SettingError
 from condensation.multiplicity._result import plain
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
 _EXIT_STATUS = {"inconclusive": 3, "refuted": 4}
 _PICTURE_FORMATS = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
+_READING = (
+    "target",
+    "columns",
+    "drop_incomplete",
+    "standardize",
+    "delimiter",
+    "decimal",
+    "header",
+    "encoding",
+    "sheet",
+)
 _ACT_HELP = "a name such as gelu, or a formula such as 'x^2 tanh(x)'"
 
 
@@ -47,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     verify = command("verify", "verify_orientations", "Predict, train real networks, and compare.")
     for sub in (predict, verify):
         sub.add_argument("act", metavar="ACT", help=_ACT_HELP)
-        sub.add_argument("data", metavar="FILE", help=f"a CSV file, or sample:NAME ({', '.join(SAMPLES)})")
+        sub.add_argument("data", metavar="FILE", help=f"a table in a file, or sample:NAME ({', '.join(SAMPLES)})")
         sub.add_argument("--optimizer", help="gd (default) or adam")
         sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
         sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
@@ -70,6 +81,17 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (predict, verify, stairs):
         sub.add_argument("--target", action="append", metavar="COLUMN", help="y (default: the last column)")
         sub.add_argument("--loss", help="mse (default) or cross_entropy")
+        reading = sub.add_argument_group("reading the file")
+        reading.add_argument(
+            "--columns", nargs="+", action="extend", metavar="COLUMN", help="inputs (default: all others)"
+        )
+        reading.add_argument("--drop-incomplete", action="store_true", help="leave out rows with a missing value")
+        reading.add_argument("--standardize", "--standardise", action="store_true", help="inputs to mean 0, variance 1")
+        reading.add_argument("--delimiter", help="one character, tab or space")
+        reading.add_argument("--decimal", help="the decimal mark, . or ,")
+        reading.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the columns have names")
+        reading.add_argument("--encoding", help="such as cp1251")
+        reading.add_argument("--sheet", help="of a workbook")
         sub.add_argument("--width", type=int, help="neurons in a hidden layer")
         sub.add_argument("--init-std", type=float, help="standard deviation of small initial weights")
         sub.add_argument("--rng", "--seed", type=int, metavar="SEED", help="random seed (default: 0)")
@@ -102,6 +124,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if picture is not None and picture.suffix.lower() not in _PICTURE_FORMATS:
             raise SettingError(f"Cannot tell the format of {picture}. End it in {', '.join(_PICTURE_FORMATS)}.")
+        if "data" in options and options["data"] != "sample:poisson":
+            reading = {name: options.pop(name) for name in _READING if name in options}
+            options["data"] = condensation.read_data(
+                options["data"], labels=options.get("loss") == "cross_entropy", **reading
+            )
+        elif unused := [name for name in _READING if name in options]:
+            raise SettingError(f"sample:poisson is no table. Leave out --{unused[0].replace('_', '-')}.")
         with warnings.catch_warnings():
             warnings.simplefilter("always", CondensationWarning)
             warnings.showwarning = _show_warning
@@ -117,6 +146,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"picture: {picture}", file=sys.stderr)
     except CondensationError as error:
         print(f"error: {error}", file=sys.stderr)
+        return _BAD_INPUT
+    except MemoryError:
+        print("error: There is not enough memory. Use fewer rows, neurons or networks.", file=sys.stderr)
         return _BAD_INPUT
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

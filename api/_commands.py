@@ -49,7 +49,7 @@ def reproduce(*, listing: bool = False, out: Path = Path("out/reproduce"), **opt
 def sweep(*, config: Path, csv: Path | None = None, **options: Any) -> Any:
     from condensation.verify.sweeps._config import read_config, write_csv
 
-    settings = {"out": Path("out", config.stem)} | read_config(config) | options
+    settings: dict[str, Any] = {"out": Path("out", config.stem)} | read_config(config) | options
     frame = condensation.sweep(**settings)
     write_csv(frame, csv := csv or Path(settings["out"]).expanduser() / "sweep.csv")
     print(f"table: {csv}", file=sys.stderr)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import sympy
 
-_MOST_ROWS = 30
+_MOST_ROWS = 40
 _MOST_ENTRIES = 12
 
 

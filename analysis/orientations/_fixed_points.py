@@ -7,7 +7,7 @@ import numpy as np
 import sympy as sp
 
 from condensation.analysis._checks import Array, Mask, Seed, generator
-from condensation.analysis._data import DataLike, Target
+from condensation.analysis.data._dataset import DataLike, Target
 from condensation.analysis.orientations._binary import binary_roots
 from condensation.analysis.orientations._closed import eigenlines
 from condensation.analysis.orientations._form import Form

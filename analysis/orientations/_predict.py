@@ -3,7 +3,7 @@
 import numpy as np
 
 from condensation.analysis._checks import Seed, check_choice, check_count, check_positive, generator
-from condensation.analysis._data import DataLike, Target, as_dataset
+from condensation.analysis.data._dataset import DataLike, Target, read_data
 from condensation.analysis.orientations._arcs import arc_maxima
 from condensation.analysis.orientations._binary import binary_maxima
 from condensation.analysis.orientations._climb import gaps
@@ -78,7 +78,7 @@ def pose(
     check_count("width", width, optional=True)
     check_positive("init_std", init_std, optional=True)
     term = leading_term(act)
-    dataset = as_dataset(data, target=target, labels=loss == "cross_entropy")
+    dataset = read_data(data, target=target, labels=loss == "cross_entropy")
     return Problem(term, dataset, bool(bias), bool(output_bias), width, init_std, optimizer, loss)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from condensation.analysis._checks import EPS, Array
-from condensation.analysis._data import Dataset
+from condensation.analysis.data._dataset import Dataset
 from condensation.analysis.orientations._design import Design
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._geometry import length
@@ -156,11 +156,16 @@ class Problem:
             return False
         return bool(_ADAM_STAGE * self.init_std * speed > np.abs(self.mean[self.mean != 0]).min())
 
+    @functools.cached_property
+    def ranges(self) -> Array:
+        """(2, d), the least and the greatest value of each input, on a sample if there are many."""
+        rows = self.data.x[:: Design(self.data.x, self.bias).stride]
+        return np.array([rows.min(axis=0), rows.max(axis=0)], dtype=float)
+
     def landscape(self) -> tuple[Landscape, float]:
         """Return the landscape on data scaled to size 1, and the logarithm of the factor that F lost."""
         x, r, y = Design(self.data.x, self.bias), self.residual, self.data.y
-        rows = self.data.x[:: x.stride]
-        columns = np.r_[np.maximum(rows.max(axis=0), -1.0 * rows.min(axis=0)), [1.0] * self.bias]
+        columns = np.r_[np.abs(self.ranges).max(axis=0), [1.0] * self.bias]
         self._check_scales(columns)
         if self.one_sided:
             r = r @ (np.sign(self.shift) if self.adam else self.shift / length(self.shift))[:, None]

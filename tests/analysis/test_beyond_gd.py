@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_iris, load_wine
 
 from condensation import CondensationWarning, DataError, TheoryError, fixed_points, predict_orientations
-from condensation.analysis._samples import SAMPLES
+from condensation.analysis.data._samples import SAMPLES
 
 ACTS = {
     "relu": lambda z: np.maximum(z, 0),

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from condensation import CondensationWarning, SettingError, prune
-from condensation.analysis._samples import SAMPLES
+from condensation.analysis.data._samples import SAMPLES
 
 X = torch.linspace(-1, 1, 200)[:, None]
 

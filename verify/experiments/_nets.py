@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from condensation.analysis._checks import Array
-from condensation.analysis._samples import SAMPLES
+from condensation.analysis.data._samples import SAMPLES
 from condensation.verify.experiments._images import load_images
 from condensation.verify.experiments._outcome import Context
 from condensation.verify.models._probe import neuron_weights
@@ -38,7 +38,7 @@ class Trained:
 class Net:
     acts: tuple[str, ...]
     data: Sines | str  # or a sample's name, or "MNIST"
-    width: int
+    width: int | tuple[int, ...]
     steps: int
     lr: float = 1e-3
     std: float | None = None

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from condensation.analysis._checks import Array
+from condensation.analysis._checks import Mask
 from condensation.multiplicity._result import Result, Summary
 
 
@@ -117,5 +117,5 @@ class Reproduction(Result):
         return Summary("Reproduction of both papers", facts, table)
 
 
-def first_step(steps: Any, reached: Array) -> float:
+def first_step(steps: Any, reached: Mask) -> float:
     return float(steps[np.argmax(reached)]) if reached.any() else np.inf

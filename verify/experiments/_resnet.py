@@ -126,6 +126,6 @@ class Classifier:
 def _accuracy(model: nn.Module, images: Images, context: Context) -> float:
     x, y = (part[: _QUICK_TEST if context.quick else None] for part in images.test)
     model.eval()
-    guesses = [model(batch.to(context.device) / 255).argmax(dim=1).cpu() for batch in torch.tensor(x).split(500)]
+    guesses = [model(batch.to(context.device) / 255).argmax(dim=1).cpu() for batch in torch.split(torch.tensor(x), 500)]
     model.train()
     return float(np.mean(torch.cat(guesses).numpy() == y))

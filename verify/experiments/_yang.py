@@ -26,7 +26,7 @@ def _staircase(context: Context, case: str, net: Net) -> Iterator[Finding | Pane
     yield from (_TRAINING, context.each(net)[0].setting)
     values = [(run.loss[0], run.loss.min(), run.ranks[0, -1], run.ranks[:, -1].max()) for run in runs]
     form = "{:.2g} → {:.2g}, rank {} → {}"
-    yield finding(case, _STAIRS, values, lambda v: v[1] < v[0] / 10 and v[3] >= min(2 * v[2], net.width), form)
+    yield finding(case, _STAIRS, values, lambda v: v[1] < v[0] / 10 and v[3] >= min(2 * v[2], np.max(net.width)), form)
     yield Panel(case, "loss_and_rank", runs[0])
 
 
@@ -52,11 +52,12 @@ def _activations(context: Context) -> Iterator[Finding | Panel | str]:
 
 
 def _digits(context: Context) -> Iterator[Finding | Panel | str]:
-    net = Net(("tanh",) * 2, "MNIST", 50, 2000, loss="cross_entropy", quick_steps=300)
+    net = Net(("tanh",) * 2, "MNIST", (10, 50), 2000, loss="cross_entropy", quick_steps=300)
     runs = _runs(context, net)
     yield from (_TRAINING, context.each(net)[0].setting)
+    yield "As in the paper, the neurons come after a layer of 10. They are measured on the images themselves."
     ranks = [(run.ranks[0, -1], run.ranks[-1, -1]) for run in runs]
-    yield finding("2 × 50 tanh", "the rank rises", ranks, lambda v: v[1] > v[0], "{} → {}")
+    yield finding("10, 50 tanh", "the rank rises", ranks, lambda v: v[1] > v[0], "{} → {}")
     yield Panel("Cross-entropy and rank", "loss_and_rank", runs[0])
 
 
@@ -76,7 +77,8 @@ def _race(context: Context, name: str, better: Net, usual: Net) -> Iterator[Find
 
 
 def _partition(context: Context) -> Iterator[Finding | Panel | str]:
-    yield "900 tanh neurons with weights from U(±s), on a 60 × 60 grid. The paper does not state s. Measured: RFM, then ELM."
+    yield "900 tanh neurons with weights from U(±s), on a 60 × 60 grid. The paper does not state s."
+    yield "Measured: RFM, then ELM."
     scales, first = (0.5, 1.0, 2.0, 4.0), []
     for scale in scales:
         fits = [
@@ -92,7 +94,7 @@ def _partition(context: Context) -> Iterator[Finding | Panel | str]:
         yield finding(f"rank, s = {scale:g}", "higher", ranks, lambda v: v[0] > v[1], "{} against {}")
         yield finding(f"error, s = {scale:g}", "lower", errors, lambda v: v[0] < v[1], "{:.1e} against {:.1e}")
         first.append((ranks[0], errors[0]))
-    for name, values in zip(("ε-rank", "relative error"), np.moveaxis(first, 0, -1), strict=True):
+    for name, values in zip(("ε-rank", "relative error"), np.moveaxis(np.array(first), 0, -1), strict=True):
         curves = {"RFM": (scales, values[0]), "ELM": (scales, values[1])}
         yield Panel(name, curves=curves, labels=("weight scale s", name), scales=("log", "log"))
 

@@ -1,7 +1,7 @@
 """The experiments of Zhou et al., "Towards understanding the condensation of neural networks at initial training"."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -89,7 +89,7 @@ def _layers(context: Context, nets: Sequence[Net], exact: bool, epochs: Sequence
         runs = context.each(net)
         yield runs[0].setting
         for k, (act, predicted) in enumerate(zip(net.acts, _predicted(net, runs[0]), strict=True)):
-            p = _order(act) or net.width // 2  # for ReLU the paper claims condensation, but no count
+            p = _order(act) or int(np.max(net.width)) // 2  # for ReLU the paper claims condensation, but no count
             case = f"{act}, layer {k + 1}" if len(net.acts) > 1 else act
             weights = [run.weights[_at(run, epochs[k])][k] for run in runs]
             yield from _lines(case, weights, range(p if exact else 1, p + 1), predicted)
@@ -100,9 +100,7 @@ def _resnets(context: Context, nets: Sequence[Classifier], lines: int | None = N
     for net in nets:
         runs, p = context.each(net), lines or _order(net.act)
         yield runs[0].setting
-        yield from _lines(
-            f"{net.act}, {net.dataset}", [run.weights[max(run.weights)] for run in runs], range(p, p + 1), "-"
-        )
+        yield from _lines(net.act, [run.weights[max(run.weights)] for run in runs], range(p, p + 1), "-")
 
 
 def _polynomial_outputs(context: Context, nets: Sequence[Net] = FIG5) -> Steps:
@@ -178,8 +176,8 @@ def _one_layer(context: Context, net: Net, counts: range) -> Steps:
     yield from _lines(net.acts[0], [run.weights[_at(run, None)][0] for run in runs], counts, predicted)
 
 
-def _experiment(name: str, where: str, claim: str, run: object, **keywords: object) -> Experiment:
-    return Experiment(name, f"Zhou et al., {where}", claim, functools.partial(run, **keywords))  # type: ignore[arg-type]
+def _experiment(name: str, where: str, claim: str, run: Callable[..., Steps], **keywords: object) -> Experiment:
+    return Experiment(name, f"Zhou et al., {where}", claim, functools.partial(run, **keywords))
 
 
 _P_LINES, _AT_MOST = "Each layer condenses on p lines.", "Each layer condenses on at most p lines."

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from condensation.analysis._checks import as_floats, to_numpy
-from condensation.analysis._data import Target, as_dataset
+from condensation.analysis.data._dataset import Dataset, Target, read_data
 from condensation.multiplicity._errors import CondensationError, DataError
 from condensation.verify.models._state import random_state_kept, undisturbed
 
@@ -65,10 +65,10 @@ class Batches:
         self.takes_numbers = first is not None and first.in_features == 1
         is_table = hasattr(data, "iloc") and hasattr(data, "columns")
         extra_column = is_table and first is not None and data.shape[1] == first.in_features + 1
-        if isinstance(data, str | os.PathLike) or target is not None or extra_column:
-            found = as_dataset(data, target=target)
+        if isinstance(data, str | os.PathLike | Dataset) or target is not None or extra_column:
+            found = read_data(data, target=target)
             data = found.x, found.y
-        if isinstance(data, Dataset):
+        if isinstance(data, torch.utils.data.Dataset):
             data = DataLoader(data, batch_size=256)
         if isinstance(data, list) and data and np.isscalar(data[0][0] if isinstance(data[0], list) else data[0]):
             data = to_numpy("X", data)

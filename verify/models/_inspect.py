@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from condensation.analysis._checks import check_positive
-from condensation.analysis._data import DataLike, Target
+from condensation.analysis.data._dataset import DataLike, Target
 from condensation.analysis.orientations._measure import Measurement, measure_orientations
 from condensation.analysis.rank._accumulator import GramAccumulator
 from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum

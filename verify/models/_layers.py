@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from condensation.analysis._checks import EPS, Array, Seed, check_choice, generator
-from condensation.analysis._data import DataLike, Dataset, Target, as_dataset
+from condensation.analysis.data._dataset import DataLike, Dataset, Target, read_data
 from condensation.analysis.orientations._geometry import length
 from condensation.analysis.orientations._predict import LOSSES, OPTIMIZERS, predict
 from condensation.analysis.orientations._prediction import Prediction
@@ -63,7 +63,7 @@ class Snapshots:
         check_choice("loss", loss, LOSSES)
         self.optimizer, self.loss, self.model = optimizer, loss, copy_of(model).double().eval().requires_grad_()
         if isinstance(data, str) or hasattr(data, "columns") or hasattr(data, "__fspath__"):
-            table = as_dataset(data, target=target, labels=loss == "cross_entropy")
+            table = read_data(data, target=target, labels=loss == "cross_entropy")
             data, target = (table.x, table.y), None
         self.batches = list(Batches(self.model, data, target, forward))
         self.probe = Probe(self.model, self.batches[0])
@@ -78,7 +78,7 @@ class Snapshots:
         ):
             y = np.eye(output.shape[1])[y.ravel()]  # a sample need not show every class
         y = y.reshape(-1, output.shape[1]) if y.size == output.numel() else y
-        self.y = output.new_tensor(as_dataset((np.zeros(len(y)), y), labels=loss == "cross_entropy").y)
+        self.y = output.new_tensor(read_data((np.zeros(len(y)), y), labels=loss == "cross_entropy").y)
         if self.y.shape != output.shape:
             raise DataError(
                 f"The model gives shape {tuple(output.shape)}, but the targets {tuple(self.y.shape)}. Match them."

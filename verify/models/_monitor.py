@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from condensation.analysis._checks import check_count, check_positive
-from condensation.analysis._data import DataLike, Target
 from condensation.analysis._files import written
+from condensation.analysis.data._dataset import DataLike, Target
 from condensation.analysis.orientations._measure import check_angle, line_sizes
 from condensation.analysis.rank._spectrum import DEFAULT_EPS
 from condensation.multiplicity._errors import SettingError, doubt

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from condensation.analysis._checks import Array, Indices, check_choice, check_positive
-from condensation.analysis._data import DataLike, Target
+from condensation.analysis.data._dataset import DataLike, Target
 from condensation.analysis.orientations._geometry import length
 from condensation.analysis.orientations._measure import check_angle, measure_orientations
 from condensation.analysis.rank._accumulator import MOST_WIDTH, GramAccumulator

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from condensation.analysis._checks import Seed, check_count, check_positive, generator
-from condensation.analysis._data import DataLike, Target
+from condensation.analysis.data._dataset import DataLike, Target
 from condensation.analysis.orientations._geometry import length
 from condensation.analysis.orientations._measure import Measurement, measure_orientations
 from condensation.analysis.orientations._prediction import Prediction

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from condensation.analysis._checks import Seed, check_choice, check_count, check_positive, generator
-from condensation.analysis._data import DataLike, Target
+from condensation.analysis.data._dataset import DataLike, Target
 from condensation.analysis.orientations._predict import pose
 from condensation.analysis.orientations._prediction import Prediction
 from condensation.multiplicity import as_activation

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from condensation.analysis._checks import Seed, check_count, generator
-from condensation.analysis._data import DataLike, Target, as_dataset
+from condensation.analysis.data._dataset import DataLike, Target, read_data
 from condensation.analysis.rank._distances import Distances, rigorous_distances
 from condensation.analysis.rank._quadrature import node_weights
 from condensation.multiplicity import as_activation
@@ -49,7 +49,7 @@ def rank_distances(
     check_count("max_rank", max_rank, optional=True)
     if max_rank and max_rank > MOST_RANK:
         raise SettingError(f"`max_rank` is limited to {MOST_RANK}, not {max_rank}.")
-    activation, found = as_activation(act), as_dataset(data, target=target)
+    activation, found = as_activation(act), read_data(data, target=target)
     weights = node_weights(quadrature, len(found.x))
     if proven := rigorous_distances(activation, found.x, found.y, weights, depth, max_rank or 128):
         return proven

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from condensation.analysis._checks import Array, Seed, as_floats, check_count, check_positive, generator
-from condensation.analysis._data import DataLike, Target, as_dataset
+from condensation.analysis.data._dataset import DataLike, Target, read_data
 from condensation.analysis.rank._accumulator import check_width
 from condensation.analysis.rank._quadrature import node_weights
 from condensation.analysis.rank._rank import spectrum_for
@@ -88,7 +88,7 @@ def random_features(
     check_count("partition", partition)
     check_positive("weight_scale", weight_scale)
     check_width(width)
-    found = as_dataset(data, target=target)
+    found = read_data(data, target=target)
     count, dim = found.x.shape
     check_size(width, 1, count, "partition")
     if width % (patches := int(partition) ** dim):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from condensation.analysis._checks import Array, Indices, Seed, check_choice, check_count, check_positive, generator
-from condensation.analysis._data import DataLike, Target
+from condensation.analysis.data._dataset import DataLike, Target
 from condensation.analysis.orientations._predict import LOSSES, OPTIMIZERS
 from condensation.analysis.rank._accumulator import check_width
 from condensation.analysis.rank._bound import loss_bound
@@ -79,7 +79,7 @@ def staircase(
     target: Target = None,
     quadrature: Any = None,
     depth: int | None = None,
-    width: int = 50,
+    width: int | Sequence[int] = 50,
     residual: bool = False,
     init: str | None = None,
     init_std: float | None = None,
@@ -96,8 +96,8 @@ def staircase(
 ) -> Staircase:
     """Train an MLP or a ResNet by full batches, and follow its ε-rank (Yang et al., Section 2.2).
 
-    ``data`` is data to fit, or a ``Poisson`` problem. ``act`` may be a list, one for each of ``depth``
-    hidden layers (default 2). ``init`` is ``"default"`` (torch's), ``"small"`` (implied by ``init_std``), or,
+    ``data`` is data to fit, or a ``Poisson`` problem. ``act`` and ``width`` may be lists, one for each of
+    ``depth`` hidden layers (default 2). ``init`` is ``"default"`` (torch's), ``"small"`` (implied by ``init_std``), or,
     for the first layer, ``"grid"`` or ``"uniform_density"`` (with ``gamma``). A record is taken, and
     ``callback(step, model)`` is called, after each ``every`` steps: 100 times by default.
 
@@ -110,21 +110,26 @@ def staircase(
     check_positive("init_std", init_std, optional=True)
     check_choice("optimizer", optimizer, OPTIMIZERS)
     check_choice("loss", loss, LOSSES)
-    for name, count in (("width", width), ("depth", depth), ("every", every)):
+    widths = list(width) if isinstance(width, Sequence) and len(width) else [width]
+    for name, count in (*(("width", one) for one in widths), ("depth", depth), ("every", every)):
         check_count(name, count, optional=name != "width")
+    sizes = [int(one) for one in widths]  # type: ignore[arg-type]
     check_count("steps", steps, least=0)
     check_positive("lr", lr)
     check_positive("eps", eps, or_zero=True)
-    check_width(width)
+    check_width(max(sizes))
     place, random = as_device(device), generator(rng)
     task = as_task(data, target, quadrature, place, labels=loss == "cross_entropy")
     listed = list(act) if isinstance(act, list | tuple) else None
-    depth = depth or (len(listed) if listed else 2)
-    check_size(width, depth, max(*task.x.shape, width), "depth")
+    depth = depth or (len(listed) if listed else len(sizes) if isinstance(width, Sequence) else 2)
+    check_size(max(sizes), depth, max(*task.x.shape, *sizes), "depth")
+    sizes = sizes if isinstance(width, Sequence) else sizes * depth
+    if len(sizes) != depth:
+        raise SettingError(f"`width` lists {len(sizes)} widths for {depth} hidden layers. Give one for each.")
     if listed is not None and len(listed) != depth:
         raise SettingError(f"`act` lists {len(listed)} activations for {depth} hidden layers. Give one for each.")
     acts = [as_activation(one) for one in listed] if listed else [as_activation(act)] * depth
-    model = MLP(acts, [task.x.shape[1], *[width] * depth, task.target.shape[1]], random, residual=residual)
+    model = MLP(acts, [task.x.shape[1], *sizes, task.target.shape[1]], random, residual=residual)
     first = model.hidden[0]
     assert isinstance(first, torch.nn.Linear)
     box = task.box + np.outer(task.box[:, 0] == task.box[:, 1], [-0.5, 0.5])
@@ -185,5 +190,5 @@ class _Log:
         steps, loss, lower, error, ranks, eigenvalues = map(np.array, zip(*self.rows, strict=True))
         stairs = find_plateaus(steps, loss, ranks[:, -1]), find_jumps(steps, loss, ranks[:, -1])
         name = ", ".join(dict.fromkeys(act.name for act in self.model.acts))
-        notes = (*notes, *map(doubt, self.doubts))
+        notes = (*notes, *map(doubt, self.doubts), *self.task.notes)
         return Staircase(name, self.eps, steps, loss, lower, error, ranks, eigenvalues, *stairs, notes, self.model)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from condensation.analysis._checks import Array, as_floats, check_count
-from condensation.analysis._data import DataLike, Target, as_dataset
+from condensation.analysis.data._dataset import DataLike, Target, read_data
 from condensation.analysis.rank._quadrature import as_box, node_weights, quadrature_rule
 from condensation.multiplicity import Activation
 from condensation.multiplicity._errors import DataError, TheoryError
@@ -52,6 +52,7 @@ class Task:
     is_poisson: bool = False
     exact: Tensor | None = None  # the solution at the inside nodes
     classifies: bool = False  # the loss is the cross-entropy instead
+    notes: tuple[str, ...] = ()
 
     def features(self, model: MLP) -> Tensor:
         if not self.is_poisson:
@@ -75,10 +76,14 @@ def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.devic
     tensor = functools.partial(torch.tensor, dtype=torch.float64, device=device)
     data = _EXAMPLE if isinstance(data, str) and data == "sample:poisson" else data
     if not isinstance(data, Poisson):
-        found = as_dataset(data, target=target, labels=labels)
+        found = read_data(data, target=target, labels=labels)
         box, y = np.column_stack([found.x.min(axis=0), found.x.max(axis=0)]), tensor(found.y)
         weights = tensor(node_weights(quadrature, len(y)))
-        return Task(tensor(found.x), y, weights, len(y), box, exact=None if labels else y, classifies=labels)
+        inputs = ", ".join(found.inputs[:12]) + ", …" * (len(found.inputs) > 12)
+        notes = (f"Inputs: {inputs}. Target: {', '.join(found.outputs)}.", *found.notes)
+        return Task(
+            tensor(found.x), y, weights, len(y), box, exact=None if labels else y, classifies=labels, notes=notes
+        )
     if target is not None or quadrature is not None or labels:
         raise DataError("A Poisson problem brings its own nodes. Leave out `target`, `quadrature` and `loss`.")
     check_count("n_nodes", data.n_nodes)

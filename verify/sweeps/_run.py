@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from condensation.analysis._data import Dataset
 from condensation.analysis._files import written
+from condensation.analysis.data._dataset import Dataset
 from condensation.analysis.orientations._geometry import length
 from condensation.multiplicity import Activation
 from condensation.multiplicity._errors import CondensationWarning, DataError, doubt

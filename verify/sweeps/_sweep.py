@@ -12,8 +12,8 @@ import numpy as np
 from tqdm import tqdm
 
 from condensation.analysis._checks import check_choice, check_count, check_positive
-from condensation.analysis._data import Target, as_dataset
 from condensation.analysis._files import check_writable
+from condensation.analysis.data._dataset import Target, read_data
 from condensation.analysis.orientations._predict import LOSSES, OPTIMIZERS
 from condensation.multiplicity import as_activation
 from condensation.multiplicity._errors import CondensationError, Interrupted, SettingError
@@ -73,7 +73,7 @@ def sweep(
     common = shared | numbers | {"device": device and str(device)}
 
     functions = [_attempt(as_activation, act) for act in acts]
-    tables = {name: _attempt(as_dataset, one, target=target, labels=loss != "mse") for name, one in problems.items()}
+    tables = {name: _attempt(read_data, one, target=target, labels=loss != "mse") for name, one in problems.items()}
     digests = {name: digest(table) for name, table in tables.items() if not isinstance(table, Exception)}
     rows: list[dict[str, Any]] = []
     runs: dict[int, Run] = {}

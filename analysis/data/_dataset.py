@@ -2,87 +2,116 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from condensation.analysis._checks import BLOCK, Array, as_floats, as_inputs, precision_of, to_numpy
-from condensation.analysis._samples import SAMPLES
-from condensation.analysis._tables import read_table
+from condensation.analysis._checks import BLOCK, Array, as_floats, as_inputs, check_choice, precision_of, to_numpy
+from condensation.analysis.data._formats import read_table
+from condensation.analysis.data._samples import SAMPLES
+from condensation.analysis.data._table import Table, from_frame
+from condensation.analysis.data._table import Target as Target
 from condensation.multiplicity._errors import DataError
+from condensation.multiplicity._result import Result, Summary, counted
 
 DataLike: TypeAlias = Any
-Target: TypeAlias = str | int | Sequence[str | int] | None
 
 
-@dataclass(frozen=True, eq=False)
-class Dataset:
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset(Result):
+    """Checked inputs and targets, which every function takes as ``data``."""
+
     x: Array  # (n, d); a large array keeps the number type that it came in
     y: Array  # (n, K)
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     precision: float  # relative rounding of the numbers as they arrived
+    notes: tuple[str, ...] = ()  # whatever was left out or changed in reading
+
+    def _summary(self) -> Summary:
+        return Summary(counted(len(self.x), "row"), {"inputs": self.inputs, "target": self.outputs}, notes=self.notes)
 
     def design(self, *, bias: bool) -> Array:
         """Return the (n, D) inputs, ending in a column of ones if there is a bias."""
         return np.column_stack([self.x, np.ones(len(self.x))]) if bias else self.x.astype(np.float64, copy=False)
 
 
-def as_dataset(data: DataLike, *, target: Target = None, labels: bool = False) -> Dataset:
-    """Check the data. With ``labels``, y holds classes, and becomes one-hot rows."""
-    if isinstance(data, Dataset):
-        return data
+def read_data(
+    data: DataLike,
+    *,
+    target: Target = None,
+    columns: Target = None,
+    labels: bool = False,
+    drop_incomplete: bool = False,
+    standardize: bool = False,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> Dataset:
+    """Read and check data, with the options that settle what a file leaves open.
+
+    ``target`` (default: the last column) and ``columns`` (default: the others) hold names or positions.
+    With ``labels`` the target holds classes. ``standardize`` gives each input mean 0 and variance 1, and
+    leaves the target alone. The last five are found from the file unless they are given.
+
+    >>> read_data("sample:fig5", standardize=True).x.std().round(6).item()
+    1.0
+    """
+    if decimal is not None:
+        check_choice("decimal", decimal, (".", ","))
     if isinstance(data, str) and data.startswith("sample:"):
         if data[7:] not in SAMPLES:
             raise DataError(f"There is no {data}. Choose from {', '.join(f'sample:{name}' for name in SAMPLES)}.")
         data = SAMPLES[data[7:]]()
     if isinstance(data, str | os.PathLike):
-        table = read_table(Path(data).expanduser())
-        inputs, outputs = _split(table.names, target)
-        x = np.column_stack([table.numbers(k) for k in inputs])
-        y = (
-            table.labels(outputs[0])
-            if labels and len(outputs) == 1
-            else np.column_stack([*map(table.numbers, outputs)])
+        table = read_table(Path(os.path.expanduser(data)), delimiter, header, encoding, sheet)
+        found = _chosen(table, target, columns, labels, decimal, drop_incomplete)
+    elif hasattr(data, "columns") and hasattr(data, "iloc"):
+        found = _chosen(from_frame(data), target, columns, labels, decimal, drop_incomplete)
+    elif target is not None or columns is not None or drop_incomplete:
+        raise DataError("`target`, `columns` and `drop_incomplete` suit a table or a file, but `data` is neither.")
+    elif isinstance(data, Dataset):
+        found = (
+            replace(_pair(data.x, data.y, True, data.inputs), notes=data.notes)
+            if labels and len(data.outputs) == 1
+            else data
         )
-        return _pair(x, y, labels, [table.names[k] for k in inputs], [table.names[k] for k in outputs])
-    if hasattr(data, "columns") and hasattr(data, "iloc"):
-        inputs, outputs = _split(list(data.columns), target)
-        return _pair(data.iloc[:, inputs], data.iloc[:, outputs], labels)
-    if target is not None:
-        raise DataError("`target` picks a column of a table or a file, but `data` is neither. Leave it out.")
-    if any(kind.__module__.startswith("torch.utils.data") for kind in type(data).__mro__):
-        return _pair(*_drain(data), labels)
-    if not isinstance(data, tuple) or len(data) != 2:
-        found = f"a tuple of {len(data)}" if isinstance(data, tuple) else type(data).__name__
-        raise DataError(f"`data` must be a tuple (X, y), a DataFrame, a file path or a torch Dataset, not {found}.")
-    return _pair(data[0], data[1], labels)
+        found = replace(found, y=_classes(found.y)[0]) if labels else found
+    elif any(kind.__module__.startswith("torch.utils.data") for kind in type(data).__mro__):
+        found = _pair(*_drain(data), labels)
+    elif isinstance(data, tuple) and len(data) == 2:
+        found = _pair(data[0], data[1], labels)
+    else:
+        kind = f"a tuple of {len(data)}" if isinstance(data, tuple) else type(data).__name__
+        raise DataError(f"`data` must be a tuple (X, y), a DataFrame, a file path or a torch Dataset, not {kind}.")
+    return _standardised(found) if standardize else found
 
 
-def _split(names: list[Any], target: Target) -> tuple[list[int], list[int]]:
-    """Return the positions of the input columns and of the target columns."""
-    wanted = [target] if isinstance(target, str) or not isinstance(target, Sequence) else target
-    outputs = [len(names) - 1] if target is None else [_column(names, name) for name in wanted]
-    inputs = [k for k in range(len(names)) if k not in outputs]
-    if not inputs or not outputs:
-        raise DataError(
-            f"The table needs an input column and a target column, but has only {names}. "
-            "In a file, separate the columns with commas."
-        )
-    return inputs, outputs
+def _chosen(table: Table, target: Target, columns: Target, labels: bool, decimal: str | None, drop: bool) -> Dataset:
+    inputs, outputs = table.split(target, columns)
+    names = [[table.names[k] or f"column {k + 1}" for k in part] for part in (inputs, outputs)]
+    if table.matrix is not None and table.matrix.size > BLOCK and not drop and (np.diff(inputs) == 1).all():
+        x, y = table.matrix[:, inputs[0] : inputs[-1] + 1], table.matrix[:, outputs]  # a view, so a large file streams
+    else:
+        values = table.values(inputs + outputs, outputs if labels and len(outputs) == 1 else [], decimal, drop)
+        x, y = np.column_stack(values[: len(inputs)]), np.column_stack(values[len(inputs) :])
+    return replace(_pair(x, y, labels, *names), precision=table.precision, notes=tuple(table.notes))
 
 
-def _column(names: list[Any], wanted: object) -> int:
-    matches = [k for k, name in enumerate(names) if name == wanted]
-    matches = matches or [k for k, name in enumerate(names) if str(name).lower() == str(wanted).strip().lower()]
-    if not matches and isinstance(wanted, int) and -len(names) <= wanted < len(names):
-        return wanted % len(names)
-    if len(matches) != 1:
-        problem = "Several columns are" if matches else "No column is"
-        raise DataError(f"{problem} named {wanted!r}. Choose `target` from {names[:30]}.")
-    return matches[0]
+def _standardised(data: Dataset) -> Dataset:
+    x = data.design(bias=False)
+    x = x / np.maximum(np.abs(x).max(axis=0), 1e-300)  # so that no square overflows
+    constant, notes = (
+        np.ptp(x, axis=0) == 0,
+        [*data.notes, "The inputs were standardised, and directions refer to those."],
+    )
+    if constant.any():
+        notes.append(f"Constant inputs became 0: {', '.join(np.array(data.inputs)[constant][:5])}.")
+    return replace(data, x=~constant * (x - x.mean(axis=0)) / np.where(constant, 1, x.std(axis=0)), notes=tuple(notes))
 
 
 def _drain(source: Any) -> tuple[Any, Any]:

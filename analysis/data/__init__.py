@@ -1,0 +1,1 @@
+"""Data intake: arrays, tables and files."""

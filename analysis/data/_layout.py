@@ -1,0 +1,99 @@
+"""Find the table among rows of cells: past any title, with or without a header."""
+
+from collections import Counter
+from typing import TypeAlias
+
+from condensation.analysis.data._cells import MISSING, is_number
+from condensation.analysis.data._table import Table, option
+from condensation.multiplicity._errors import DataError
+
+Rows: TypeAlias = list[tuple[int, list[str]]]  # each with its line of the file
+
+SAMPLE = 200  # rows from which the layout is judged
+
+
+def usual_width(rows: Rows) -> int:
+    """Return the commonest length of the rows that hold a number; of two as common, the greater."""
+    counts = Counter(len(cells) for _, cells in rows[:SAMPLE] if any(map(is_number, cells)))
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows | None = None) -> Table:
+    """``comments`` may hold the header, if the rows do not."""
+    width = usual_width(rows)
+    if not width:
+        raise DataError(f"{source} has no rows of numbers. Give one row for each sample, or set {option('delimiter')}.")
+    top, start = _top(source, rows, width, header)
+    body, notes = rows[start:], []
+    if not body:
+        raise DataError(f"{source} has a header, but no rows of data. Give one row for each sample.")
+    if skipped := [line for line, _ in rows[: start if top is None else top]]:
+        notes.append(f"Lines {skipped[0]} to {skipped[-1]} stand above the table, and were left out.")
+    names = None if top is None else rows[top][1]
+    if names is None and header is not False:
+        fitting = [
+            c for line, c in comments or [] if line < body[0][0] and len(c) == width and not any(map(is_number, c))
+        ]
+        names = fitting[-1] if fitting else None
+    if names is None:
+        names = [str(k) for k in range(width)]
+        notes.append("There is no header, so the columns are numbered from 0.")
+    elif len(names) == width - 1 and any(cells[-1] for _, cells in body):
+        if len({cells[0] for _, cells in body}) < len(body):
+            raise DataError(f"{source}, line {body[0][0]}: {width} cells under {len(names)} names. Name each column.")
+        names = ["", *names]  # R gives its row names no header cell
+    width = max(width, len(names))
+    for line, cells in body:
+        if any(cells[width:]):
+            raise DataError(
+                f"{source}, line {line}, column {width + 1}: {len(cells)} cells, not {width}. Make all rows one "
+                f"length, quote numbers that hold a comma, or set {option('delimiter')}."
+            )
+    names = names + [""] * (width - len(names))
+    columns = [[cells[k] if k < len(cells) else "" for _, cells in body] for k in range(width)]
+    used = [k for k in range(width) if any(columns[k]) or (names[k] and top is not None)]
+    return Table(source, [names[k] for k in used], [columns[k] for k in used], [line for line, _ in body], notes)
+
+
+def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int | None, int]:
+    """Return the index of the header, if there is one, and that of the first row of data."""
+    sample = [cells + [""] * (width - len(cells)) for _, cells in rows[:SAMPLE]]
+    counts = [sum(map(is_number, cells)) for cells in sample]
+    full = [cells for k, cells in enumerate(sample) if counts[k] and len(rows[k][1]) == width]
+    numeric = [k for k in range(width) if 2 * sum(is_number(cells[k]) for cells in full) >= len(full)]
+    filled = [k for k in range(width) if any(cells[k] for cells in full)]
+
+    def is_data(cells: list[str]) -> bool:
+        found = sum(is_number(cells[k]) for k in numeric)
+        return 2 * found > len(numeric) and all(is_number(cells[k]) or cells[k].lower() in MISSING for k in numeric)
+
+    def is_wide(k: int) -> bool:
+        return sum(map(bool, sample[k])) >= max(len(filled) - 1, 2 if sample[k][filled[0]] else 1)
+
+    first = next((k for k, cells in enumerate(sample) if is_data(cells)), next(k for k, n in enumerate(counts) if n))
+    worded = [k for k in range(first) if not counts[k] and any(cell.lower() not in MISSING for cell in sample[k])]
+    if header is not False and (wide := [k for k in worded if is_wide(k)]):
+        return wide[-1], wide[-1] + 1
+    # No row of words alone names the columns. What follows the title is data, or a header with numbers in it.
+    start = next((k for k in range(first) if counts[k] and (is_wide(k) or len(rows[k][1]) == width)), first)
+    if header is None:
+        header = _is_numbered_header(source, rows[start][0], sample[start], sample[start + 1 :], numeric)
+    return (start, start + 1) if header else (None, start)
+
+
+def _is_numbered_header(source: str, line: int, cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
+    """Tell a first row such as 0,1,2,y, as pandas writes for unnamed columns, from data."""
+    digits = [k for k, cell in enumerate(cells) if is_number(cell)]
+    counting = [cells[k] for k in digits] == [str(k) for k in range(len(digits))]
+    words = [k for k in numeric if not is_number(cells[k]) and cells[k].lower() not in MISSING]
+    fractions = any(not row[k].lstrip("-").isdigit() for row in below for k in digits if is_number(row[k]))
+    if counting and (words or not cells[0] or (fractions and len(digits) > 2)):
+        return True
+    if words and len(words) >= len(digits) and all(cells[k].isdigit() for k in digits):
+        return True
+    if words or (counting and fractions and len(digits) == len(cells)):
+        raise DataError(
+            f"{source}, line {line}, column {words[0] + 1 if words else 1}: the row {cells[:8]} may be a header or "
+            "data. Set `header` of `read_data` (--header or --no-header)."
+        )
+    return False

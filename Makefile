@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The editable install links files one by one, so it is redone whenever a source folder changes.
 FOLDERS := $(shell find api multiplicity analysis verify -type d -not -name __pycache__)
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install benchmarks
 
 demo: install
 	$(BIN)/condensation verify "x^2 tanh(x)" sample:fig5 --plot out/demo.png
@@ -16,6 +16,11 @@ lint: .venv/.dev install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmarks: install
+	$(BIN)/pip install -q -c constraints.txt --no-build-isolation -e ".[benchmarks]"
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/memory.py
 
 install: build/.linked
 

@@ -61,7 +61,6 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("data", metavar="FILE", help=f"a table in a file, or sample:NAME ({', '.join(SAMPLES)})")
         sub.add_argument("--optimizer", help="gd (default) or adam")
         sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
-        sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
 
     verify.add_argument("--protocol", help="auto (default), plain, clock or flow")
     verify.add_argument("--n-networks", type=int, help="networks to train as one batch")
@@ -80,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     stairs.add_argument("--eps", type=float, help="ε (default: 1e-6)")
     for sub in (predict, verify, stairs):
         sub.add_argument("--target", action="append", metavar="COLUMN", help="y (default: the last column)")
+        sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
         sub.add_argument("--loss", help="mse (default) or cross_entropy")
         reading = sub.add_argument_group("reading the file")
         reading.add_argument(

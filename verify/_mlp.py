@@ -18,12 +18,18 @@ class MLP(nn.Module):
     """
 
     def __init__(
-        self, acts: Sequence[Activation], sizes: Sequence[int], rng: np.random.Generator, *, residual: bool = False
+        self,
+        acts: Sequence[Activation],
+        sizes: Sequence[int],
+        rng: np.random.Generator,
+        *,
+        residual: bool = False,
+        output_bias: bool = False,
     ) -> None:
         super().__init__()
         self.acts = tuple(acts)
         self.hidden = nn.ModuleList(_linear(*pair, rng, bias=True) for pair in itertools.pairwise(sizes[:-1]))
-        self.readout = _linear(sizes[-2], sizes[-1], rng, bias=False)
+        self.readout = _linear(sizes[-2], sizes[-1], rng, bias=output_bias)
         self.shortcuts = [residual and before in (1, after) for before, after in itertools.pairwise(sizes[:-1])]
 
     def layers(self, x: Tensor) -> list[Tensor]:

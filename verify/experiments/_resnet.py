@@ -89,7 +89,7 @@ class Classifier:
             setting += f" Reduced: {_QUICK_CHANNELS} channels for 64, and {steps} steps"
             setting += "." if self.decays else ", at a rate that keeps the paper's lr × steps."
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+            torch.default_generator.manual_seed(seed * len(VARIANCES) + list(VARIANCES).index(self.init))
             model = ResNet18Like(self.act, x.shape[1], int(y.max()) + 1, _QUICK_CHANNELS if context.quick else 64)
             self._initialise(model)
         model.to(context.device)

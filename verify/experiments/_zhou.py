@@ -19,6 +19,7 @@ Steps: TypeAlias = Iterator[Finding | Panel | str]
 
 _ANGLE = 15.0  # about what the eye takes for one block of a cosine map
 _RULE = f"Lines are counted at {_ANGLE:g}°, and a layer is condensed if they hold half of its neurons."
+_COUNTS = "Measured: lines (the neurons on them, the growth of the weights)."
 _P1, _P2, _P3 = "tanh(x)", "x tanh(x)", "x^2 tanh(x)"
 _FIVE, _MIXED = (_P1, _P2, _P3, "sigmoid", "softplus"), (_P3, _P2, "sigmoid", _P1, "softplus")
 
@@ -61,12 +62,13 @@ def _at(trained: Trained, step: int | None) -> int:
     return max(trained.weights) if step is None else min(trained.weights, key=lambda kept: abs(kept - step))
 
 
-def _lines(case: str, weights: Sequence[Array], counts: range, predicted: str) -> Steps:
-    """Test that a layer is condensed, on a number of lines within ``counts``."""
-    found = [_measured(w) for w in weights]
+def _lines(case: str, weights: Sequence[tuple[Array, Array]], counts: range, predicted: str) -> Steps:
+    """Test that a layer is condensed, on a number of lines within ``counts``. Weights are (first, last)."""
+    found = [_measured(last) for _, last in weights]
+    growth = [np.linalg.norm(last) / np.linalg.norm(first) for first, last in weights]
     claimed = f"{counts[0]} to {counts[-1]} lines" if len(counts) > 1 else f"{counts[0]} line{'s' * (counts[0] > 1)}"
-    values = [(one.n_lines, _share(one)) for one in found]
-    yield finding(case, claimed, values, lambda v: v[0] in counts and v[1] >= 0.5, "{} ({:.0%})", predicted)
+    values = [(one.n_lines, _share(one), grown) for one, grown in zip(found, growth, strict=True)]
+    yield finding(case, claimed, values, lambda v: v[0] in counts and v[1] >= 0.5, "{} ({:.0%}, {:.1f}×)", predicted)
     yield Panel(case, "cosine_map", found[0])
 
 
@@ -84,23 +86,25 @@ def _predicted(net: Net, trained: Trained) -> list[str]:
 
 
 def _layers(context: Context, nets: Sequence[Net], exact: bool, epochs: Sequence[int | None] = (None,) * 5) -> Steps:
-    yield f"{_RULE} Measured: lines (neurons on them). Predicted: lines with 5% of the neurons, for the first seed."
+    yield from (_RULE, _COUNTS, "Predicted: the lines under Adam that take 5% of the neurons, for the first seed.")
     for net in nets:
         runs = context.each(net)
         yield runs[0].setting
         for k, (act, predicted) in enumerate(zip(net.acts, _predicted(net, runs[0]), strict=True)):
             p = _order(act) or int(np.max(net.width)) // 2  # for ReLU the paper claims condensation, but no count
             case = f"{act}, layer {k + 1}" if len(net.acts) > 1 else act
-            weights = [run.weights[_at(run, epochs[k])][k] for run in runs]
+            weights = [(run.weights[0][k], run.weights[_at(run, epochs[k])][k]) for run in runs]
             yield from _lines(case, weights, range(p if exact else 1, p + 1), predicted)
 
 
 def _resnets(context: Context, nets: Sequence[Classifier], lines: int | None = None) -> Steps:
-    yield _RULE
+    yield from (_RULE, _COUNTS)
     for net in nets:
         runs, p = context.each(net), lines or _order(net.act)
         yield runs[0].setting
-        yield from _lines(net.act, [run.weights[max(run.weights)] for run in runs], range(p, p + 1), "-")
+        yield from _lines(
+            net.act, [(run.weights[0], run.weights[max(run.weights)]) for run in runs], range(p, p + 1), "-"
+        )
 
 
 def _polynomial_outputs(context: Context, nets: Sequence[Net] = FIG5) -> Steps:
@@ -171,9 +175,11 @@ def _evolution(context: Context, nets: Sequence[Net | Classifier], end: int | No
 
 def _one_layer(context: Context, net: Net, counts: range) -> Steps:
     runs = context.each(net)
-    yield from (_RULE, runs[0].setting)
+    yield from (_RULE, _COUNTS, runs[0].setting)
     predicted = "-" if net.data == "MNIST" else _predicted(net, runs[0])[0]
-    yield from _lines(net.acts[0], [run.weights[_at(run, None)][0] for run in runs], counts, predicted)
+    yield from _lines(
+        net.acts[0], [(run.weights[0][0], run.weights[_at(run, None)][0]) for run in runs], counts, predicted
+    )
 
 
 def _experiment(name: str, where: str, claim: str, run: Callable[..., Steps], **keywords: object) -> Experiment:

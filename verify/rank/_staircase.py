@@ -81,6 +81,7 @@ def staircase(
     depth: int | None = None,
     width: int | Sequence[int] = 50,
     residual: bool = False,
+    output_bias: bool = False,
     init: str | None = None,
     init_std: float | None = None,
     gamma: float = 2.0,
@@ -129,7 +130,11 @@ def staircase(
     if listed is not None and len(listed) != depth:
         raise SettingError(f"`act` lists {len(listed)} activations for {depth} hidden layers. Give one for each.")
     acts = [as_activation(one) for one in listed] if listed else [as_activation(act)] * depth
-    model = MLP(acts, [task.x.shape[1], *sizes, task.target.shape[1]], random, residual=residual)
+    if output_bias and task.is_poisson:
+        raise SettingError("A Poisson problem is solved without an output bias. Leave out `output_bias`.")
+    model = MLP(
+        acts, [task.x.shape[1], *sizes, task.target.shape[1]], random, residual=residual, output_bias=output_bias
+    )
     first = model.hidden[0]
     assert isinstance(first, torch.nn.Linear)
     box = task.box + np.outer(task.box[:, 0] == task.box[:, 1], [-0.5, 0.5])
@@ -177,9 +182,13 @@ class _Log:
         task, model = self.task, self.model
         layers, weights = model.layers(task.x[: task.inside]), task.weights[: task.inside]
         spectra = [spectrum_for(layer, weights, self.eps) for layer in layers]
+        features, beta = task.features(model), model.readout.weight.T
+        if model.readout.bias is not None:
+            features = torch.nn.functional.pad(features, (0, 1), value=1.0)
+            beta = torch.cat([beta, model.readout.bias[None]])
         with warnings.catch_warnings():  # its doubts are those of the rank, which are given once at the end
             warnings.simplefilter("ignore", CondensationWarning)
-            lower = loss_bound(task.features(model), model.readout.weight.T, task.target, quadrature=task.weights).lower
+            lower = loss_bound(features, beta, task.target, quadrature=task.weights).lower
         lower = np.nan if task.classifies else lower
         self.doubts = spectra[-1]._doubts(self.eps) or self.doubts
         ranks = [spectrum._count(self.eps) for spectrum in spectra]

@@ -1,0 +1,244 @@
+"""Time each job beside its peer, after checking that both give the same answer.
+
+Usage: python benchmarks/speed.py [ROW ...]. The two sides take turns, and the median time of each is given.
+"""
+
+import contextlib
+import functools
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import sympy as sp
+import torch
+from torch import nn
+
+import condensation
+from condensation.analysis.data._samples import SAMPLES
+from condensation.analysis.orientations._design import Design
+from condensation.analysis.orientations._predict import pose
+from condensation.multiplicity import _leading
+from condensation.multiplicity._functions import X as SYMBOL
+from condensation.verify.orientations._trial import Trial
+
+Rows = Iterator[tuple[str, str, float, float]]
+X, Y = SAMPLES["fig3"]()
+X1 = np.column_stack([X, np.ones(len(X))])
+CPU = torch.device("cpu")
+
+
+def race(ours: Callable[[], Any], peer: Callable[[], Any], same: Callable[[Any, Any], Any], repeats: int = 7) -> Any:
+    assert same(ours(), peer()), "the answers differ"
+    times = []
+    for function in (ours, peer) * repeats:
+        time.sleep(0.15)  # numpy's and torch's threads spin for a while after their work
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return np.median(times[::2]), np.median(times[1::2])
+
+
+def among(lines: Any, others: Any, tolerance: float = 1e-6) -> bool:
+    """Tell whether each of ``others`` is one of the unit ``lines``."""
+    others = np.atleast_2d(others)
+    return bool((np.abs(lines @ others.T).max(axis=0) / np.linalg.norm(others, axis=1)).min() > 1 - tolerance)
+
+
+def small_search() -> Rows:
+    import pymanopt
+
+    sphere = pymanopt.manifolds.Sphere(6)
+    cost = pymanopt.function.numpy(sphere)(lambda w: -np.mean(Y * (X1 @ w) ** 3))
+    gradient = pymanopt.function.numpy(sphere)(lambda w: -3 * X1.T @ (Y * (X1 @ w) ** 2) / len(Y))
+    problem, starts = (
+        pymanopt.Problem(sphere, cost, euclidean_gradient=gradient),
+        np.random.default_rng(0).normal(size=(64, 6)),
+    )
+
+    def ours() -> Any:
+        return condensation.predict_orientations("x^2 tanh(x)", (X, Y)).lines
+
+    def conjugate_gradient() -> Any:
+        solver = pymanopt.optimizers.ConjugateGradient(verbosity=0)
+        ends = [solver.run(problem, initial_point=w / np.linalg.norm(w)) for w in starts]
+        return np.array([end.point for end in ends if end.cost < 0])
+
+    def training() -> Any:
+        return condensation.verify_orientations("x^2 tanh(x)", (X, Y), width=50, n_networks=1).observed.lines
+
+    yield "Lines for p = 3, 80 × 5", "pymanopt, 64 starts", *race(ours, conjugate_gradient, among)
+    yield "The same", "training one network", *race(ours, training, among)
+
+
+def all_roots() -> Rows:
+    import pypolsys
+
+    for p, dim in ((3, 6), (4, 5)):
+        x, symbols = X1[:, -dim:] / 3, sp.symbols(f"w:{dim}")
+        form = sum(sp.Poly(row @ np.array(symbols), *symbols) ** p * (y / len(Y)) for row, y in zip(x, Y, strict=True))
+        system = pypolsys.utils.fromSympy([form.diff(w) - sp.Poly(w, *symbols) for w in symbols])
+
+        def peer(system: Any = system, dim: int = dim) -> Any:
+            pypolsys.polsys.init_poly(*system)
+            pypolsys.polsys.init_partition(*pypolsys.utils.make_h_part(dim))
+            pypolsys.polsys.solve(1e-8, 1e-14, 0.0)
+            return pypolsys.polsys.myroots[:dim].T.copy()
+
+        def same(found: Any, roots: Any) -> bool:
+            roots = roots[np.abs(roots).max(axis=1) > 1e-6]
+            roots = roots / roots[np.arange(len(roots)), np.abs(roots).argmax(axis=1)][:, None]
+            real = roots.real[np.abs(roots.imag).max(axis=1) < 1e-6]
+            real /= np.linalg.norm(real, axis=1, keepdims=True)
+            return found.complete and among(found.directions, real) and among(real, found.directions)
+
+        ours = functools.partial(condensation.fixed_points, f"x^{p}", (x, Y), bias=False)
+        yield f"All roots, p = {p}, D = {dim}", "pypolsys", *race(ours, peer, same)
+
+
+def large() -> Rows:
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((60_000, 784))
+    y = np.sin(x[:, :8].sum(axis=1) / 3) + x[:, 0] * x[:, 1] + x[:, 2] ** 3 / 3
+    matrix = np.block([[(x.T * y) @ x, (y @ x)[:, None]], [y @ x, y.sum()]])
+    extremes = np.linalg.eigh(matrix)[1].T[[0, -1]]
+
+    def lines(p: int) -> Any:
+        return condensation.predict_orientations(f"x^{p}", (x, y)).lines
+
+    yield (
+        "p = 1, 60,000 × 784",
+        "`y @ X`",
+        *race(lambda: lines(1), lambda: y @ x, lambda u, v: among(u, np.r_[v, y.sum()])),
+    )
+    yield "p = 2, 60,000 × 784", "`X.T @ X`", *race(lambda: lines(2), lambda: x.T @ x, lambda u, _: among(u, extremes))
+
+    inside = []
+
+    def timed(method: Any) -> Any:
+        def call(*args: Any) -> Any:
+            start, result = time.perf_counter(), method(*args)
+            inside.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    products = {name: timed(getattr(Design, name)) for name in ("project", "combine", "second_moments")}
+    with mock.patch.multiple(Design, **products):
+        start, found = time.perf_counter(), lines(3)
+        total = time.perf_counter() - start
+    pull = y * (x @ found[0, :-1] + found[0, -1]) ** 2
+    assert among(found, np.r_[pull @ x, pull.sum()], 1e-12)
+    yield "p = 3, 60,000 × 784", "its own products with X", total, sum(inside)
+
+
+def training() -> Rows:
+    steps, act = 300, condensation.as_activation("x tanh(x)")
+    problem = pose(act, (X, Y), optimizer="adam", width=50, init_std=1e-6)
+    trials = [Trial(act, problem, np.random.default_rng(0), CPU, n_networks=16, lr=1e-6, steps=steps) for _ in range(8)]
+    (w0, a0), x, y = trials[0].networks.weights(), torch.tensor(X1), torch.tensor(Y)[:, None]
+
+    def loop() -> Any:
+        finals = []
+        for pair in zip(w0, a0, strict=True):
+            w, a = (torch.tensor(part, requires_grad=True) for part in pair)
+            optimizer = torch.optim.Adam([w, a], lr=1e-6, eps=1e-300)
+            for _ in range(steps):
+                optimizer.zero_grad()
+                z = x @ w.T
+                nn.functional.mse_loss((z * torch.tanh(z)) @ a, y).backward()
+                optimizer.step()
+            finals.append(w.detach().numpy())
+        return np.array(finals)
+
+    times = race(lambda: trials.pop().record.final, loop, lambda u, v: np.median(np.abs(u / v - 1)) < 1e-9)
+    yield "A step of 16 networks, 5-50-1", "a plain torch loop", times[0] / steps, times[1] / steps
+
+
+def rank() -> Rows:
+    generator = torch.Generator().manual_seed(0)
+    features = torch.tanh(torch.randn(1_000_000, 2, generator=generator) @ torch.randn(2, 64, generator=generator))
+
+    def singular_values() -> int:
+        return int((torch.linalg.svdvals(features.double()) ** 2 / len(features) > 1e-6).sum())
+
+    yield (
+        "ε-rank, 1e6 × 64 float32",
+        "float64 `svdvals`",
+        *race(lambda: condensation.epsilon_rank(features), singular_values, int.__eq__),
+    )
+
+
+def monitor() -> Rows:
+    x, y = (torch.tensor(part, dtype=torch.float32)[:, None] for part in SAMPLES["three-cosines"]())
+
+    def train(watched: bool) -> float:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(1, 50), nn.Tanh(), nn.Linear(50, 50), nn.Tanh(), nn.Linear(50, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        with condensation.Monitor(model, x, every=10, layers="2") if watched else contextlib.nullcontext() as watcher:
+            for _ in range(3000):
+                optimizer.zero_grad()
+                (loss := nn.functional.mse_loss(model(x), y)).backward()
+                optimizer.step()
+                if watcher:
+                    watcher.step(loss)
+        return loss.item()
+
+    yield (
+        "`Monitor` every 10 steps",
+        "training without it",
+        *race(lambda: train(True), lambda: train(False), float.__eq__),
+    )
+
+
+def leading_terms() -> Rows:
+    known, pairs = runpy.run_path(str(Path(__file__).parents[1] / "tests/multiplicity/test_leading.py")), []
+    for name, p, coefficient, _ in known["SMOOTH"]:
+        expression, t = condensation.as_activation(name).expression, sp.Symbol("t", positive=True)
+        sp.core.cache.clear_cache()
+        _leading._leading_term.cache_clear()
+        start, term = time.perf_counter(), condensation.leading_term(expression)
+        ours = time.perf_counter() - start
+        assert term.multiplicity == p
+        sp.core.cache.clear_cache()
+        with contextlib.suppress(Exception):  # `series` fails on some, which are left out of its figures only
+            start = time.perf_counter()
+            sides = [sp.series(expression.subs(SYMBOL, side * t), t, 0, p + 1).removeO() for side in (1, -1)]
+            if np.isclose(float(sides[0].coeff(t, p)), coefficient):
+                pairs.append((ours, time.perf_counter() - start))
+                continue
+        pairs.append((ours, np.nan))
+    yield "`leading_term`, median", "one-sided `series`, told p", *np.nanmedian(pairs, axis=0)
+    yield "`leading_term`, worst", "the same", *np.nanmax(pairs, axis=0)
+
+
+def command() -> Rows:
+    with tempfile.TemporaryDirectory() as folder:
+        np.savetxt(path := Path(folder, "small.csv"), np.column_stack([X, Y]), delimiter=",")
+        words = ["-m", "condensation", "predict", "tanh", path], ["-c", "import torch"]
+        ours, peer = (functools.partial(subprocess.check_output, [sys.executable, *part]) for part in words)
+        yield (
+            "`condensation predict`, whole process",
+            "`import torch`",
+            *race(ours, peer, lambda out, _: b"1 line" in out),
+        )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", condensation.CondensationWarning)
+    jobs = (small_search, all_roots, large, training, rank, monitor, leading_terms, command)
+    print(
+        f"{torch.get_num_threads()} threads\n\n| Work | Beside | Ours (ms) | Peer (ms) | Ours / peer |\n|---|---|---|---|---|"
+    )
+    for job in (job for job in jobs if job.__name__ in sys.argv or len(sys.argv) == 1):
+        for work, beside, ours, peer in job():
+            ratio = f"{ours / peer:.2f}" if ours > peer / 2 else f"1/{peer / ours:.1f}"
+            print(f"| {work} | {beside} | {ours * 1e3:.4g} | {peer * 1e3:.4g} | {ratio} |", flush=True)

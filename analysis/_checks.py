@@ -24,11 +24,13 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise SettingError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def check_count(name: str, value: object, *, least: int = 1, optional: bool = False) -> None:
+def check_count(name: str, value: object, *, least: int = 1, most: float = math.inf, optional: bool = False) -> None:
     if value is None and optional:
         return
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise SettingError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
+    if int(value) > most:
+        raise SettingError(f"`{name}` is {int(value):,}, past the limit of {most:,}. Lower it.")
 
 
 def check_positive(name: str, value: object, *, or_zero: bool = False, optional: bool = False) -> None:

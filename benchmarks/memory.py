@@ -1,4 +1,4 @@
-"""Time and peak extra memory on memory-mapped float32 files, at n and at 10n rows. Usage: python benchmarks/memory.py"""
+"""Time and peak extra memory on memory-mapped float32 files, at n and at 10n rows."""
 
 import tempfile
 import time

@@ -35,11 +35,17 @@ X1 = np.column_stack([X, np.ones(len(X))])
 CPU = torch.device("cpu")
 
 
-def race(ours: Callable[[], Any], peer: Callable[[], Any], same: Callable[[Any, Any], Any], repeats: int = 7) -> Any:
+def race(
+    ours: Callable[[], Any],
+    peer: Callable[[], Any],
+    same: Callable[[Any, Any], Any],
+    repeats: int = 7,
+    pause: float = 0.15,
+) -> Any:
     assert same(ours(), peer()), "the answers differ"
     times = []
     for function in (ours, peer) * repeats:
-        time.sleep(0.15)  # numpy's and torch's threads spin for a while after their work
+        time.sleep(pause)  # numpy's and torch's threads spin for a while after their work
         start = time.perf_counter()
         function()
         times.append(time.perf_counter() - start)
@@ -179,24 +185,22 @@ def rank() -> Rows:
 def monitor() -> Rows:
     x, y = (torch.tensor(part, dtype=torch.float32)[:, None] for part in SAMPLES["three-cosines"]())
 
-    def train(watched: bool) -> float:
+    def loop(watched: bool) -> Iterator[float]:
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(1, 50), nn.Tanh(), nn.Linear(50, 50), nn.Tanh(), nn.Linear(50, 1))
         optimizer = torch.optim.Adam(model.parameters())
-        with condensation.Monitor(model, x, every=10, layers="2") if watched else contextlib.nullcontext() as watcher:
-            for _ in range(3000):
+        watcher = condensation.Monitor(model, x, every=10, layers="2") if watched else None
+        while True:
+            for _ in range(100):
                 optimizer.zero_grad()
                 (loss := nn.functional.mse_loss(model(x), y)).backward()
                 optimizer.step()
                 if watcher:
                     watcher.step(loss)
-        return loss.item()
+            yield loss.item()
 
-    yield (
-        "`Monitor` every 10 steps",
-        "training without it",
-        *race(lambda: train(True), lambda: train(False), float.__eq__),
-    )
+    times = race(loop(True).__next__, loop(False).__next__, float.__eq__, repeats=99, pause=0)
+    yield "100 steps with `Monitor` every 10", "training without it", *times
 
 
 def leading_terms() -> Rows:
@@ -235,9 +239,8 @@ def command() -> Rows:
 if __name__ == "__main__":
     warnings.simplefilter("ignore", condensation.CondensationWarning)
     jobs = (small_search, all_roots, large, training, rank, monitor, leading_terms, command)
-    print(
-        f"{torch.get_num_threads()} threads\n\n| Work | Beside | Ours (ms) | Peer (ms) | Ours / peer |\n|---|---|---|---|---|"
-    )
+    print(f"{torch.get_num_threads()} threads\n")
+    print("| Work | Beside | Ours (ms) | Peer (ms) | Ours / peer |\n|---|---|---|---|---|")
     for job in (job for job in jobs if job.__name__ in sys.argv or len(sys.argv) == 1):
         for work, beside, ours, peer in job():
             ratio = f"{ours / peer:.2f}" if ours > peer / 2 else f"1/{peer / ours:.1f}"

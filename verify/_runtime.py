@@ -8,6 +8,7 @@ from tqdm import tqdm
 from condensation.analysis.orientations._measure import MOST_NEURONS
 from condensation.multiplicity._errors import SettingError
 
+MOST_STEPS = 10_000_000
 MOST_ACTIVATIONS = 200_000_000  # neurons × rows
 
 

@@ -44,32 +44,34 @@ def settle(landscape: Landscape, w: Array) -> Array:
 def climb(landscape: Landscape, starts: Array, *, radius: float) -> tuple[Array, Mask]:
     """Return where each start ends, and whether it converged. No first step is longer than ``radius``."""
     w = landscape.place(starts)
-    if landscape.form.dim <= _NEWTON_DIM:
-        return newton(landscape, w, radius=radius)
-    w = _ascend(landscape, w, radius)
+    if landscape.form.dim > _NEWTON_DIM:
+        w = _ascend(landscape, w, radius, 400, 1e-6)
+    elif radius > 0.1:  # cheap steps bring most starts together, and Newton's method takes the rest
+        w = _ascend(landscape, w, radius, 24, 1e-4)
     first = representatives(landscape.form.fingerprint(w), 1e-3, signed=True)
     distinct, which = np.unique(first, return_inverse=True)
     ends, converged = newton(landscape, w[distinct], radius=radius)
     return ends[which], converged[which]
 
 
-def _ascend(landscape: Landscape, w: Array, radius: float) -> Array:
+def _ascend(landscape: Landscape, w: Array, radius: float, steps: int, tolerance: float) -> Array:
     """Take gradient steps of Barzilai–Borwein length, refusing any that loses height."""
     form, w = landscape.form, w.copy()
     a, height, slope = landscape.slope(w)
-    step = radius / np.maximum(length(slope), 1e-300)
-    for _ in range(400):
-        i = np.flatnonzero((length(slope) > 1e-6 * np.abs(height)) & (step * length(slope) > 1e-12))
+    size = length(slope)
+    step = radius / np.maximum(size, 1e-300)
+    for _ in range(steps):
+        i = np.flatnonzero((size > tolerance * np.abs(height)) & (step * size > 1e-12))
         if not len(i):
             break
         trial = landscape.retract(w[i] + step[i, None] * slope[i])
         new_a, new_height, new_slope = landscape.slope(trial)
-        better = (new_height >= height[i]) & ((new_a * a[i]).sum(axis=1) > 0 if form.outputs == 1 else True)
-        secant = length(trial - w[i]) / np.maximum(length(new_slope - slope[i]), 1e-300)
-        longest = radius / np.maximum(length(new_slope), 1e-300)
-        step[i] = np.where(better, np.minimum(secant, longest), step[i] / 4)
+        better = (new_height >= height[i]) & ((new_a * a[i])[:, 0] > 0 if form.outputs == 1 else True)
+        moved, new_size, change = step[i] * size[i], length(new_slope), length(new_slope - slope[i])
+        step[i] = np.where(better, np.minimum(moved / (change + 1e-300), radius / (new_size + 1e-300)), step[i] / 4)
         i = i[better]
         w[i], a[i], height[i], slope[i] = trial[better], new_a[better], new_height[better], new_slope[better]
+        size[i] = new_size[better]
     return w
 
 

@@ -69,7 +69,7 @@ class Design:
         for matrix, weights in zip(total, c, strict=True):
             for sign, add in ((1, np.add), (-1, np.subtract)):  # two symmetric products cost half of a general one
                 rows = np.flatnonzero(sign * weights > 0)
-                x, roots = self.raw[rows], np.sqrt(sign * weights[rows]) / self.scale
+                x, roots = self.raw.take(rows, axis=0), np.sqrt(sign * weights[rows]) / self.scale
                 x *= roots[:, None]
                 add(matrix[:d, :d], x.T @ x, out=matrix[:d, :d])
                 if self.bias:

@@ -7,6 +7,9 @@ from condensation.analysis._checks import Array, Indices
 
 def length(v: Array) -> Array:
     """Return Euclidean norms, without the overflow or underflow of squaring."""
+    squares = np.einsum("...i,...i->...", v, v)
+    if squares.size and squares.min() > 1e-280 and squares.max() < 1e280:
+        return np.asarray(np.sqrt(squares))
     peak = np.abs(v).max(axis=-1, initial=0)
     scaled = v / np.where(peak > 0, peak, 1)[..., None]
     return np.asarray(peak * np.sqrt(np.einsum("...i,...i->...", scaled, scaled)))

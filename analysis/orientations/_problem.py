@@ -16,6 +16,7 @@ from condensation.multiplicity import LeadingTerm
 from condensation.multiplicity._errors import DataError, TheoryError
 
 MOST_ORDER = 64
+MOST_INPUTS = 16_384  # where D × D matrices are needed
 MOST_SCALE_RATIO = 1e8
 _USUAL_WIDTH = 100
 _ADAM_STAGE = 100  # steps, each about as long as the initial scale, that Adam needs to align neurons
@@ -44,6 +45,8 @@ class Problem:
             )
         if self.order > MOST_ORDER:
             raise TheoryError(f"Multiplicity {self.order} is past the limit of {MOST_ORDER}. Use a lower power.")
+        if self.data.x.shape[1] > MOST_INPUTS and (self.order > 1 or self.term.kind == "kink"):
+            raise DataError(f"{self.data.x.shape[1]:,} inputs pass the limit of {MOST_INPUTS:,} for this σ. Use fewer.")
         if self.loss == "cross_entropy" and self.fits_mean and not self.data.y.any(axis=0).all():
             raise DataError("A class has no sample, so no finite output fits the mean. Remove its column.")
         if self.adam and self.offset and not self.mean.all() and (self.order > 1 or self.mean.any()):

@@ -12,6 +12,7 @@ from condensation.analysis.orientations._landscape import Landscape, Maxima
 SAME = 1e-5  # radians within which two ends of a climb are one maximum
 _FLAT_GAP = 1e-5
 _NUDGE = 0.03
+_HITS = 4
 _MOST_STARTS = 4096
 MOST_LINES = 200
 KINK_ANGLE = 0.01  # radians within which the maxima that crowd on sharp kinks count as one
@@ -23,19 +24,18 @@ def distinct(landscape: Landscape, w: Array, tolerance: float = SAME) -> Array:
 
 
 def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
-    """Double the number of starts until a round finds nothing new, then polish on the full data."""
+    """Double the number of starts until every new maximum was reached several times, then polish on the full data."""
     quick = landscape.compact
     most = affordable(quick.form, 32, _MOST_STARTS)
     crowded = MOST_LINES if landscape.cube else np.inf
     found, used, settled = np.empty((0, landscape.form.dim)), 0, False
     while used < most and not settled and len(found) < crowded:
-        count = min(max(used, 128), most - used)
+        count = min(max(used, 256), most - used)
         ends, converged = climb(quick, _starts(landscape.form, count, rng), radius=0.3)
-        ends = distinct(landscape, ends[converged])
-        before = len(found)
-        found = distinct(landscape, np.vstack([found, _above_noise(landscape, ends)]))
-        used += count
-        settled = len(found) == before and used > count
+        both = np.vstack([found, _above_noise(landscape, ends[converged])])
+        which = representatives(landscape.form.fingerprint(both), SAME, signed=not landscape.symmetric)
+        first, hits = np.unique(which, return_counts=True)
+        settled, found, used = bool((hits[first >= len(found)] >= _HITS).all()), both[first], used + count
     if landscape.cube and not settled:  # too many corners to list, so those that take neurons come first
         taken = _fullest(destinations(landscape, rng)[0], SAME, landscape)
         found = distinct(landscape, np.vstack([taken, found[np.argsort(-quick.height(found))]]))[:MOST_LINES]

@@ -86,12 +86,6 @@ class GramAccumulator:
         """Return the spectrum of what has been added so far."""
         return decompose(self._scaled(), is_factor=self._precise, n_nodes=self._nodes, precision=self._precision)
 
-    def _eigenvalues(self) -> Spectrum:
-        """Return the spectrum without its vectors, in less time and memory."""
-        return decompose(
-            self._scaled(), is_factor=self._precise, n_nodes=self._nodes, precision=self._precision, with_vectors=False
-        )
-
     def _scaled(self) -> Array:
         """Return M, or its triangular factor if precise."""
         if self._matrix is None or not self._nodes:
@@ -100,6 +94,8 @@ class GramAccumulator:
         return np.asarray(self._matrix / (np.sqrt(total) if self._precise else total))
 
     def _reduce(self, block: Any, roots: Array | None, first_row: int) -> Array:
+        if hasattr(block, "detach") and block.is_cpu:
+            block = to_numpy("`features`", block)
         if hasattr(block, "detach") and not self._precise and not block.is_complex():
             block = block.detach().double()
             block = block if roots is None else block * block.new_tensor(roots)

@@ -17,6 +17,7 @@ def gram_spectrum(features: Any, *, quadrature: Any = None) -> Spectrum:
     ``features`` is (N, n), the neurons at the nodes. ``quadrature`` holds the nodes' weights, 1/N each
     by default. If the smallest eigenvalues are out of M's reach, they come from a QR factor of Φ.
 
+    >>> import numpy as np
     >>> gram_spectrum(np.diag([1, 1e-4, 1e-9]), quadrature=np.ones(3)).rank(1e-12)
     2
     """
@@ -38,6 +39,7 @@ def epsilon_rank(features: Any, *, quadrature: Any = None, eps: float = DEFAULT_
 
     ε is absolute, so the measure matters; with ``relative`` it is a part of the largest eigenvalue.
 
+    >>> import numpy as np
     >>> x = np.linspace(-1, 1, 100)
     >>> epsilon_rank(np.column_stack([x, 2 * x, x**2, x + 1e-5 * x**3]))
     2

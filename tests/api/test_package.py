@@ -60,7 +60,7 @@ def test_predicting_loads_no_heavy_library():
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_example_runs(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [str(script)])
+    monkeypatch.setattr(sys, "argv", [str(script), "300"])  # steps, for those that train for long
     runpy.run_path(str(script), run_name="__main__")
     out = capsys.readouterr().out
     assert out

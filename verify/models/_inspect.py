@@ -1,7 +1,7 @@
 """The ε-rank and the condensed lines of each layer of a model."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,14 @@ from condensation.analysis._checks import check_positive
 from condensation.analysis.data._dataset import DataLike, Target
 from condensation.analysis.orientations._measure import Measurement, measure_orientations
 from condensation.analysis.rank._accumulator import GramAccumulator
-from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum
+from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, decompose
 from condensation.multiplicity._errors import DataError, doubt
 from condensation.multiplicity._result import Result, Summary, counted
 from condensation.verify.models._batches import Batches, Forward
 from condensation.verify.models._probe import Probe, Selection, neuron_weights
 from condensation.verify.models._state import unwrap
 
+_ROWS = 4096
 _GRAM_REACH = 1e-10  # a smaller ε needs the QR factor
 
 
@@ -72,33 +73,42 @@ def skipped_notes(skipped: dict[str, str], verb: str = "Skipped") -> list[str]:
 
 
 class Grams:
-    """A Gram matrix for each layer, summed over the ranks of a DistributedDataParallel model."""
+    """A float64 Gram matrix for each layer, on its device, and summed over the ranks of a distributed model."""
 
-    def __init__(self, model: nn.Module, names: Iterable[str], eps: float) -> None:
-        self.group = process_group(model)
-        precise = eps < _GRAM_REACH and self.group is None
-        self.grams = {name: GramAccumulator(precise=precise) for name in names}
-        self.failures: dict[str, str] = {}
+    def __init__(self, group: Any, widths: dict[str, int], eps: float, device: torch.device) -> None:
+        self.group, self.device, self.types = group, device, dict.fromkeys(widths, torch.float64)
+        self.factors = {name: GramAccumulator() for name in widths if eps < _GRAM_REACH and group is None}
+        self.sums = {name: torch.zeros(n, n, dtype=torch.float64, device=device) for name, n in widths.items()}
+        self.nodes = dict.fromkeys(widths, 0)
 
     def add(self, name: str, features: Tensor) -> None:
-        try:
-            if len(features):
-                self.grams[name].add(features)
-        except DataError as error:
-            self.failures[name] = f"Layer {name!r} gives values that are not finite: {error}"
+        self.types[name], count = features.dtype, features.shape[0]
+        self.nodes[name] += count
+        for start in range(0, count, _ROWS):
+            block = (features if count <= _ROWS else features[start : start + _ROWS]).to(self.device, torch.float64)
+            self.sums[name].addmm_(block.T, block)
+        if name in self.factors and count and self.sums[name].trace().isfinite():
+            self.factors[name].add(features)
 
-    def spectra(self, widths: dict[str, int], device: torch.device) -> dict[str, Spectrum]:
-        """Return the spectra of the layers whose values were finite on every rank."""
-        for name, gram in self.grams.items() if self.group is not None else ():
-            packed = torch.zeros(widths[name] ** 2 + 2, dtype=torch.float64, device=device)
-            if gram._matrix is not None:
-                packed[:-2] = torch.from_numpy(gram._matrix.ravel())
-            packed[-2], packed[-1] = gram._nodes, name in self.failures
-            torch.distributed.all_reduce(packed, group=self.group)
-            gram._matrix, gram._nodes = packed[:-2].cpu().numpy().reshape(widths[name], -1), int(packed[-2])
-            if packed[-1]:
-                self.failures.setdefault(name, f"Layer {name!r} gives values that are not finite on another rank.")
-        return {name: gram._eigenvalues() for name, gram in self.grams.items() if name not in self.failures}
+    def spectra(self) -> dict[str, Spectrum]:
+        """Return the spectra of the layers whose values were finite."""
+        found = {}
+        for name, total in self.sums.items():
+            nodes = self.nodes[name]
+            if self.group is not None:
+                for part in (total, count := torch.tensor(nodes, device=self.device)):
+                    torch.distributed.all_reduce(part, group=self.group)
+                nodes = int(count)
+            matrix, precision = total.cpu().numpy(), torch.finfo(self.types[name]).eps
+            if nodes and math.isfinite(matrix.trace()):
+                found[name] = (
+                    self.factors[name].spectrum()
+                    if name in self.factors
+                    else decompose(
+                        matrix / nodes, is_factor=False, n_nodes=nodes, precision=precision, with_vectors=False
+                    )
+                )
+        return found
 
 
 def process_group(model: nn.Module) -> Any:
@@ -133,11 +143,11 @@ def inspect_model(
     batches = Batches(unwrap(model), data, target, forward)
     probe = Probe(model, batches.first()[0])
     chosen, skipped = probe.select(layers)
-    grams = Grams(model, chosen, eps)
+    grams = Grams(process_group(model), {name: layer.width for name, layer in chosen.items()}, eps, probe.device)
     probe.read(batches, chosen, grams.add)
-    spectra = grams.spectra({name: layer.width for name, layer in chosen.items()}, probe.device)
-    for failure in grams.failures.values():
-        raise DataError(f"{failure} Check the model's weights and the scale of the data.")
+    spectra = grams.spectra()
+    for name in (name for name in chosen if name not in spectra):
+        raise DataError(f"Layer {name!r} gives no finite values. Check the model's weights and the scale of the data.")
     reports, notes = {}, []
     for name, layer in chosen.items():
         found, spectrum = measure_orientations(neuron_weights(layer.use.module), angle=angle), spectra[name]

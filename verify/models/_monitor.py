@@ -135,9 +135,9 @@ class Monitor:
             loss = math.nan if self._loss is None else float(self._loss)
         except (TypeError, ValueError, RuntimeError) as error:
             raise SettingError(f"`loss` must be one number ({error}). Take its mean first.") from error
-        grams = Grams(self._model, self._layers, self._eps)
+        grams = Grams(self._group, self._widths, self._eps, self._probe.device)
         output, uses = self._probe.read(self._batches, self._layers, grams.add, keep=self._initial_stage)
-        spectra = grams.spectra(self._widths, self._probe.device)
+        spectra = grams.spectra()
         over = not self._initial_stage or self._past_initial_stage(output, uses, loss)
         if self._group is not None:
             shared = torch.tensor([loss, over], dtype=torch.float64, device=self._probe.device)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import sympy as sp
 import torch
 from torch import Tensor, nn
 
-from condensation.analysis._checks import Array, to_numpy
+from condensation.analysis._checks import Array
 from condensation.analysis.rank._accumulator import MOST_WIDTH
 from condensation.multiplicity import Activation, LeadingTerm, leading_term
 from condensation.multiplicity._errors import ActivationError, SettingError
@@ -39,9 +40,12 @@ def weight_of(module: nn.Module) -> Tensor:
 
 def neuron_weights(module: nn.Module) -> Array:
     """Return each neuron's input weights, then its bias."""
-    rows = weight_of(module).detach().flatten(1)
-    rows = torch.cat([rows, module.bias.detach()[:, None]], dim=1) if isinstance(module.bias, Tensor) else rows
-    return to_numpy("the weights", rows.cpu().double())
+    parts = [
+        part.numpy(force=True) if part.dtype != torch.bfloat16 else part.float().numpy(force=True)
+        for part in (weight_of(module), module.bias)
+        if isinstance(part, Tensor)
+    ]
+    return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype=np.float64)
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,15 +82,16 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_").removeprefix("special_")
-        tracked = [(node, tensor) for tensor in tensors_in([args, kwargs]) if (node := self.node(tensor))]
         if name in _WEIGHTED and len(args) > _WEIGHTED[name][1] and (layer := self._layer(args[_WEIGHTED[name][1]])):
             return self._layer_call(
                 layer, -1 if "conv" not in name else 1, args[_WEIGHTED[name][0]], func, args, kwargs
             )
+        tensors = tensors_in(args) + (tensors_in(kwargs) if kwargs else [])
+        tracked = [(node, tensor) for tensor in tensors if (node := self.node(tensor))]
         if not tracked or name in ("get", "size", "dim", "len", "numel") or name.endswith("_like"):
             return func(*args, **kwargs)
         (node, tensor), alone = tracked[0], len({id(node.use) for node, _ in tracked}) == 1
-        others = [t for t in tensors_in([args, kwargs]) if t.numel() > 1 and not self.node(t)]
+        others = [t for t in tensors if not self.node(t) and t.numel() > 1]
         constant = alone and all(t.numel() == tensor.shape[node.use.axis] and t.shape != tensor.shape for t in others)
         if name in _SAME or "dropout" in name:
             return self._tag(func(*args, **kwargs), node)

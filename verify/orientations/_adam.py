@@ -12,9 +12,9 @@ from condensation.verify.orientations._record import Record
 TINY_EPS = 1e-300  # above the gradients, which scale as stdᵖ, Adam's eps would turn it into gradient descent
 
 
-def run_adam(networks: Networks, plan: Plan) -> Record:
+def run_adam(networks: Networks, plan: Plan, record: Record) -> None:
     """Train at the given rate, or else at one that starts at the initial scale and later rises."""
-    record, count = Record(networks.weights()[0]), plan.most_steps
+    count = plan.most_steps
     rates = np.full(count, plan.lr) if plan.lr else plan.init_std * adam_rates(count, plan.goal / plan.init_std)
     optimizer = torch.optim.Adam(networks.parameters, eps=TINY_EPS, fused=True)
     going = np.ones(record.initial.shape[:2], dtype=bool)
@@ -33,4 +33,3 @@ def run_adam(networks: Networks, plan: Plan) -> Record:
         optimizer.param_groups[0]["lr"] = float(rates[step])
         optimizer.step()
     record.least_size = TRAVELLED * float(rates[: int(record.ended.min())].sum())
-    return record

@@ -21,11 +21,11 @@ from condensation.verify.orientations._record import Record
 _COOLING_STEPS, _COOLED = 60, 3e-3  # the last steps shorten, which damps any oscillation across a valley
 
 
-def descend(networks: Networks, plan: Plan) -> Record:
+def descend(networks: Networks, plan: Plan, record: Record) -> None:
     if networks.problem.adam:
-        return run_adam(networks, plan)
+        run_adam(networks, plan, record)
+        return
     problem, per_neuron = networks.problem, plan.protocol == "clock"
-    record = Record(networks.weights()[0])
     clock = Clock(record.initial, problem.order, sharp=problem.sharp)
     fixed_rate = plan.lr if plan.protocol == "plain" else None
     if plan.lr and not fixed_rate:
@@ -64,7 +64,6 @@ def descend(networks: Networks, plan: Plan) -> Record:
             steps = np.minimum(np.where(dead, np.inf, steps).min(axis=1, keepdims=True), limit) + np.zeros_like(steps)
         moving = going | (plan.steps is not None and not per_neuron)
         networks.descend(np.where(moving & np.isfinite(steps), steps, 0.0))
-    return record
 
 
 def _finished(going: Mask, cooling: Array, record: Record, sharp: bool) -> bool:

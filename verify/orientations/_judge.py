@@ -71,6 +71,8 @@ class Claim:
 
 def obstacle(plan: Plan, record: Record, neurons: Neurons, own: Prediction) -> str | None:
     """Say why this run can test no prediction at all, if that is so."""
+    if record.interrupted:
+        return "Training was interrupted."
     if own.status == "degenerate":
         return "The problem is degenerate, so the leading order predicts no isolated lines to test."
     if plan.init_std < plan.stage.floor / 2:
@@ -88,10 +90,14 @@ def _too_little_growth(plan: Plan, record: Record, neurons: Neurons) -> str:
     if neurons.growth.max() > 1e4 and plan.lr and not record.exhausted:
         return f"Neurons grew but did not settle, as happens in unstable steps. Lower `lr` ({plan.lr:g})."
     growth = f"Neurons grew at most {neurons.growth.max():.3g}-fold, too little to align,"
+    if record.exhausted and neurons.growth.max() > 1e4:
+        return f"Neurons grew, but some had not settled after {plan.most_steps} steps. Raise `steps`."
     if record.exhausted:
         return f"{growth} in {plan.most_steps} steps. Raise `steps` or `lr`, or leave both unset."
     if plan.init_std <= plan.stage.floor:
-        return f"{growth} and rounding allows no smaller start. Write σ in a form that does not cancel near 0."
+        return (
+            f"{growth} for a gap of {plan.gap:.2g}, and rounding allows no smaller start. Try another σ of the same p."
+        )
     return f"{growth} before the initial stage ended. Lower `init_std` ({plan.init_std:.2g}), or `lr` if you set it."
 
 

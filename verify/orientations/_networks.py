@@ -15,14 +15,13 @@ class Networks:
     def __init__(self, act: Activation, problem: Problem, w: Array, a: Array, device: torch.device) -> None:
         self.act, self.problem, self.device = act, problem, device
         self.x, self.y = self.tensor(problem.data.design(bias=problem.bias).T), self.tensor(problem.data.y.T)
-        self.w, self.a = self.tensor(w).requires_grad_(), self.tensor(a).requires_grad_()
-        self.b = self.tensor(np.zeros((len(a), a.shape[2]))).requires_grad_(problem.output_bias)
-        self.parameters = [p for p in (self.w, self.a, self.b) if p.requires_grad]
+        self.w, self.a, self.b = self.tensor(w), self.tensor(a), self.tensor(np.zeros((len(a), a.shape[2])))
+        self.parameters, self.one = [self.w, self.a, *[self.b] * problem.output_bias], self.tensor(np.ones(()))
         self.offset = problem.offset
         self.stiffness = w.shape[1] * self.offset**2 + problem.output_bias  # curvature of the loss in the mean
 
     def tensor(self, array: Array) -> Tensor:
-        return torch.tensor(array, dtype=torch.float64, device=self.device)
+        return torch.tensor(array, dtype=torch.float64, device=self.device).contiguous()
 
     def weights(self) -> tuple[Array, Array]:
         return numpy(self.w), numpy(self.a)
@@ -37,25 +36,31 @@ class Networks:
         With ``fit_mean`` the fastest mode of gradient flow, which fits the mean, is solved instead of
         stepped: the readout first moves along that mode to its end, and the mode leaves the gradient.
         """
+        z = (self.w @ self.x).requires_grad_()
         with torch.enable_grad():
-            hidden = self.act(self.w @ self.x)
-            if fit_mean:
-                with torch.no_grad():
-                    self._shift_output(self.a, self.b, self._mean_misfit(self.read_out(hidden)))
-            losses = self._losses(self.read_out(hidden))
-            # Fused optimisers read a gradient in its parameter's memory order.
-            gradients = [g.contiguous() for g in torch.autograd.grad(losses.sum(), self.parameters)]
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            parameter.grad = gradient
+            hidden = self.act(z)
+        # Autograd gives σ′ alone. The chain rule around it is written out, which spares several passes over z.
+        (slope,), hidden = torch.autograd.grad(hidden, z, self.one.expand_as(z)), hidden.detach()
         if fit_mean:
-            da, db = gradients[1], gradients[2] if self.problem.output_bias else torch.zeros_like(self.b)
-            self._shift_output(da, db, -self.offset * da.sum(dim=1) - db)
+            self._shift_output(self.a, self.b, self._mean_misfit(self.read_out(hidden)))
+        losses, error = self._loss_and_gradient(self.read_out(hidden))
+        da, db = hidden @ error.transpose(1, 2), error.sum(dim=2)
+        if self.a.shape[2] == 1:
+            self.w.grad = self.a * (slope @ (error * self.x).transpose(1, 2))
+        else:
+            self.w.grad = ((self.a @ error) * slope) @ self.x.T
+        if fit_mean:
+            self._shift_output(da, db, -self.offset * da.sum(dim=1) - db * self.problem.output_bias)
+        self.a.grad, self.b.grad = da, db
         return numpy(losses)
 
-    def _losses(self, output: Tensor) -> Tensor:
+    def _loss_and_gradient(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        rows = output.shape[2]
         if self.problem.loss == "cross_entropy":
-            return -(self.y * output.log_softmax(dim=1)).sum(dim=1).mean(dim=1)
-        return (output - self.y).square().sum(dim=1).mean(dim=1) / 2
+            logs = output.log_softmax(dim=1)
+            return -(self.y * logs).sum(dim=(1, 2)) / rows, (logs.exp() - self.y) / rows
+        error = (output - self.y) / rows
+        return (error * error).sum(dim=(1, 2)) * (rows / 2), error
 
     def _mean_misfit(self, output: Tensor) -> Tensor:
         """Return the constant that makes the mean residual zero when it is added to the output."""

@@ -23,6 +23,7 @@ class Record:
     snapshots: dict[int, Array] = field(default_factory=dict)
     stride: int = 1
     diverged: bool = False
+    interrupted: bool = False
     exhausted: bool = False  # the steps ran out before the initial stage did
     least_size: float = 0.0  # under Adam, what the largest weight of a neuron that grew has reached
 
@@ -32,7 +33,8 @@ class Record:
         self.losses.append(float(losses.mean()))
         if step == 0:
             self.final, self.final_a, self.ended = w.copy(), a.copy(), np.zeros(w.shape[:2])
-        self.final[going], self.final_a[going], self.ended[going] = w[going], a[going], step
+        rows = slice(None) if going.all() else going
+        self.final[rows], self.final_a[rows], self.ended[rows] = w[rows], a[rows], step
         if step % self.stride == 0:
             self.snapshots[step] = w
         if len(self.snapshots) > _MOST_SNAPSHOTS:

@@ -57,7 +57,14 @@ class Trial:
 
     @functools.cached_property
     def record(self) -> Record:
-        return descend(self.networks, self.plan)
+        record = Record(self.networks.weights()[0])
+        try:
+            descend(self.networks, self.plan, record)
+        except KeyboardInterrupt:
+            if not record.snapshots:
+                raise
+            record.interrupted = True
+        return record
 
     def test(self, prediction: Any = None) -> Verification:
         own, plan, networks, problem = self.own, self.plan, self.networks, self.networks.problem
@@ -152,7 +159,7 @@ def _probe(
     size = _ADAM_PROBE if problem.adam else 1.0
     w[:, 0] = size * plan.init_std * np.sqrt(centres.shape[1]) * unit(centres + _PROBE_ANGLE * nudge)
     networks = Networks(act, problem, w, np.zeros((len(w), width, problem.data.y.shape[1])), device)
-    record = descend(networks, replace(plan, steps=None))
+    descend(networks, replace(plan, steps=None), record := Record(w))
     probes = Neurons.of(record.without(own.undetermined), sharp=problem.sharp)[::width]
     return [probes[k : k + _PROBES] for k in range(0, len(w), _PROBES)]
 

@@ -10,7 +10,8 @@ from condensation.analysis.orientations._predict import pose
 from condensation.analysis.orientations._prediction import Prediction
 from condensation.multiplicity import as_activation
 from condensation.multiplicity._activation import ActivationLike
-from condensation.verify._runtime import as_device
+from condensation.multiplicity._errors import Interrupted
+from condensation.verify._runtime import MOST_STEPS, as_device, check_size
 from condensation.verify.orientations._plan import PROTOCOLS
 from condensation.verify.orientations._trial import Trial
 from condensation.verify.orientations._verification import Verification
@@ -52,9 +53,13 @@ def verify_orientations(
     """
     check_choice("protocol", protocol, PROTOCOLS)
     check_count("n_networks", n_networks, optional=True)
-    check_count("steps", steps, optional=True)
+    check_count("steps", steps, most=MOST_STEPS, optional=True)
     check_positive("lr", lr, optional=True)
     activation, place = as_activation(act), as_device(device)
     problem = pose(activation, data, target, optimizer, loss, bias, output_bias, width, init_std)
+    check_size(width or 1, n_networks or 1, max(problem.data.x.shape), "n_networks")
     trial = Trial(activation, problem, generator(rng), place, protocol, n_networks, lr, steps)
-    return trial.test(prediction)
+    check = trial.test(prediction)
+    if trial.record.interrupted:
+        raise Interrupted(check)
+    return check

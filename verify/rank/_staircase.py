@@ -22,7 +22,7 @@ from condensation.multiplicity._activation import ActivationLike
 from condensation.multiplicity._errors import CondensationWarning, Interrupted, SettingError, doubt
 from condensation.multiplicity._result import Result, Summary
 from condensation.verify._mlp import MLP
-from condensation.verify._runtime import as_device, check_size, progress
+from condensation.verify._runtime import MOST_STEPS, as_device, check_size, progress
 from condensation.verify.rank._initialisers import init_grid_, init_small_, init_uniform_density_
 from condensation.verify.rank._tasks import Task, as_task
 
@@ -115,7 +115,7 @@ def staircase(
     for name, count in (*(("width", one) for one in widths), ("depth", depth), ("every", every)):
         check_count(name, count, optional=name != "width")
     sizes = [int(one) for one in widths]  # type: ignore[arg-type]
-    check_count("steps", steps, least=0)
+    check_count("steps", steps, least=0, most=MOST_STEPS)
     check_positive("lr", lr)
     check_positive("eps", eps, or_zero=True)
     check_width(max(sizes))

@@ -1,0 +1,108 @@
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import LocalCluster
+
+from condensation import CondensationWarning, SettingError, plot, sweep
+from condensation._cli import main
+
+GRID = {"activations": ["tanh", "x tanh x"], "data": "sample:fig5", "widths": [16, 32], "repeats": 3, "n_networks": 1}
+
+
+class Counting(ThreadPoolExecutor):
+    submitted = 0
+
+    def submit(self, *args):
+        self.submitted += 1
+        return super().submit(*args)
+
+
+def wait_for_a_run(folder):
+    deadline = time.monotonic() + 120
+    while not list(folder.glob("*.json")) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+@pytest.fixture(scope="module")
+def local():
+    return sweep(**GRID)
+
+
+def test_a_row_for_each_run(local):
+    assert (len(local), set(local.verdict)) == (12, {"confirmed"})
+    assert local.predicted_lines.tolist() == [1] * 6 + [2] * 6
+    assert len(plot.overview(local).axes) == 4
+
+
+def test_dask_with_a_worker_killed_midway_gives_the_local_table(local, tmp_path):
+    settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **settings) as cluster:
+        finished_at_kill = []
+
+        def kill():
+            wait_for_a_run(tmp_path)
+            os.kill(cluster.workers[0].pid, signal.SIGKILL)
+            finished_at_kill.append(len(list(tmp_path.glob("*.json"))))
+
+        (killer := threading.Thread(target=kill)).start()
+        frame = sweep(**GRID, executor=cluster.scheduler_address, out=tmp_path)
+        killer.join()
+    assert 0 < finished_at_kill[0] < 12
+    pd.testing.assert_frame_equal(frame, local)
+
+
+def test_a_killed_sweep_resumes(local, tmp_path):
+    script = f"import condensation; condensation.sweep(**{GRID}, out={str(tmp_path)!r})"
+    process = subprocess.Popen([sys.executable, "-c", script], start_new_session=True)
+    wait_for_a_run(tmp_path)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    finished = len(list(tmp_path.glob("*.json")))
+    with Counting(1) as executor:
+        pd.testing.assert_frame_equal(sweep(**GRID, executor=executor, out=tmp_path), local)
+    assert 0 < executor.submitted == 12 - finished < 12
+
+
+def test_a_changed_setting_or_a_damaged_file_is_run_again(fig5, tmp_path):
+    def submitted(**changes):
+        with Counting(1) as executor:
+            sweep(**{"activations": "tanh", "data": fig5, "steps": 5} | changes, executor=executor, out=tmp_path)
+        return executor.submitted
+
+    assert (submitted(), submitted(), submitted(activations="Tanh", widths=[None, np.int64(8)])) == (1, 0, 1)
+    changes = {"steps": 6}, {"rng": 1}, {"data": (fig5[0], fig5[1] + 1e-9)}, {"activations": "sin"}, {"bias": False}
+    assert [submitted(**change) for change in changes] == [1] * 5
+    for path in tmp_path.glob("*.json"):
+        path.write_text("{")
+    with pytest.warns(CondensationWarning, match="damaged"):
+        assert submitted() == 1
+
+
+def test_failing_runs_become_rows():
+    with ThreadPoolExecutor(1) as executor:
+        frame = sweep(activations=["nonsense", "hardshrink", "tanh"], data="sample:fig5", executor=executor)
+    assert frame.verdict.tolist() == ["error", "error", "confirmed"]
+    assert "flat" in frame.error[1]
+    with pytest.raises(SettingError, match="widths"):
+        sweep(activations="tanh", data="sample:fig5", widths=[0])
+
+
+def test_the_command_keeps_text_as_text_in_its_csv(tmp_path, capsys):
+    config = tmp_path / "grid.toml"
+    config.write_text("activations = ['=cmd()', '-tanh(x)']\nout = 'runs'\n[data]\n'@home' = 'missing.csv'\n")
+    assert main(["sweep", str(config)]) == 0
+    table = pd.read_csv(tmp_path / "runs/sweep.csv")
+    assert (table.activation.tolist(), table.data[0]) == (["'=cmd()", "'-tanh(x)"], "'@home")
+    config.write_text("activation = 'tanh'")
+    assert main(["sweep", str(config)]) == 2
+    assert "no setting" in capsys.readouterr().err

@@ -34,6 +34,14 @@ class Undecided(Exception):
     """A sign or a divisor is hidden in the terms that were cut off."""
 
 
+def at_zero(expr: sp.Expr) -> sp.Expr:
+    """Return the value at 0, or NaN where SymPy refuses to compare an infinity on the way."""
+    try:
+        return expr.subs(X, 0)
+    except (TypeError, ValueError):
+        return sp.nan
+
+
 class Expander:
     """Expand in t, where x = side·t, keeping about ``count`` terms of every intermediate result.
 
@@ -95,7 +103,7 @@ class Expander:
         """Return the argument's limit, exactly if it can be had cheaply, so that sin(π + x) starts at 0."""
         centre = self._finite(self(argument)).constant
         if centre.is_Float:
-            direct = argument.subs(X, 0)
+            direct = at_zero(argument)
             if direct.is_real and abs(direct.evalf(DIGITS) - centre) < 1e-300 * abs(centre):
                 return direct
         return centre

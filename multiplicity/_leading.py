@@ -12,7 +12,7 @@ import sympy as sp
 
 from condensation.multiplicity._activation import Activation, ActivationLike, as_activation
 from condensation.multiplicity._errors import ActivationError, SettingError
-from condensation.multiplicity._expand import Expander, Undecided, Undefined
+from condensation.multiplicity._expand import Expander, Undecided, Undefined, at_zero
 from condensation.multiplicity._functions import X
 from condensation.multiplicity._result import Result, Summary
 from condensation.multiplicity._series import Series, is_zero
@@ -104,8 +104,13 @@ def taylor(act: ActivationLike, order: int) -> sp.Expr:
     return sp.Add(*(c * x ** int(e) for e, c in right.terms if e <= order))
 
 
-def _expand(activation: Activation, side: int, enough: Callable[[Series], bool], count: int = 4) -> Series:
-    """Double the number of terms until the series is enough, or more terms stop helping."""
+def _expand(
+    activation: Activation, side: int, enough: Callable[[Series], bool], count: int = 4, *, leading: bool = False
+) -> Series:
+    """Double the number of terms until the series is enough, or more terms stop helping.
+
+    With ``leading``, only the first term after the constant is kept.
+    """
     degree = sum(abs(p.exp) for p in activation.expression.atoms(sp.Pow) if p.exp.is_Rational)
     most = max(2 * count, min(_FEWEST_TERMS_FOR_FLAT + int(degree), _MOST_TERMS))
     series = None
@@ -120,7 +125,8 @@ def _expand(activation: Activation, side: int, enough: Callable[[Series], bool],
         if series is not None and series.terms and series.order < 0:
             break
         if series is not None and series.error > 0 and (last_try or series == previous or enough(series)):
-            return _exactly(activation, side, series, count)
+            later = [exponent for exponent, _ in series.terms if exponent > 0][1:2] if leading else []
+            return _exactly(activation, side, Series.of(series.terms, min([series.error, *later])), count)
         if last_try:
             raise ActivationError(
                 f"{activation.name} has no limit that can be found to the {_SIDES[side]} of 0. "
@@ -136,7 +142,7 @@ def _expand(activation: Activation, side: int, enough: Callable[[Series], bool],
 def _exactly(activation: Activation, side: int, series: Series, most: int) -> Series:
     """Redo a series with exact constants, but only as far as its last term: exact zeros are costly."""
     if any(coefficient.is_Float for _, coefficient in series.terms):
-        for count in sorted({min(4, most), min(8, most), min(16, most), most}):
+        for count in sorted({2, min(4, most), min(8, most), min(16, most), most}):
             with contextlib.suppress(Undecided):
                 exact = Expander(side, count, exact=True, last_try=count == most)(activation.expression)
                 if exact.error > series.terms[-1][0]:
@@ -149,10 +155,10 @@ def _leading_term(activation: Activation) -> LeadingTerm:
     def moves(series: Series) -> bool:
         return series.error == math.inf or any(exponent > 0 for exponent, _ in series.terms)
 
-    series = [_expand(activation, side, moves) for side in _SIDES]
+    series = [_expand(activation, side, moves, leading=True) for side in _SIDES]
     value = series[1].constant
     if not is_zero(value - series[0].constant):
-        value = activation.expression.subs(X, 0)
+        value = at_zero(activation.expression)
         if not value.is_real:
             raise ActivationError(f"{activation.name} jumps at 0 and has no value there. Make it continuous.")
     rises = [s - Series.monomial(value) for s in series]

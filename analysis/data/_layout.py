@@ -57,7 +57,7 @@ def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows | None 
 
 def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int | None, int]:
     """Return the index of the header, if there is one, and that of the first row of data."""
-    sample = [cells + [""] * (width - len(cells)) for _, cells in rows[:SAMPLE]]
+    sample = [(cells + [""] * width)[:width] for _, cells in rows[:SAMPLE]]
     counts = [sum(map(is_number, cells)) for cells in sample]
     full = [cells for k, cells in enumerate(sample) if counts[k] and len(rows[k][1]) == width]
     numeric = [k for k in range(width) if 2 * sum(is_number(cells[k]) for cells in full) >= len(full)]

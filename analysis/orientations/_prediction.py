@@ -58,7 +58,10 @@ class Prediction(Result):
 
         Neurons that shrink count for no line, so the shares may sum to less than 1.
         """
-        return self._tally[:-1]
+        if not self.n_lines:
+            return np.zeros(0)
+        line = np.abs(self.orientations @ self.lines.T).argmax(axis=1)
+        return np.bincount(line, self._tally[:-1], self.n_lines).astype(float)
 
     @property
     def unlisted_share(self) -> float:
@@ -78,16 +81,17 @@ class Prediction(Result):
 
     @functools.cached_property
     def _tally(self) -> Array:
+        """The share of each orientation, and then that of all unlisted ones."""
         if not self.n_lines and self.complete:
             return np.zeros(1)
         form = self._landscape.compact.form
         ends, count = destinations(self._landscape, np.random.default_rng(self._seed))
         mark, near = (unit, KINK_ANGLE) if form.sharp else (form.fingerprint, 0.005)
-        cosines = np.abs(mark(ends) @ mark(self.lines).T)
+        cosines = mark(ends) @ mark(self.orientations).T
         # With every maximum listed, a neuron that has not quite arrived still belongs to one.
         unlisted = -1.0 if self.complete else np.cos(near)
         nearest = np.column_stack([cosines, np.full(len(ends), unlisted)]).argmax(axis=1)
-        return np.bincount(nearest, minlength=self.n_lines + 1) / count
+        return np.bincount(nearest, minlength=self.n_orientations + 1) / count
 
     def _summary(self) -> Summary:
         rule = f" (the paper's 2p rule allows {self.paper_max_orientations})" if self.multiplicity else ""

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import sympy as sp
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from condensation import ActivationError, SettingError, activation_multiplicity, as_activation, leading_term, taylor
@@ -94,3 +94,39 @@ def test_taylor_stops_where_derivatives_do():
         taylor("elu", 2)
     with pytest.raises(SettingError, match="0 to 100"):
         taylor("tanh", 10**6)
+
+
+TOKENS = [
+    "x",
+    "x",
+    "(",
+    ")",
+    "+",
+    "-",
+    "*",
+    "/",
+    "^",
+    "|",
+    ",",
+    "0",
+    "2",
+    ".5",
+    "tanh(",
+    "exp(",
+    "log(",
+    "relu(",
+    "max(",
+]
+
+
+@settings(max_examples=400)
+@given(st.text(max_size=12) | st.lists(st.sampled_from(TOKENS), max_size=9).map("".join))
+def test_any_text_gives_the_right_term_or_our_error(text):
+    try:
+        term = leading_term(text)
+    except ActivationError:
+        return
+    if term.kind == "smooth":
+        expression, tiny = as_activation(text).expression, sp.Rational(1, 10**30)
+        rise = expression.subs(dict.fromkeys(expression.free_symbols, tiny)) - term.value
+        assert float((rise / tiny**term.multiplicity).evalf(30, maxn=2000)) == pytest.approx(float(term.coefficient))

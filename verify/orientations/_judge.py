@@ -154,9 +154,8 @@ def judge(
     rare = 0
     if len(unseen) and (problem.sharp or problem.adam):
         # Finite steps hop out of a shallow maximum, so a probe cannot test one that takes next to no neurons.
-        to_own = Claim(own.lines, False, claim.undetermined).angles(claim.directions[unseen])
-        expected = np.r_[own.shares, 0][to_own.argmin(axis=1)] * len(neurons.w)
-        known = claim.angles(own.orientations)[:, unseen].min(axis=0, initial=180.0) < 0.1
+        same = claim.angles(own.orientations)[:, unseen] < 0.1
+        known, expected = same.any(axis=0), own._tally[:-1] @ same * len(neurons.w)
         rare, unseen = int(np.sum(known & (expected < _FEW))), unseen[~known | (expected >= _FEW)]
     undecided = 0
     for k, probes in zip(unseen, probe(claim.directions[unseen]) if len(unseen) else [], strict=True):

@@ -19,6 +19,11 @@ EPS = float(np.finfo(np.float64).eps)
 BLOCK = 2_000_000  # numbers in the largest temporary array
 
 
+def sample_stride(rows: int, columns: int) -> int:
+    """Every so many rows make a sample that fits one block."""
+    return -(-rows // max(BLOCK // columns, 256))
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise SettingError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -13,6 +13,7 @@ from typing import Any
 import condensation
 from condensation import _commands
 from condensation._report import write_picture
+from condensation.analysis._files import check_writable
 from condensation.analysis.data._samples import SAMPLES
 from condensation.multiplicity._errors import CondensationError, CondensationWarning, Interrupted, SettingError
 from condensation.multiplicity._result import plain
@@ -124,6 +125,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if picture is not None and picture.suffix.lower() not in _PICTURE_FORMATS:
             raise SettingError(f"Cannot tell the format of {picture}. End it in {', '.join(_PICTURE_FORMATS)}.")
+        if picture is not None:
+            check_writable(picture)
         if "data" in options and options["data"] != "sample:poisson":
             reading = {name: options.pop(name) for name in _READING if name in options}
             options["data"] = condensation.read_data(

@@ -18,7 +18,10 @@ def as_text(result: Any) -> str:
     shown = ("activation", "data", "optimizer", "width", "init_std", "verdict", "predicted_lines", "observed_lines")
     title = ", ".join(f"{count} {verdict}" for verdict, count in result.verdict.value_counts().items())
     return Summary(
-        f"Sweep: {title}", {}, {name: result[name] for name in shown}, [*result.error.dropna().unique()]
+        f"Sweep: {title}",
+        {"columns": "; ".join(result["columns"].dropna().unique())},
+        {name: result[name] for name in shown},
+        [text for name in ("notes", "error") for text in result[name].dropna().unique() if text],
     ).text()
 
 
@@ -50,7 +53,14 @@ def sweep(*, config: Path, csv: Path | None = None, **options: Any) -> Any:
     from condensation.verify.sweeps._config import read_config, write_csv
 
     settings: dict[str, Any] = {"out": Path("out", config.stem)} | read_config(config) | options
-    frame = condensation.sweep(**settings)
-    write_csv(frame, csv := csv or Path(settings["out"]).expanduser() / "sweep.csv")
+    check_writable(csv := csv or Path(settings["out"]).expanduser() / "sweep.csv")
+    try:
+        frame = condensation.sweep(**settings)
+    except condensation.Interrupted as stop:
+        write_csv(stop.partial, csv)
+        raise
+    write_csv(frame, csv)
     print(f"table: {csv}", file=sys.stderr)
+    if (frame.verdict == "error").all():
+        raise condensation.SettingError(f"Every run failed, the first with {frame.error[0]}")
     return frame

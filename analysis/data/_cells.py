@@ -11,6 +11,7 @@ from condensation.analysis._checks import Array
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "?", "-"))
 _SIGNS = str.maketrans(dict.fromkeys("−–‐‑﹣－", "-") | dict.fromkeys("\u00a0\u202f\u2009'’", " "))
 _PLAIN = re.compile(r"[0-9eE+\-.\n]*")
+_TYPED = re.compile(r"-?[0-9]\.[0-9]{17}e[+-][0-9]{2,3}")  # a workbook's own numbers, as we spell them
 _DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}(\D.*)?|\d{1,2}:\d\d.*")
 _WHOLE, _EXPONENT = r"(?:[0-9]+|[1-9][0-9]{0,2}(?:[%s ][0-9]{3})+)", r"(?:[eEdD][+-]?[0-9]+)?"
 _NUMBERS = {
@@ -21,7 +22,7 @@ _NUMBERS = {
 
 def number(cell: str, mark: str) -> float:
     """Return NaN for anything but a finite number. Thousands may be grouped by the other mark or by spaces."""
-    text = cell.translate(_SIGNS)
+    text, mark = cell.translate(_SIGNS), "." if _TYPED.fullmatch(cell) else mark
     if not _NUMBERS[mark].fullmatch(text):
         return math.nan
     value = float(re.sub(f"[^0-9e+\\-{mark}]", "", text.lower().replace("d", "e")).replace(mark, "."))
@@ -48,7 +49,7 @@ def evidence(cells: Sequence[str]) -> tuple[set[str], int | None]:
     marks, unsure = set(), None
     no_commas = "," not in "".join(cells)
     for row, cell in enumerate(cells):
-        if "," in cell or "." in cell:
+        if ("," in cell or "." in cell) and not _TYPED.fullmatch(cell):
             fits = [mark for mark in ".," if not math.isnan(number(cell, mark))]
             marks |= set(fits) if len(fits) == 1 else set()
             unsure = row if len(fits) == 2 and unsure is None else unsure

@@ -1,5 +1,6 @@
 """Data intake: pairs, tables, files, datasets and loaders become one checked ``Dataset``."""
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from condensation.analysis._checks import BLOCK, Array, as_floats, as_inputs, check_choice, precision_of, to_numpy
+from condensation.analysis._checks import (
+    BLOCK,
+    Array,
+    as_floats,
+    as_inputs,
+    check_choice,
+    precision_of,
+    sample_stride,
+    to_numpy,
+)
 from condensation.analysis.data._formats import read_table
 from condensation.analysis.data._samples import SAMPLES
 from condensation.analysis.data._table import Table, from_frame
@@ -17,6 +27,8 @@ from condensation.multiplicity._errors import DataError
 from condensation.multiplicity._result import Result, Summary, counted
 
 DataLike: TypeAlias = Any
+
+_ILL_SCALED = 1000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +45,24 @@ class Dataset(Result):
     def _summary(self) -> Summary:
         return Summary(counted(len(self.x), "row"), {"inputs": self.inputs, "target": self.outputs}, notes=self.notes)
 
-    def design(self, *, bias: bool) -> Array:
+    @functools.cached_property
+    def _ranges(self) -> Array:
+        """(2, d), the least and the greatest value of each input, on an even sample if there are many."""
+        rows = self.x[:: sample_stride(len(self.x), self.x.shape[1] + 1)]
+        return np.array([rows.min(axis=0), rows.max(axis=0)], dtype=float)
+
+    def _doubts(self) -> list[str]:
+        sizes, spreads = np.abs(self._ranges).max(axis=0), np.ptp(self._ranges / 2, axis=0)
+        large, small = sizes.argmax(), np.where(spreads > 0, spreads, np.inf).argmin()
+        if not (0 < spreads[small] < sizes[large] / 2 / _ILL_SCALED or sizes[large] > 10 * _ILL_SCALED):
+            return []
+        return [
+            f"The problem is ill-conditioned: {self.inputs[large]!r} reaches {sizes[large]:.2g}, while "
+            f"{self.inputs[small]!r} varies by {2 * float(spreads[small]):.2g} and the bias input is 1. Standardise "
+            "the inputs, as `read_data(..., standardize=True)` and --standardize do."
+        ]
+
+    def _design(self, *, bias: bool) -> Array:
         """Return the (n, D) inputs, ending in a column of ones if there is a bias."""
         return np.column_stack([self.x, np.ones(len(self.x))]) if bias else self.x.astype(np.float64, copy=False)
 
@@ -61,6 +90,9 @@ def read_data(
     >>> read_data("sample:fig5", standardize=True).x.std().round(6).item()
     1.0
     """
+    for name, text in (("delimiter", delimiter), ("encoding", encoding)):
+        if not isinstance(text, str | None):
+            raise DataError(f"`{name}` must be text, not {text!r}.")
     if decimal is not None:
         check_choice("decimal", decimal, (".", ","))
     if isinstance(data, str) and data.startswith("sample:"):
@@ -103,7 +135,7 @@ def _chosen(table: Table, target: Target, columns: Target, labels: bool, decimal
 
 
 def _standardised(data: Dataset) -> Dataset:
-    x = data.design(bias=False)
+    x = data._design(bias=False)
     x = x / np.maximum(np.abs(x).max(axis=0), 1e-300)  # so that no square overflows
     constant, notes = (
         np.ptp(x, axis=0) == 0,

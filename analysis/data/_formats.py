@@ -57,7 +57,10 @@ def _binary(path: Path, start: bytes, header: bool | None, sheet: str | None) ->
     if start.startswith(b"PAR1"):
         import pandas as pd
 
-        return from_frame(pd.read_parquet(path), str(path))
+        frame = pd.read_parquet(path)
+        table = from_frame(frame, str(path))
+        table.notes += [f"The index {name!r} is no column, and was left out." for name in frame.index.names if name]
+        return table
     if start.startswith(b"\x93NUMPY"):
         return _from_arrays(str(path), {"": np.load(path, mmap_mode="r", allow_pickle=False)})
     with zipfile.ZipFile(path) as archive:
@@ -97,7 +100,7 @@ def _cell_text(cell: object) -> str:
 
 def _from_arrays(source: str, arrays: dict[str, NDArray[Any]]) -> Table:
     """Lay the arrays side by side. One named y comes last, as the target."""
-    arrays = {name: arrays[name] for name in sorted(arrays, key=lambda name: name.lower() == "y")}
+    arrays = {name: arrays[name] for name in sorted(arrays, key=lambda name: name.lower().split("_")[0] == "y")}
     if len(arrays) == 1 and (fields := (only := next(iter(arrays.values()))).dtype.names):
         arrays = {name: only[name] for name in fields}
     shapes = {name: array.shape for name, array in arrays.items()}

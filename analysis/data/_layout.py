@@ -1,5 +1,7 @@
 """Find the table among rows of cells: past any title, with or without a header."""
 
+import itertools
+import re
 from collections import Counter
 from typing import TypeAlias
 
@@ -9,6 +11,7 @@ from condensation.multiplicity._errors import DataError
 
 Rows: TypeAlias = list[tuple[int, list[str]]]  # each with its line of the file
 
+_UNITS = re.compile(r"\(.*\)|\[.*\]|[-=_:]*")
 SAMPLE = 200  # rows from which the layout is judged
 
 
@@ -18,8 +21,10 @@ def usual_width(rows: Rows) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows | None = None) -> Table:
-    """``comments`` may hold the header, if the rows do not."""
+def lay_out(
+    source: str, rows: Rows, header: bool | None, comments: Rows | None = None, *, quoted: bool = False
+) -> Table:
+    """``comments`` may hold the header, if the rows do not. ``quoted`` says that the rows begin with a quote."""
     width = usual_width(rows)
     if not width:
         raise DataError(f"{source} has no rows of numbers. Give one row for each sample, or set {option('delimiter')}.")
@@ -29,6 +34,8 @@ def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows | None 
         raise DataError(f"{source} has a header, but no rows of data. Give one row for each sample.")
     if skipped := [line for line, _ in rows[: start if top is None else top]]:
         notes.append(f"Lines {skipped[0]} to {skipped[-1]} stand above the table, and were left out.")
+    if top is not None and start > top + 1:
+        notes.append(f"Line {rows[top + 1][0]} holds units or a rule, and was left out.")
     names = None if top is None else rows[top][1]
     if names is None and header is not False:
         fitting = [
@@ -39,8 +46,13 @@ def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows | None 
         names = [str(k) for k in range(width)]
         notes.append("There is no header, so the columns are numbered from 0.")
     elif len(names) == width - 1 and any(cells[-1] for _, cells in body):
-        if len({cells[0] for _, cells in body}) < len(body):
-            raise DataError(f"{source}, line {body[0][0]}: {width} cells under {len(names)} names. Name each column.")
+        first = [cells[0] for _, cells in body]
+        if len(set(first)) < len(first) or not (quoted or header or not any(map(is_number, first))):
+            raise DataError(
+                f"{source}, line {body[0][0]}, column {width}: {width} cells under {len(names)} names. Quote numbers "
+                "that hold a comma, or set `header` of `read_data`: --header if the first column holds row names, "
+                "--no-header if the line above is a title."
+            )
         names = ["", *names]  # R gives its row names no header cell
     width = max(width, len(names))
     for line, cells in body:
@@ -53,6 +65,10 @@ def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows | None 
     columns = [[cells[k] if k < len(cells) else "" for _, cells in body] for k in range(width)]
     used = [k for k in range(width) if any(columns[k]) or (names[k] and top is not None)]
     return Table(source, [names[k] for k in used], [columns[k] for k in used], [line for line, _ in body], notes)
+
+
+def _is_gap(cell: str) -> bool:
+    return cell.lower() in MISSING or bool(re.fullmatch(r"#\S+[!?]|[<>] ?[\d.,]+|[+-]?inf\w*|n\.[ad]\.", cell.lower()))
 
 
 def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int | None, int]:
@@ -68,12 +84,22 @@ def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int 
         return 2 * found > len(numeric) and all(is_number(cells[k]) or cells[k].lower() in MISSING for k in numeric)
 
     def is_wide(k: int) -> bool:
-        return sum(map(bool, sample[k])) >= max(len(filled) - 1, 2 if sample[k][filled[0]] else 1)
+        return not any(rows[k][1][width:]) and sum(map(bool, sample[k])) >= max(
+            len(filled) - 1, 2 if sample[k][filled[0]] else 1
+        )
 
     first = next((k for k, cells in enumerate(sample) if is_data(cells)), next(k for k, n in enumerate(counts) if n))
     worded = [k for k in range(first) if not counts[k] and any(cell.lower() not in MISSING for cell in sample[k])]
-    if header is not False and (wide := [k for k in worded if is_wide(k)]):
-        return wide[-1], wide[-1] + 1
+    wide = [k for k in worded if is_wide(k)]
+    # Under a header, a row of words may be units, or data whose numbers are all missing.
+    while len(wide) > 1 and all(_UNITS.fullmatch(sample[wide[-1]][k]) or _is_gap(sample[wide[-1]][k]) for k in numeric):
+        wide.pop()
+    if header and first and counts[first - 1] and is_wide(first - 1) and (not wide or len(rows[wide[-1]][1]) != width):
+        return first - 1, first
+    if header is not False and wide:
+        start = wide[-1] + 1
+        units = start < first and all(map(_UNITS.fullmatch, sample[start]))
+        return wide[-1], start + units
     # No row of words alone names the columns. What follows the title is data, or a header with numbers in it.
     start = next((k for k in range(first) if counts[k] and (is_wide(k) or len(rows[k][1]) == width)), first)
     if header is None:
@@ -91,7 +117,14 @@ def _is_numbered_header(source: str, line: int, cells: list[str], below: list[li
         return True
     if words and len(words) >= len(digits) and all(cells[k].isdigit() for k in digits):
         return True
-    if words or (counting and fractions and len(digits) == len(cells)):
+    # Years or wavelengths: rising whole numbers over nothing but fractions.
+    rising = (
+        len(cells) > 2
+        and all(map(str.isdecimal, cells))
+        and all(int(a[:9]) < int(b[:9]) for a, b in itertools.pairwise(cells))
+    )
+    apart = rising and bool(below) and not any(cell.lstrip("-").isdigit() for row in below for cell in row)
+    if words or apart or (counting and fractions and len(digits) == len(cells)):
         raise DataError(
             f"{source}, line {line}, column {words[0] + 1 if words else 1}: the row {cells[:8]} may be a header or "
             "data. Set `header` of `read_data` (--header or --no-header)."

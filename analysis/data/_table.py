@@ -16,6 +16,8 @@ from condensation.multiplicity._result import counted
 Target: TypeAlias = str | int | Sequence[str | int] | None
 Column: TypeAlias = list[str] | NDArray[Any]
 
+_TRUTHS = ({"true"}, {"false"}, {"true", "false"})
+_NO_LABEL = MISSING - {"none", "-"}  # which may name a class
 _UNNAMED = re.compile(r"(Unnamed: 0(\.\d+)?|__index_level_\d+__)?")
 
 
@@ -103,13 +105,16 @@ class Table:
         incomplete = np.zeros(len(self.columns[0]), dtype=bool)
         for k in wanted:
             cells = self.columns[k]
+            if isinstance(cells, list) and k not in as_labels and {cell.lower() for cell in cells} - MISSING in _TRUTHS:
+                cells = [{"true": "1", "false": "0"}.get(cell.lower(), cell) for cell in cells]
+                self.notes.append(f"True and false in column {self.names[k]!r} were read as 1 and 0.")
             values = numbers(cells, marks[k]) if isinstance(cells, list) else cells
             bad = np.flatnonzero(~np.isfinite(values))
             texts = [cells[row] if isinstance(cells, list) else str(cells[row]) for row in bad]
             absent = np.array([text.lower() in MISSING for text in texts], dtype=bool)
             if k in as_labels and isinstance(cells, list) and not absent.all():
-                values, absent = np.array(cells), np.array([not text for text in texts], dtype=bool)
-                bad, texts, absent = bad[absent], [""] * absent.sum(), absent[absent]
+                values, absent = np.array(cells), np.array([text.lower() in _NO_LABEL for text in texts], dtype=bool)
+                bad, texts, absent = bad[absent], [cells[row] for row in bad[absent]], absent[absent]
             for i in np.flatnonzero(~absent)[:1]:
                 raise DataError(
                     f"{self.place(bad[i], k)}: {describe(texts[i])} is not a number. Correct it, or choose the inputs "
@@ -131,22 +136,26 @@ class Table:
         """Choose each column's decimal mark: from its own cells, else from the others', else from the delimiter."""
         if decimal:
             return dict.fromkeys(wanted, decimal)
-        seen = {k: evidence(cells) for k in wanted if isinstance(cells := self.columns[k], list)}
+        seen = {k: evidence(cells) for k, cells in enumerate(self.columns) if isinstance(cells, list)}
         anywhere, marks = set().union(*(found for found, _ in seen.values())), dict.fromkeys(wanted, ".")
-        for k, (own, unsure) in seen.items():
+        for k, (own, unsure) in ((k, seen[k]) for k in wanted if k in seen):
             choice = own or anywhere
             if len(choice) != 1 and unsure is not None and not own:
                 comma = "," in self.columns[k][unsure]
                 choice = {";": {","} if comma else set(), ",": {"."}}.get(
                     self.delimiter or "", set() if comma else {"."}
                 )
-                if not choice:
+                # No program writes 950 beside 1.200 unless the point groups thousands.
+                mixed = any(map(str.isdigit, self.columns[k])) and any(re.search(r"\...0$", c) for c in self.columns[k])
+                if not choice or (mixed and self.delimiter != ","):
                     raise DataError(
                         f"{self.place(unsure, k)}: {self.columns[k][unsure]!r} may have a decimal mark or a thousands "
                         f"separator. Set {option('decimal')} to '.' or ','."
                     )
                 if comma:
                     self.notes.append(f"{self.columns[k][unsure]!r} was read with the decimal mark {min(choice)!r}.")
+            elif unsure is not None and not own and min(choice) not in self.columns[k][unsure]:
+                self.notes.append(f"{self.columns[k][unsure]!r} was read as thousands, to match the other columns.")
             marks[k] = "," if choice == {","} else "."
         return marks
 

@@ -10,7 +10,7 @@ from condensation.analysis.data._table import Table, option
 from condensation.multiplicity._errors import DataError
 
 _MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
-_COMMENT = re.compile(r"\s*#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|##)|\s*#+\s*$")
+_COMMENT = re.compile(r"\s*#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|##)|\s*#+\s*$|%+ ")
 _NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "whitespace": " "}
 
 
@@ -19,7 +19,7 @@ def read_text(source: str, raw: bytes, delimiter: str | None, header: bool | Non
     lines = re.split(r"\r\n|\r|\n", text.lstrip("\ufeff").rstrip("\x1a"))
     if declared := re.fullmatch(r'"?sep=(.)"?', lines[0]):  # Excel's hint
         delimiter, lines[0] = delimiter or declared[1], ""
-    remarks = [line.lstrip().lstrip("#") if _COMMENT.match(line) else "" for line in lines]
+    remarks = [line.lstrip().lstrip("#%") if _COMMENT.match(line) else "" for line in lines]
     lines = ["" if _COMMENT.match(line) else line for line in lines]
     delimiter = _NAMES.get(delimiter, delimiter) if delimiter else _sniff(source, lines)
     if len(delimiter) != 1 or delimiter in '"\r\n':
@@ -27,11 +27,17 @@ def read_text(source: str, raw: bytes, delimiter: str | None, header: bool | Non
     rows = _rows(source, lines, delimiter)
     above = [remark.replace('"', "") for remark in remarks[: rows[0][0]]] if rows else []
     comments = [row for mark in dict.fromkeys((" ", ",", delimiter)) for row in _rows(source, above, mark)]
-    table = lay_out(source, rows, header, comments)
-    if inside := [k + 1 for k, remark in enumerate(remarks) if remark and table.lines and k >= table.lines[0]]:
-        notes.append(f"Comments inside the table were left out, first line {inside[0]}.")
+    table = lay_out(source, rows, header, comments, quoted=bool(rows) and lines[rows[-1][0] - 1].startswith('"'))
+    if inside := [
+        k + 1 for k, remark in enumerate(remarks) if remark and (k >= rows[0][0] or _is_row(remark, delimiter))
+    ]:
+        notes.append(f"Lines that begin as comments were left out, first line {inside[0]}.")
     table.notes, table.delimiter = notes + table.notes, delimiter
     return table
+
+
+def _is_row(remark: str, delimiter: str) -> bool:
+    return 2 * sum(is_number(cell.strip()) for cell in remark.split(delimiter)) > remark.count(delimiter) + 1
 
 
 def _decode(source: str, raw: bytes, encoding: str | None) -> tuple[str, list[str]]:
@@ -59,8 +65,8 @@ def _rows(source: str, lines: list[str], delimiter: str) -> Rows:
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
-                if reader.line_num > start and rows and any(map(is_number, rows[-1][1])):
-                    raise csv.Error("a quote is not closed on its line")
+                if reader.line_num > start and "".join(lines[start - 1 : reader.line_num]).count('"') % 2:
+                    raise csv.Error("a quote is not closed")
                 rows.append((start, cells))
             start = reader.line_num + 1
     except csv.Error as error:
@@ -74,6 +80,7 @@ def _sniff(source: str, lines: list[str]) -> str:
     A tab or a semicolon wins whenever it works, since a comma beside them is a decimal mark.
     """
     sample, scores = [line for line in lines[: 50 * SAMPLE] if line.strip()][:SAMPLE], {}
+    commas = {line.count(",") for line in sample}
     for delimiter in "\t;|, ":
         try:
             rows = _rows(source, sample, delimiter)
@@ -89,6 +96,8 @@ def _sniff(source: str, lines: list[str]) -> str:
             any(cell.endswith((",", ";")) for cell in cells)
             or any(re.fullmatch(r"\S+\.\d+ +\S+\.\d+", c) for c in cells)
         )
+        # A header that only commas divide, into as many cells as the rows have, settles it for them.
+        padded |= delimiter in "\t;|" and len(commas) == 1 and min(commas) > 0 and delimiter not in "".join(sample[:1])
         if delimiter in "\t;|" and regular and not padded:
             return delimiter
         scores[delimiter] = (width > 1 and not padded) * numeric * numeric / max(len(cells), 1) / max(width, 1)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from condensation.analysis._checks import BLOCK, Array
+from condensation.analysis._checks import BLOCK, Array, sample_stride
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,7 @@ class Design:
 
     @property
     def stride(self) -> int:
-        """Every so many rows make a sample that fits one block."""
-        return -(-len(self) // max(BLOCK // self.dim, 256))
+        return sample_stride(len(self), self.dim)
 
     def dense(self, stride: int = 1) -> Array:
         x = self.raw[::stride].astype(np.float64, copy=False)

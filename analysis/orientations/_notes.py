@@ -1,13 +1,10 @@
 """What a prediction says about itself: doubts, which are also warned of, and plain remarks."""
 
-import numpy as np
-
 from condensation.analysis._checks import Array
 from condensation.analysis.orientations._landscape import Landscape, Maxima
 from condensation.analysis.orientations._problem import Problem
 
 _SLOW_GAP = 0.05
-_ILL_SCALED = 1000
 
 
 def doubts(problem: Problem, landscape: Landscape, maxima: Maxima, vanishes: bool, gap: Array) -> list[str]:
@@ -30,14 +27,7 @@ def doubts(problem: Problem, landscape: Landscape, maxima: Maxima, vanishes: boo
             f"F does not depend on {', '.join(names[:5])}{' and more' * (len(names) > 5)}, so the leading order "
             "does not decide how Adam moves there. Such coordinates are given as 0, and each line may split along them."
         )
-    sizes, spreads = np.abs(problem.ranges).max(axis=0), np.ptp(problem.ranges / 2, axis=0) * 2
-    large, small = sizes.argmax(), np.where(spreads > 0, spreads, np.inf).argmin()
-    if 0 < spreads[small] < sizes[large] / _ILL_SCALED:
-        found.append(
-            f"The problem is ill-conditioned: {problem.coordinates[large]!r} reaches {sizes[large]:.2g}, while "
-            f"{problem.coordinates[small]!r} varies by {spreads[small]:.2g}. Standardise the inputs, as "
-            "`read_data(..., standardize=True)` and --standardize do."
-        )
+    found += problem.data._doubts()
     if problem.adam_fits_mean_early:
         found.append("At this `init_std` Adam fits the mean before the neurons have turned, which changes F. Lower it.")
     if len(gap) and gap.min() < _SLOW_GAP and not problem.adam:

@@ -159,16 +159,10 @@ class Problem:
             return False
         return bool(_ADAM_STAGE * self.init_std * speed > np.abs(self.mean[self.mean != 0]).min())
 
-    @functools.cached_property
-    def ranges(self) -> Array:
-        """(2, d), the least and the greatest value of each input, on a sample if there are many."""
-        rows = self.data.x[:: Design(self.data.x, self.bias).stride]
-        return np.array([rows.min(axis=0), rows.max(axis=0)], dtype=float)
-
     def landscape(self) -> tuple[Landscape, float]:
         """Return the landscape on data scaled to size 1, and the logarithm of the factor that F lost."""
         x, r, y = Design(self.data.x, self.bias), self.residual, self.data.y
-        columns = np.r_[np.abs(self.ranges).max(axis=0), [1.0] * self.bias]
+        columns = np.r_[np.abs(self.data._ranges).max(axis=0), [1.0] * self.bias]
         self._check_scales(columns)
         if self.one_sided:
             r = r @ (np.sign(self.shift) if self.adam else self.shift / length(self.shift))[:, None]

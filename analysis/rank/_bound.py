@@ -81,6 +81,8 @@ def loss_bound(
     check_positive("stability_constant", stability_constant)
     precision, features = precision_of(features), as_features(features)
     count, width = features.shape
+    if spectrum is not None and not (isinstance(spectrum, Spectrum) and len(spectrum.eigenvalues) == width):
+        raise DataError(f"`spectrum` must be what `gram_spectrum` returns for the same {width} neurons.")
     readout, y = as_readout(beta, width).reshape(width, -1), as_floats("`target`", target)
     if y.ndim not in (1, 2) or len(y) != count or y.size != count * readout.shape[1]:
         raise DataError(f"`target` needs the shape of features @ beta, {(count, readout.shape[1])}, not {y.shape}.")

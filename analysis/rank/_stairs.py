@@ -31,14 +31,20 @@ def _stretch(steps: Indices, loss: Array, rank: Indices, i: int, j: int) -> Stre
 def find_plateaus(steps: Indices, loss: Array, rank: Indices) -> tuple[Stretch, ...]:
     """Return the stretches, longest first chosen, over which the best loss falls by under 10%.
 
-    Each lasts at least 5% of the run and three records.
+    Each lasts at least 5% of the run and three records. A loss that diverges is on no plateau.
     """
-    best = np.fmin.accumulate(loss - 2 * min(0.0, float(np.nanmin(loss))))  # a loss may be negative
+    level = loss - 2 * min(0.0, float(np.nanmin(loss)))  # a loss may be negative
+    best = np.fmin.accumulate(level)
     ends = np.searchsorted(-best, -_LEVEL * best, side="right") - 1
     free, found = np.isfinite(best), []
     for i in np.argsort(steps - steps[ends], kind="stable"):
         j = ends[i]
-        if j - i >= 2 and steps[j] - steps[i] >= _SHORTEST * (steps[-1] - steps[0]) and free[i : j + 1].all():
+        if (
+            j - i >= 2
+            and steps[j] - steps[i] >= _SHORTEST * (steps[-1] - steps[0])
+            and free[i : j + 1].all()
+            and level[i] >= np.median(level[i : j + 1]) / 10
+        ):
             free[i : j + 1] = False
             found.append((int(i), int(j)))
     return tuple(_stretch(steps, loss, rank, i, j) for i, j in sorted(found))

@@ -159,3 +159,32 @@ def test_the_report_keeps_names_as_text(tmp_path):
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
     assert "data:image/png" in page
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda z: z.T.relu().T,
+        lambda z: z.view(len(z), 2, -1).permute(2, 0, 1).tanh().permute(1, 2, 0).flatten(1),
+        lambda z: torch.maximum(z, torch.zeros_like(z)),
+        lambda z: torch.where(z > 0, z, torch.zeros_like(z)),
+        lambda z: z / (torch.ones_like(z) + torch.exp(-z)),
+    ],
+)
+def test_rearranged_and_hand_written_activations(act):
+    model = Net(act)
+    check(inspect_model(model, X), model)
+
+
+def test_an_activation_that_cannot_be_followed_is_called_unknown():
+    report = inspect_model(nn.Sequential(nn.Linear(2, 8), nn.GLU(), nn.Linear(4, 1)), X)
+    assert (report.layers["0"].activation, report.layers["0"].multiplicity) == ("unknown", None)
+    assert "glu" in report.notes[0]
+
+
+def test_a_spectral_norm_and_a_loader_in_use_are_left_alone():
+    model = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(2, 9)), nn.Tanh(), nn.Linear(9, 1))
+    model[0].parametrizations.weight.original.data.normal_()
+    state, loader = copy.deepcopy(model.state_dict()), DataLoader(X, 60, num_workers=1, persistent_workers=True)
+    assert len([inspect_model(model, loader) for _ in loader]) == 2
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)

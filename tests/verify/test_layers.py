@@ -6,6 +6,7 @@ from torch import nn
 from condensation import (
     CondensationWarning,
     DataError,
+    TheoryError,
     as_activation,
     init_small_,
     predict_layers,
@@ -62,3 +63,15 @@ def test_large_weights_and_missing_targets(fig5):
         assert not predict_layers(deep(["tanh"], 1, 1.0), fig5).small
     with pytest.raises(DataError, match="needs targets"):
         predict_layers(deep(["tanh"], 1, 1e-3), fig5[0])
+
+
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+def test_a_factor_after_the_last_layer_counts(fig5, same_lines):
+    class Pinned(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * (1 - x**2)
+
+    model, (x, y) = init_small_(Pinned(nn.Linear(1, 9), nn.Tanh(), nn.Linear(9, 1)), std=1e-9, rng=0), fig5
+    same_lines(predict_layers(model, fig5)["0"].lines, (y * (1 - x**2)) @ np.column_stack([x, np.ones(40)]))
+    with pytest.raises(TheoryError, match="Batch norm"):
+        predict_layers(model.append(nn.BatchNorm1d(1)), fig5)

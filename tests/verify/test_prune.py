@@ -76,6 +76,7 @@ def test_convolutions_with_batch_norm_pooling_and_flattening():
         (lambda h: h + X.expand(-1, 40), "skip connection"),
         (lambda h: functional.layer_norm(h, h.shape[1:]), "layer_norm"),
         (lambda h: h.flip(1), "flip"),
+        (lambda h: h / h.shape[1], "relies on its width"),
         (lambda h: h.view(len(h), 40), "relies on its width"),
     ],
 )

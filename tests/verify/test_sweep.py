@@ -99,7 +99,7 @@ def test_failing_runs_become_rows():
 
 def test_the_command_keeps_text_as_text_in_its_csv(tmp_path, capsys):
     config = tmp_path / "grid.toml"
-    config.write_text("activations = ['=cmd()', '-tanh(x)']\nout = 'runs'\n[data]\n'@home' = 'missing.csv'\n")
+    config.write_text("activations = ['=cmd()', '-tanh(x)']\nout = 'runs'\n[data]\n'@home' = 'sample:fig5'\n")
     assert main(["sweep", str(config)]) == 0
     table = pd.read_csv(tmp_path / "runs/sweep.csv")
     assert (table.activation.tolist(), table.data[0]) == (["'=cmd()", "'-tanh(x)"], "'@home")

@@ -1,5 +1,6 @@
 """Turn data in any usual form into calls of a model."""
 
+import copy
 import inspect
 import itertools
 import os
@@ -37,6 +38,7 @@ class Batch:
     keywords: dict[str, Any]
     target: Any = None
     forward: Forward | None = None
+    mask: Any = None  # 0 at the positions that are padding
 
     def __len__(self) -> int:
         return next((len(tensor) for tensor in tensors_in([self.args, self.keywords]) if tensor.ndim), 1)
@@ -70,7 +72,11 @@ class Batches:
             data = found.x, found.y
         if isinstance(data, torch.utils.data.Dataset):
             data = DataLoader(data, batch_size=256)
-        if isinstance(data, list) and data and np.isscalar(data[0][0] if isinstance(data[0], list) else data[0]):
+        if getattr(data, "persistent_workers", False):  # such a loader has one iterator, which may be in use
+            data = copy.copy(data)
+            data.__dict__.update(persistent_workers=False, _iterator=None)
+        self.embeds = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
+        if isinstance(data, list) and data and all(map(np.isscalar, _entries(data[0]))):
             data = to_numpy("X", data)
         if isinstance(data, tuple | Mapping) or hasattr(data, "shape"):
             data = self._cut(data)
@@ -115,18 +121,24 @@ class Batches:
 
     def _batch(self, item: Any) -> Batch:
         if self.forward:
-            return Batch((self._placed(item),), {}, _target_of(item), self.forward)
+            item = self._placed(item)
+            masks = (part.get("attention_mask") for part in _entries(item) if isinstance(part, Mapping))
+            return Batch((item,), {}, _target_of(item, 1), self.forward, next(masks, None))
         kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
         needed = sum(p.default is p.empty and p.kind in kinds for p in self.parameters.values())
         inputs = list(item[: max(needed, 1)]) if isinstance(item, tuple | list) else [item]
-        target = _target_of(item) if not isinstance(item, tuple | list) or len(item) > len(inputs) else None
+        target = _target_of(item, len(inputs))
         if not isinstance(inputs[0], Mapping):
-            return Batch(tuple(map(self._placed, inputs)), {}, target)
+            args = tuple(map(self._placed, inputs))
+            return Batch(args, {}, target, mask=dict(zip(self.parameters, args, strict=False)).get("attention_mask"))
         entries = self._placed(inputs[0])
-        named = {k: v for k, v in entries.items() if k in self.parameters and k not in _LABELS}
+        required = list(self.parameters)[:needed]
+        open_ended = not needed and all(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in self.parameters.values())
+        accepted = [key for key in entries if open_ended or key in self.parameters]
+        named = {key: entries[key] for key in accepted if key in required or key not in _LABELS}
         rest = [value for key, value in entries.items() if key not in _LABELS and isinstance(value, Tensor)]
         if named or not rest:
-            return Batch((), named, target)
+            return Batch((), named, target, mask=entries.get("attention_mask"))
         if self.takes_dict is None:  # nothing but a try tells whether it wants the dict or its one input
             try:
                 with undisturbed(list(self.model.modules()), self.like.device):
@@ -134,7 +146,7 @@ class Batches:
                 self.takes_dict = True
             except Exception:
                 self.takes_dict = len(rest) > 1
-        return Batch((entries if self.takes_dict else rest[0],), {}, target)
+        return Batch((entries if self.takes_dict else rest[0],), {}, target, mask=entries.get("attention_mask"))
 
     def _placed(self, value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -142,9 +154,14 @@ class Batches:
         if isinstance(value, tuple | list):
             return [self._placed(item) for item in value]
         if isinstance(value, np.ndarray):
-            value = torch.tensor(np.ascontiguousarray(value if value.dtype.kind in "fiub" else as_floats("X", value)))
+            value = torch.tensor(
+                np.ascontiguousarray(
+                    value if value.dtype.kind in ("fiub" if self.embeds else "f") else as_floats("X", value)
+                )
+            )
         if not isinstance(value, Tensor):
             return value
+        value = value.to_dense()
         if not value.is_floating_point():
             return value.to(self.like.device)
         if not value.isfinite().all():
@@ -153,10 +170,14 @@ class Batches:
         return value.detach().to(self.like.device, self.like.dtype, copy=True)
 
 
-def _target_of(item: Any) -> Any:
+def _entries(item: Any) -> list[Any]:
+    return list(item) if isinstance(item, tuple | list) else [item]
+
+
+def _target_of(item: Any, inputs: int) -> Any:
     if isinstance(item, Mapping):
         return next((item[key] for key in _LABELS if key in item), None)
-    return item[-1] if isinstance(item, tuple | list) and len(item) > 1 else None
+    return item[inputs] if isinstance(item, tuple | list) and len(item) > inputs else None
 
 
 def joined_targets(batches: Iterable[Batch]) -> Any:

@@ -157,6 +157,8 @@ def inspect_model(
             *facts, spectrum._count(eps), found.n_lines, (*found.counts.tolist(),), spectrum, found
         )
         notes += [doubt(f"Layer {name!r}: {message}") for message in spectrum._doubts(eps)]
+        if layer.activation == "unknown":
+            notes.append(f"Layer {name!r} feeds {layer.use.lost_at}, so its rank is taken before any activation.")
         if layer.calls > 1:
             notes.append(f"Layer {name!r} runs {layer.calls} times in a pass, and all its outputs are pooled.")
     return Inspection(reports, skipped, eps, tuple(notes))

@@ -19,7 +19,7 @@ from condensation.multiplicity._result import Result, Summary, counted
 from condensation.verify.models._batches import Batches, Forward, joined_targets, tensors_in
 from condensation.verify.models._inspect import skipped_notes
 from condensation.verify.models._probe import STAGE_DRIFT, Layer, Probe, Selection, as_nodes
-from condensation.verify.models._state import copy_of
+from condensation.verify.models._state import copy_of, unwrap
 from condensation.verify.models._watch import Use
 
 _RANK_ONE = 0.99
@@ -61,12 +61,23 @@ class Snapshots:
     ) -> None:
         check_choice("optimizer", optimizer, OPTIMIZERS)
         check_choice("loss", loss, LOSSES)
+        if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in unwrap(model).modules()):
+            raise TheoryError(
+                "Batch norm in training mode rescales small neurons to size 1, which the theory does not cover. "
+                "Remove it, or call `model.eval()` if you train with it frozen."
+            )
         self.optimizer, self.loss, self.model = optimizer, loss, copy_of(model).double().eval().requires_grad_()
-        if isinstance(data, str) or hasattr(data, "columns") or hasattr(data, "__fspath__"):
+        if isinstance(data, str | Dataset) or hasattr(data, "columns") or hasattr(data, "__fspath__"):
             table = read_data(data, target=target, labels=loss == "cross_entropy")
             data, target = (table.x, table.y), None
         self.batches = list(Batches(self.model, data, target, forward))
         self.probe = Probe(self.model, self.batches[0])
+        first, uses = self.probe.run(self.batches[0], lambda *_: None, keep=True)
+        # A factor or a softmax after the last layer changes the signal that the layers see.
+        self.ends_plainly = any(
+            z is not None and torch.equal(z.flatten(), _rows(first).flatten())
+            for z in [use.preactivation for use in uses[-1:]]
+        )
         with torch.no_grad():
             output = self.output()
         y = joined_targets(self.batches)
@@ -117,6 +128,8 @@ class Snapshots:
                 notes.append(doubt(f"Layer {name!r}: only {shares[name]:.0%} of the signal from above has rank one."))
         if not predictions:
             raise TheoryError(" ".join(["No layer can be predicted.", *skipped_notes(skipped)]))
+        if not self.ends_plainly and self.optimizer == "gd":
+            notes.append("The output is not the last layer's own, so no fit of the mean is taken off the residuals.")
         if not small and not trained:
             notes.append(doubt("The weights are too large for the leading-order theory. Start smaller: `init_small_`."))
         return LayerPredictions(predictions, shares, small, skipped, (*notes, _SNAPSHOT))
@@ -139,7 +152,9 @@ class Snapshots:
             raise DataError("The model's output is not finite. Check its weights and the scale of the data.")
         residual, last = self.residual(output), list(self.probe.layers.values())[-2:]
         constant = last[-1].use.module.bias is not None or bool(last[0].term and last[0].term.value)
-        output.backward(residual - residual.mean(dim=0) if constant and self.optimizer == "gd" else residual)  # type: ignore[no-untyped-call]
+        output.backward(
+            residual - residual.mean(dim=0) if constant and self.ends_plainly and self.optimizer == "gd" else residual
+        )  # type: ignore[no-untyped-call]
         self.model.zero_grad()
         inputs = {
             n: torch.cat([as_nodes(u.inputs, u) for u in uses if u.name == n and u.inputs is not None]) for n in names
@@ -156,7 +171,7 @@ class Snapshots:
         term, use, share = layer.term, layer.use, 1.0
         assert term is not None
         above = self.probe.layers[use.consumers[0]] if len(use.consumers) == 1 and not use.obstacles else None
-        if above and above.is_last and not above.use.activation and len(residual) == len(x) and not use.per_neuron:
+        if above and above.is_last and self.ends_plainly and len(residual) == len(x) and not use.per_neuron:
             r, output_bias = residual, above.use.module.bias is not None
         else:
             left, sizes, _ = np.linalg.svd(signal, full_matrices=False)
@@ -177,6 +192,8 @@ def _rows(output: object) -> Tensor:
 def _uncovered(layer: Layer) -> str | None:
     if layer.use.axis != -1:
         return "only Linear layers are predicted"
+    if layer.is_last:
+        return "it is the output layer"
     if layer.calls > 1:
         return "it runs more than once"
     if not layer.use.direct and layer.use.activation:
@@ -204,4 +221,5 @@ def predict_layers(
     >>> {name: found.n_lines for name, found in predict_layers(model, "sample:fig5").items()}
     {'0': 1, '2': 1}
     """
-    return Snapshots(model, data, optimizer, loss, target, forward).predict(layers, generator(rng))
+    with torch.inference_mode(False):
+        return Snapshots(model, data, optimizer, loss, target, forward).predict(layers, generator(rng))

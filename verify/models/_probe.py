@@ -19,7 +19,7 @@ from condensation.multiplicity._functions import X
 from condensation.multiplicity._trace import call_expression, constant_of
 from condensation.verify.models._batches import Batch
 from condensation.verify.models._state import undisturbed, unwrap
-from condensation.verify.models._watch import Listener, Node, Use, Watcher
+from condensation.verify.models._watch import Listener, Node, Use, Watcher, uniform_value
 
 Selection: TypeAlias = str | nn.Module | Sequence[str | nn.Module] | None
 
@@ -34,8 +34,12 @@ def is_transposed(module: nn.Module) -> bool:
 
 def weight_of(module: nn.Module) -> Tensor:
     """Return the weight with a row for each neuron."""
-    assert isinstance(module.weight, Tensor)
-    return module.weight.T if is_transposed(module) else module.weight
+    if "parametrizations" in module._modules and module.training:  # reading a spectral norm would advance it
+        with undisturbed(list(module.modules()), next(module.parameters()).device):
+            return weight_of(module)
+    weight = module.weight
+    assert isinstance(weight, Tensor)
+    return weight.T if is_transposed(module) else weight
 
 
 def neuron_weights(module: nn.Module) -> Array:
@@ -64,7 +68,7 @@ class Layer:
     def activation(self) -> str:
         node = self.use.activation
         if node is None:
-            return "none"
+            return "unknown" if self.use.lost_at else "none"
         simple = not any(isinstance(arg, Node) and arg.func for arg in node.args) and node.func is not None
         name = getattr(node.func, "__name__", "").strip("_")
         formula = None if self.term is None else str(self.term._function.expression)
@@ -73,6 +77,8 @@ class Layer:
     @functools.cached_property
     def term(self) -> LeadingTerm | None:
         """The activation's leading term, if it has one formula for all neurons."""
+        if self.use.activation is None and self.use.lost_at:
+            return None
         try:
             expression = _expression(self.use.activation) if self.use.activation else X
             return leading_term(Activation(str(expression), expression))
@@ -98,8 +104,9 @@ class Layer:
 def _expression(value: Any) -> sp.Basic:
     if not isinstance(value, Node):
         return constant_of(value)
-    if value.func is None:
-        return X
+    if value.func in (None, uniform_value):
+        return constant_of(value.args[0]) if value.func else X
+    assert value.func is not None
     keywords = {key: _expression(item) for key, item in value.keywords.items()}
     return call_expression(value.func, [*map(_expression, value.args)], keywords)
 
@@ -112,7 +119,9 @@ class Probe:
         named = {name.replace("._orig_mod", ""): module for name, module in self.model.named_modules()}
         self.everything = list(self.model.modules())
         self.modules = {name: m for name, m in named.items() if isinstance(m, _KINDS) or is_transposed(m)}
-        if any(isinstance(m.weight, nn.UninitializedParameter) for m in self.modules.values()):
+        if any(p.is_complex() for p in self.model.parameters()):
+            raise SettingError("The model has complex weights, which the theory does not cover. Use a real model.")
+        if any(isinstance(p, nn.UninitializedParameter) for p in self.model.parameters()):
             raise SettingError("The model has lazy layers without weights. Run it once first.")
         self.device = next(self.model.parameters(), torch.zeros(0)).device
         self.parametrised = any("parametrizations" in module._modules for module in self.modules.values())
@@ -179,11 +188,10 @@ class Probe:
         events = {name: "neurons" if self.layers[name].use.activation else "output" for name in names}
         last: tuple[Any, list[Use]] = None, []
         for batch in batches:
-            mask = batch.keywords.get("attention_mask")
 
-            def listen(event: str, use: Use, tensor: Tensor, mask: Any = mask) -> None:
+            def listen(event: str, use: Use, tensor: Tensor, mask: Any = batch.mask) -> None:
                 if events.get(use.name) == event:
-                    add(use.name, as_nodes(tensor, use, mask))
+                    add(use.name, as_nodes(tensor.detach(), use, mask))
 
             del last  # a language model's output is large
             last = self.run(batch, listen, keep=keep)
@@ -194,4 +202,8 @@ def as_nodes(tensor: Tensor, use: Use, mask: Any = None) -> Tensor:
     """Give each sample and each position a row, and leave out padding."""
     axis = -1 if use.axis == -1 else 1 - weight_of(use.module).ndim
     rows = tensor if tensor.ndim == 2 and axis == -1 else tensor.movedim(axis, -1).reshape(-1, tensor.shape[axis])
+    return unpadded(rows, mask)
+
+
+def unpadded(rows: Tensor, mask: Any) -> Tensor:
     return rows[mask.flatten() != 0] if isinstance(mask, Tensor) and mask.numel() == len(rows) else rows

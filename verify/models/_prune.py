@@ -3,7 +3,6 @@
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,9 +17,9 @@ from condensation.analysis.rank._compress import compress
 from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum
 from condensation.multiplicity._errors import CondensationWarning, DataError, SettingError, doubt
 from condensation.multiplicity._result import Result, Summary
-from condensation.verify.models._batches import Batches, Forward, tensors_in
+from condensation.verify.models._batches import Batch, Batches, Forward, tensors_in
 from condensation.verify.models._inspect import skipped_notes
-from condensation.verify.models._probe import Layer, Probe, Selection, as_nodes, neuron_weights, weight_of
+from condensation.verify.models._probe import Layer, Probe, Selection, as_nodes, neuron_weights, unpadded, weight_of
 from condensation.verify.models._state import copy_of, undisturbed, unwrap
 from condensation.verify.models._surgery import cut, obstacle, readout
 from condensation.verify.models._watch import Use
@@ -135,14 +134,11 @@ class _Job:
                 notes += [doubt(f"Layer {name!r}: {message}") for message in spectrum._doubts(eps or 0.0)]
             else:
                 report, coefficients = _merged(neuron_weights(layer.use.module), spectrum, beta, self.angle)
-            if len(report.kept) < layer.width:
-                cut(probe, layer, report.kept, coefficients)
-            try:
-                probe, cuts[name] = Probe(probe.model, self.example), report
-            except DataError:
+            if len(report.kept) < layer.width and not self._cut_holds(probe, layer, report.kept, coefficients):
                 self.names.remove(name)
                 self.skipped[name] = "the model's code relies on its width"
                 return self.run(eps)
+            probe, cuts[name] = Probe(probe.model, self.example), report
         if sum(len(report.kept) < report.width for report in cuts.values()) > 1:
             self._refit_output(probe, probe.layers[list(cuts)[-1]].use.consumers[0])
         error, size = self._error(probe)
@@ -155,29 +151,35 @@ class _Job:
             error, relative, eps or 0.0, cuts, removed, dict(self.skipped), before, after, (*notes,), probe.model
         )
 
+    def _cut_holds(self, probe: Probe, layer: Layer, kept: Indices, coefficients: Array) -> bool:
+        """Cut, and test that the neurons that stay reach the next layer as they did, and that training still runs."""
+        before, trains = _received(probe, layer, self.example, layer.width)[:, kept], _trains(probe, self.example)
+        cut(probe, layer, kept, coefficients)
+        try:
+            after = _received(probe, layer, self.example, len(kept))
+        except DataError:
+            return False
+        rounding = max(1e-4, 8 * torch.finfo(before.dtype).eps) * before.abs().max()
+        same = after.shape == before.shape and bool((after - before).abs().max() <= rounding)
+        return same and (not trains or _trains(probe, self.example))
+
     def _spectrum(self, probe: Probe, layer: Layer, eps: float) -> Spectrum:
-        """Measure the neurons as the next layer receives them, after any pooling or normalisation."""
         gram = GramAccumulator(precise=eps < 1e-10 or layer.width <= 512)
-
-        def listen(event: str, use: Use, tensor: Tensor) -> None:
-            if event == "input" and use.name == layer.use.consumers[0]:
-                rows = tensor if layer.use.axis == -1 else tensor.reshape(len(tensor), layer.width, -1).transpose(1, 2)
-                gram.add(rows.reshape(-1, layer.width))
-
         for batch in self.batches:
-            probe.run(batch, listen)
+            gram.add(_received(probe, layer, batch, layer.width))
         return gram.spectrum()
 
     def _refit_output(self, probe: Probe, name: str) -> None:
         """Let a Linear output layer take back what it can of the errors that earlier layers passed on."""
-        layer, gram, seen = probe.layers[name], GramAccumulator(precise=False), {}
+        layer, gram = probe.layers[name], GramAccumulator(precise=False)
+        seen: dict[str, Tensor] = {}
         weight = weight_of(layer.use.module)
         if not layer.is_last or layer.use.axis != -1 or sum(weight.shape) > MOST_WIDTH:
             return
 
         def listen(event: str, use: Use, tensor: Tensor) -> None:
             if use.name == name:
-                seen[event] = as_nodes(tensor, use).to(torch.float64, copy=True)
+                seen[event] = as_nodes(tensor.detach(), use, batch.mask).to(torch.float64, copy=True)
 
         for batch in self.batches:
             self.original.run(batch, listen)
@@ -190,16 +192,48 @@ class _Job:
 
     def _error(self, probe: Probe) -> tuple[float, float]:
         totals, count = np.zeros(2), 0
-        with undisturbed(self.original.everything + probe.everything, probe.device):
-            for batch in self.batches:
-                old, new = (_output(batch.run(part.model)) for part in (self.original, probe))
-                totals += [float((new - old).square().sum()), float(old.square().sum())]
-                count += len(batch)
+        for batch in self.batches:
+            old, new = (_output(part, batch) for part in (self.original, probe))
+            totals += [float((new - old).square().sum()), float(old.square().sum())]
+            count += len(batch)
         return float(totals[0] / count), float(totals[1] / count)
 
 
-def _output(output: Any) -> Tensor:
-    tensors = [tensor.double().flatten() for tensor in tensors_in(output) if tensor.is_floating_point()]
+def _received(probe: Probe, layer: Layer, batch: Batch, width: int) -> Tensor:
+    """Return the neurons as the next layer receives them, after any pooling or normalisation."""
+    found = []
+
+    def listen(event: str, use: Use, tensor: Tensor) -> None:
+        if event == "input" and use.name == layer.use.consumers[0]:
+            rows = tensor if layer.use.axis == -1 else tensor.reshape(len(tensor), width, -1).transpose(1, 2)
+            found.append(unpadded(rows.detach().reshape(-1, width), batch.mask))
+
+    probe.run(batch, listen)
+    return torch.cat(found) if found else torch.zeros(0, width)
+
+
+def _trains(probe: Probe, batch: Batch) -> bool:
+    """Try the branches that run only in training, such as an auxiliary head. Batch norms stay in evaluation mode."""
+    with undisturbed(probe.everything, probe.device):
+        owners = [
+            module for module in probe.everything if module._modules and "parametriz" not in type(module).__module__
+        ]
+        try:
+            for module in owners:
+                module.training = True
+            batch.run(probe.model)
+        except DataError:
+            return False
+        finally:
+            for module in owners:
+                module.training = False
+    return True
+
+
+def _output(probe: Probe, batch: Batch) -> Tensor:
+    with undisturbed(probe.everything, probe.device):  # so both models draw the same random numbers
+        output = batch.run(probe.model)
+    tensors = [tensor.detach().double().flatten() for tensor in tensors_in(output) if tensor.is_floating_point()]
     if not tensors:
         raise DataError("The model returns no floating-point tensor to compare. Pass `forward` to pick one.")
     return torch.cat(tensors)

@@ -32,7 +32,7 @@ def copy_of(model: nn.Module) -> nn.Module:
 
 @contextlib.contextmanager
 def undisturbed(modules: list[nn.Module], device: torch.device, *, grad: bool = False) -> Iterator[None]:
-    """Put the modules in evaluation mode and run them uncompiled, then restore them and torch's random state."""
+    """Put the modules in evaluation mode and run them uncompiled, then restore them and the random state."""
     training = [module for module in modules if module.training]
     with contextlib.ExitStack() as stack:
         if "torch._dynamo" in sys.modules and any(_is_compiled(module) for module in modules):
@@ -41,6 +41,8 @@ def undisturbed(modules: list[nn.Module], device: torch.device, *, grad: bool = 
             stack.callback(torch.set_rng_state, torch.get_rng_state())
         else:
             stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         stack.enter_context(torch.set_grad_enabled(grad))
         try:
             for module in training:

@@ -6,9 +6,10 @@ works in place, nor in what order modules are declared, and nothing is left behi
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -18,6 +19,32 @@ from condensation.verify.models._batches import tensors_in
 _WEIGHTED = {"linear": (0, 1), "conv1d": (0, 1), "conv2d": (0, 1), "conv3d": (0, 1), "addmm": (1, 2)}
 _SAME = {"clone", "contiguous", "to", "type", "type_as", "float", "double", "half", "bfloat16", "detach"}
 _RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "mean", "amax"}
+_MOVES = {
+    "view",
+    "reshape",
+    "flatten",
+    "unflatten",
+    "permute",
+    "transpose",
+    "t",
+    "get",
+    "movedim",
+    "unsqueeze",
+    "squeeze",
+}
+_LINEAR = {
+    "add",
+    "sub",
+    "mul",
+    "cat",
+    "stack",
+    "matmul",
+    "bmm",
+    "einsum",
+    "sum",
+    "mean",
+    "scaled_dot_product_attention",
+}
 _NORMS = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "multiply", "div", "divide", "truediv", "true_divide", "neg", "negative"}
 _OTHERS = {"gt", "ge", "lt", "le", "where", "masked_fill", "rdiv", "rpow", "clamp_min", "clamp_max", "and", "or"}
@@ -37,6 +64,7 @@ class Use:
     obstacles: list[str] = field(default_factory=list)  # other things that do
     per_neuron: list[Tensor] = field(default_factory=list)  # parameters and buffers with an entry for each neuron
     direct: bool = True  # nothing stands between the layer and its activation
+    lost_at: str | None = None  # a call that took its output out of sight, and may hide an activation
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +77,22 @@ class Node:
     keywords: dict[str, Any] = field(default_factory=dict)
     bent: bool = False  # the function is not linear
     flat: bool = False  # a convolution's channels and positions were flattened together
+    moves: tuple[Callable[[Tensor], Tensor], ...] = ()  # rearrangements since the layer
+    shape: tuple[int, ...] = ()  # before them
+
+    def restored(self, tensor: Tensor) -> Tensor:
+        """Undo the rearrangements, by seeing where they take each entry."""
+        if not self.moves:
+            return tensor
+        places = torch.arange(tensor.numel(), device=tensor.device).reshape(self.shape)
+        for move in self.moves:
+            places = move(places.contiguous())
+        return tensor.flatten()[places.flatten().argsort()].reshape(self.shape)
+
+
+def uniform_value(value: float) -> float:
+    """Stand in a ``Node`` for a call such as ``ones_like``."""
+    return value
 
 
 Listener = Callable[[str, Use, Tensor], None]
@@ -72,13 +116,16 @@ class Watcher(TorchFunctionMode):
         for tensor in tensors_in(output):
             if node := self.node(tensor):
                 self.consume(node, tensor, "it is part of the model's output")
+        for use in self.uses:
+            if not (use.consumers or use.obstacles):
+                use.lost_at = "code that cannot be watched"
 
     def consume(self, node: Node, tensor: Tensor, obstacle: str | None = None) -> None:
         if obstacle:
             node.use.obstacles.append(obstacle)
-        if node.bent and node.use.activation is None:
+        if node.bent and node.use.activation is None and tensor.is_floating_point():
             node.use.activation = node
-            self.listen("neurons", node.use, tensor)
+            self.listen("neurons", node.use, node.restored(tensor))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_").removeprefix("special_")
@@ -88,8 +135,23 @@ class Watcher(TorchFunctionMode):
             )
         tensors = tensors_in(args) + (tensors_in(kwargs) if kwargs else [])
         tracked = [(node, tensor) for tensor in tensors if (node := self.node(tensor))]
-        if not tracked or name in ("get", "size", "dim", "len", "numel") or name.endswith("_like"):
+        if not tracked or name in ("size", "dim", "len", "numel", "stride") or name.startswith(("is_", "new_")):
             return func(*args, **kwargs)
+        if name.endswith("_like"):
+            output = func(*args, **kwargs)
+            uniform = name in ("zeros_like", "ones_like", "full_like") and output.numel()
+            return (
+                self._tag(
+                    output,
+                    replace(
+                        tracked[0][0], func=uniform_value, args=(output.flatten()[0].item(),), keywords={}, bent=False
+                    ),
+                )
+                if uniform
+                else output
+            )
+        if name == "get" and not isinstance(attribute := func(*args), Tensor):
+            return attribute
         (node, tensor), alone = tracked[0], len({id(node.use) for node, _ in tracked}) == 1
         others = [t for t in tensors if not self.node(t) and t.numel() > 1]
         constant = alone and all(t.numel() == tensor.shape[node.use.axis] and t.shape != tensor.shape for t in others)
@@ -97,16 +159,42 @@ class Watcher(TorchFunctionMode):
             return self._tag(func(*args, **kwargs), node)
         if constant and (name in _ARITHMETIC or name in _OTHERS or canonical(name)) and name != "linear":
             return self._elementwise(name, tracked, others, func, args, kwargs)
+        if (
+            name in _MOVES
+            and not (node.bent or node.use.activation)
+            and (moved := self._moved(node, tensor, func, args, kwargs)) is not None
+        ):
+            return moved
         if alone and (name in _NORMS or name in _RESHAPES or "pool" in name):
             return self._carried(name, node, tensor, others, func, args, kwargs)
         for found, value in tracked:
             self.consume(found, value, "it joins a skip connection" if name == "add" else f"it feeds `{name}`")
+            if name not in _LINEAR:
+                found.use.lost_at = f"`{name}`"
         output, latest = func(*args, **kwargs), max(tracked, key=lambda pair: self.uses.index(pair[0].use))
         if name == "add" and latest[0].use.activation is None and output.shape == latest[1].shape:
             latest[0].use.direct = False  # as in a ResNet, the activation may follow the sum
-            return self._tag(output, Node(latest[0].use))
+            return self._tag(output, Node(latest[0].use, moves=latest[0].moves, shape=latest[0].shape))
         self.nodes.pop(id(output), None)
         return output
+
+    def _moved(self, node: Node, tensor: Tensor, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """Follow a rearrangement that comes before the activation and moves the neurons off their axis."""
+        output = func(*args, **kwargs)
+        stays = output.shape[-1:] == tensor.shape[-1:] if node.use.axis == -1 else output.shape[:2] == tensor.shape[:2]
+        if stays and not node.moves and func.__name__ in _RESHAPES:
+            return None
+        flat = (
+            node.use.axis == 1
+            and not node.moves
+            and func.__name__ in _RESHAPES
+            and output.shape == (len(tensor), tensor[0].numel())
+        )
+        if not flat:
+            node.use.obstacles.append(f"it feeds `{func.__name__.strip('_')}`")
+        moves = (*node.moves, lambda places: func(places, *args[1:], **kwargs))
+        self._tag(output, replace(node, moves=moves, shape=node.shape or tuple(tensor.shape), flat=flat))
+        return cast(Tensor, output)
 
     def _layer(self, weight: Any) -> str | None:
         """Name the layer of a weight. A reparametrised one is a new tensor at each call."""
@@ -139,16 +227,16 @@ class Watcher(TorchFunctionMode):
         self, name: str, tracked: list[tuple[Node, Tensor]], others: list[Tensor], func: Any, args: Any, kwargs: Any
     ) -> Any:
         node, tensor = tracked[0]
-        linear = name in _ARITHMETIC and (len(tracked) == 1 or name in ("add", "sub"))
+        varying = sum(found.func is not uniform_value for found, _ in tracked)
+        linear = name in _ARITHMETIC and (varying <= 1 or name in ("add", "sub"))
         template = tuple(self.node(arg) or arg for arg in args), {k: self.node(v) or v for k, v in kwargs.items()}
         output = func(*args, **kwargs)
         if not isinstance(output, Tensor) or output.shape != tensor.shape:  # max and min also reduce
             self.consume(node, tensor, f"it feeds `{name}`")
             return output
         node.use.per_neuron += others
-        return self._tag(
-            output, Node(node.use, func, *template, not linear or any(n.bent for n, _ in tracked), node.flat)
-        )
+        bent = not linear or any(found.bent for found, _ in tracked)
+        return self._tag(output, replace(node, func=func, args=template[0], keywords=template[1], bent=bent))
 
     def _carried(
         self, name: str, node: Node, tensor: Tensor, others: list[Tensor], func: Any, args: Any, kwargs: Any
@@ -158,6 +246,10 @@ class Watcher(TorchFunctionMode):
         if not isinstance(output, Tensor) or not output.ndim:
             self.consume(node, tensor, f"it feeds `{name}`")
             return output
+        if node.moves and use.activation is None and not node.bent:  # each entry must stay in its place
+            use.direct, use.lost_at = False, f"`{name}`"
+            use.obstacles.append(f"it feeds `{name}`")
+            return self._tag(output, Node(use, moves=node.moves, shape=node.shape)) if name in _NORMS else output
         if use.axis == -1:
             kept = output.shape[-1] == tensor.shape[-1] and (name != "batch_norm" or tensor.ndim == 2)
             if kept and name in _RESHAPES - {"mean", "amax"}:
@@ -173,4 +265,6 @@ class Watcher(TorchFunctionMode):
         use.per_neuron += others
         use.direct &= use.activation is not None
         follows = kept or (flat and use.activation is not None)
+        if not follows and name not in _LINEAR:
+            use.lost_at = f"`{name}`"
         return self._tag(output, Node(use, flat=flat or node.flat)) if follows else output

@@ -14,7 +14,7 @@ class Networks:
 
     def __init__(self, act: Activation, problem: Problem, w: Array, a: Array, device: torch.device) -> None:
         self.act, self.problem, self.device = act, problem, device
-        self.x, self.y = self.tensor(problem.data.design(bias=problem.bias).T), self.tensor(problem.data.y.T)
+        self.x, self.y = self.tensor(problem.data._design(bias=problem.bias).T), self.tensor(problem.data.y.T)
         self.w, self.a, self.b = self.tensor(w), self.tensor(a), self.tensor(np.zeros((len(a), a.shape[2])))
         self.parameters, self.one = [self.w, self.a, *[self.b] * problem.output_bias], self.tensor(np.ones(()))
         self.offset = problem.offset

@@ -46,7 +46,7 @@ def _least_mean(problem: Problem) -> float:
 
 
 def initial_stage(act: Activation, problem: Problem, own: Prediction, width: int) -> Stage:
-    x, p = problem.data.design(bias=problem.bias), problem.order
+    x, p = problem.data._design(bias=problem.bias), problem.order
     axes = np.linalg.qr(x, mode="r") / np.sqrt(len(x))
     scale = float(length(axes.ravel())) or 1.0  # pre-activation per unit of weight, at most
     signal = float(length(problem.residual.ravel())) / np.sqrt(len(x)) or 1.0

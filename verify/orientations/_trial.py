@@ -178,7 +178,7 @@ def _curve(networks: Networks, record: Record) -> OutputCurve | None:
     if data.x.shape[1] != 1 or data.x.min() == data.x.max():
         return None
     x = np.linspace(data.x.min(), data.x.max(), 200)
-    z = record.final[0] @ replace(data, x=x[:, None]).design(bias=networks.problem.bias).T
+    z = record.final[0] @ replace(data, x=x[:, None])._design(bias=networks.problem.bias).T
     output = record.final_a[0, :, 0] @ numpy(networks.act(networks.tensor(z)))
     if not np.isfinite(output).all():
         return None

@@ -117,6 +117,8 @@ def staircase(
     sizes = [int(one) for one in widths]  # type: ignore[arg-type]
     check_count("steps", steps, least=0, most=MOST_STEPS)
     check_positive("lr", lr)
+    if callback is not None and not callable(callback):
+        raise SettingError(f"`callback` must be a function of the step and the model, not {callback!r}.")
     check_positive("eps", eps, or_zero=True)
     check_width(max(sizes))
     place, random = as_device(device), generator(rng)

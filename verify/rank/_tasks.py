@@ -14,9 +14,11 @@ from condensation.analysis._checks import Array, as_floats, check_count
 from condensation.analysis.data._dataset import DataLike, Target, read_data
 from condensation.analysis.rank._quadrature import as_box, node_weights, quadrature_rule
 from condensation.multiplicity import Activation
-from condensation.multiplicity._errors import DataError, TheoryError
+from condensation.multiplicity._errors import DataError, SettingError, TheoryError, doubt
 from condensation.multiplicity._functions import X
 from condensation.verify._mlp import MLP
+
+_MOST_NODES = 1_000_000
 
 
 def _bump(x: Array) -> Array:
@@ -80,7 +82,7 @@ def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.devic
         box, y = np.column_stack([found.x.min(axis=0), found.x.max(axis=0)]), tensor(found.y)
         weights = tensor(node_weights(quadrature, len(y)))
         inputs = ", ".join(found.inputs[:12]) + ", …" * (len(found.inputs) > 12)
-        notes = (f"Inputs: {inputs}. Target: {', '.join(found.outputs)}.", *found.notes)
+        notes = (f"Inputs: {inputs}. Target: {', '.join(found.outputs)}.", *found.notes, *map(doubt, found._doubts()))
         return Task(
             tensor(found.x), y, weights, len(y), box, exact=None if labels else y, classifies=labels, notes=notes
         )
@@ -88,6 +90,8 @@ def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.devic
         raise DataError("A Poisson problem brings its own nodes. Leave out `target`, `quadrature` and `loss`.")
     check_count("n_nodes", data.n_nodes)
     box = as_box(data.domain)
+    if int(data.n_nodes) ** len(box) > _MOST_NODES:
+        raise SettingError(f"{data.n_nodes}^{len(box)} nodes pass the limit of {_MOST_NODES:,}. Lower `n_nodes`.")
     rule = quadrature_rule(box, data.n_nodes)
     nodes, parts = [rule.nodes], [rule.weights]
     for axis, ends in enumerate(box):
@@ -101,15 +105,24 @@ def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.devic
 
 
 def _evaluate(name: str, function: Callable[[Array], Any], nodes: Array) -> Array:
-    values = as_floats(f"`{name}`", function(nodes))
-    if values.size not in (1, len(nodes)):
+    try:
+        given = function(nodes) if callable(function) else function
+    except Exception as error:  # the user's own code ran, and may raise anything
+        raise DataError(
+            f"`{name}` failed: {error}. Write it for one (N, d) numpy array, as in np.sin(x[:, 0])."
+        ) from error
+    values = as_floats(f"`{name}`", given)
+    if values.ndim and values.size != len(nodes):
         raise DataError(f"`{name}` must map (N, d) nodes to (N,) values, but gave shape {values.shape}.")
     return np.broadcast_to(values.reshape(-1, 1), (len(nodes), 1))
 
 
 @functools.lru_cache(maxsize=32)
 def _derivatives(act: Activation) -> tuple[Activation, Activation]:
-    second = act.expression.diff(X, 2)
+    second, spike = act.expression.diff(X, 2), sp.Dummy()
+    weighted = second.subs(sp.DiracDelta(X), spike)
+    if weighted.diff(spike).subs(X, 0) == 0:  # as for relu³, whose spike at 0 has no weight
+        second = weighted.subs(spike, 0)
     if second.has(sp.DiracDelta, sp.Derivative) or second == 0:
         raise TheoryError(f"The Laplacian needs a second derivative, which {act.name} lacks. Use tanh or sin.")
     return Activation(act.name, act.expression.diff(X)), Activation(act.name, second)

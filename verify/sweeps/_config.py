@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from condensation.analysis._files import written
+from condensation.analysis.data._dataset import read_data
 from condensation.multiplicity._errors import SettingError
 from condensation.verify.sweeps._sweep import sweep
 
@@ -13,7 +14,7 @@ VERSION = 1
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Return the keywords of ``sweep``. Paths in the file start from its own folder."""
+    """Return the keywords of ``sweep``, with the data read. Paths in the file start from its own folder."""
     try:
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -22,7 +23,8 @@ def read_config(path: Path) -> dict[str, Any]:
         raise SettingError(f"{path} is not TOML: {error}. Write lines such as activations = ['tanh'].") from error
     if (version := settings.pop("version", VERSION)) != VERSION:
         raise SettingError(f"{path} has format version {version}, but this release reads {VERSION}. Upgrade.")
-    known = list(inspect.signature(sweep).parameters)
+    reading = [name for name in inspect.signature(read_data).parameters if name not in ("data", "labels")]
+    known = list(dict.fromkeys([*inspect.signature(sweep).parameters, *reading]))
     for name in (name for name in settings if name not in known):
         raise SettingError(f"{path} sets {name!r}, which is no setting of a sweep. Choose from {', '.join(known)}.")
     for name in (name for name in ("activations", "data") if name not in settings):
@@ -35,7 +37,9 @@ def read_config(path: Path) -> dict[str, Any]:
 
     data = settings["data"]
     names = data if isinstance(data, dict) else {str(one): one for one in (data if isinstance(data, list) else [data])}
-    settings["data"] = {name: located(one) for name, one in names.items()}
+    options = {name: settings.pop(name) for name in reading if name in settings}
+    labels = settings.get("loss") == "cross_entropy"
+    settings["data"] = {name: read_data(located(one), labels=labels, **options) for name, one in names.items()}
     return settings | ({"out": located(settings["out"])} if "out" in settings else {})
 
 

@@ -31,14 +31,18 @@ RESULTS = (
         "predicted_lines",
         "observed_lines",
     ),
-    *("share_on_lines", "mass_on_lines", "growth", "loss_ratio", "error"),
+    *("share_on_lines", "mass_on_lines", "growth", "loss_ratio", "columns", "notes", "error"),
 )
 _ON_LINE = 5.0  # degrees
 
 
 def digest(data: Dataset) -> str:
     """Name the data by its numbers, so that a file that was edited counts as new."""
-    hasher = hashlib.sha256(repr((data.x.shape, str(data.x.dtype), data.y.shape, data.precision)).encode())
+    hasher = hashlib.sha256(
+        repr(
+            (data.x.shape, str(data.x.dtype), data.y.shape, data.precision, data.inputs, data.outputs, data.notes)
+        ).encode()
+    )
     for array in (data.x, data.y):
         hasher.update(np.ascontiguousarray(array).data)
     return hasher.hexdigest()
@@ -96,4 +100,5 @@ def execute(run: Run) -> dict[str, Any]:
     settings = check.verdict, check.reason, check.protocol, check.width, check.init_std, check.steps
     figures = (near.mean(), mass @ near / mass.sum(), check.growth, check.loss_ratio)
     counts = predicted.n_lines, check.observed.n_lines
-    return dict(zip(RESULTS, (*settings, *counts, *(float(f"{x:.6g}") for x in figures), None), strict=True))
+    words = f"{', '.join(run.data.inputs)} → {', '.join(run.data.outputs)}", " ".join(predicted.notes), None
+    return dict(zip(RESULTS, (*settings, *counts, *(float(f"{x:.6g}") for x in figures), *words), strict=True))

@@ -16,7 +16,7 @@ from condensation.analysis._files import check_writable
 from condensation.analysis.data._dataset import Target, read_data
 from condensation.analysis.orientations._predict import LOSSES, OPTIMIZERS
 from condensation.multiplicity import as_activation
-from condensation.multiplicity._errors import CondensationError, Interrupted, SettingError
+from condensation.multiplicity._errors import CondensationError, Interrupted, SettingError, doubt
 from condensation.verify.orientations._plan import PROTOCOLS
 from condensation.verify.sweeps._run import RESULTS, Run, digest, execute, failure
 
@@ -58,6 +58,8 @@ def sweep(
     check_choice("loss", loss, LOSSES)
     check_choice("protocol", protocol, PROTOCOLS)
     check_count("repeats", repeats)
+    if bias not in (True, False) or output_bias not in (True, False):
+        raise SettingError(f"`bias` and `output_bias` must be true or false, not {bias!r} and {output_bias!r}.")
     check_count("rng", rng, least=0)
     for optimizer in optimizers:
         check_choice("optimizers", optimizer, OPTIMIZERS)
@@ -75,6 +77,8 @@ def sweep(
     functions = [_attempt(as_activation, act) for act in acts]
     tables = {name: _attempt(read_data, one, target=target, labels=loss != "mse") for name, one in problems.items()}
     digests = {name: digest(table) for name, table in tables.items() if not isinstance(table, Exception)}
+    for message in (f"{name}: {text}" for name in digests for text in tables[name]._doubts()):
+        doubt(message)
     rows: list[dict[str, Any]] = []
     runs: dict[int, Run] = {}
     for k, name, optimizer, width, std, repeat in itertools.product(
@@ -140,7 +144,7 @@ def _results(runs: dict[int, Run], given: Any, folder: Path | None) -> Iterator[
                     runs[futures[future]].save(folder, future.result())
                 yield futures[future], failure(error) if error else future.result()
         finally:
-            for future in futures:
+            for future in futures if given is not None else ():  # our own pool is stopped as a whole
                 future.cancel()
 
 
@@ -153,8 +157,10 @@ def _executor(given: Any, runs: int) -> Iterator[Any]:
         pool = loky.ProcessPoolExecutor(min(runs, loky.cpu_count()), timeout=20, env=threads | {"TQDM_DISABLE": "1"})
         try:
             yield pool
-        finally:
+        except BaseException:
             pool.shutdown(kill_workers=True)
+            raise
+        pool.shutdown()
     elif isinstance(given, str):
         try:
             import distributed

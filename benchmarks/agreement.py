@@ -100,7 +100,9 @@ def table(rows: list[dict[str, Any]]) -> str:
     groups = {"all": rows}
     for key in ("family", "optimizer", "loss", "outputs", "scale"):
         for value in sorted({row[key] for row in rows}):
-            groups[f"{value} {key}" if key == "outputs" else value] = [row for row in rows if row[key] == value]
+            groups[{"one": "one output", "several": "several outputs"}.get(value, value)] = [
+                row for row in rows if row[key] == value
+            ]
     groups["real tables"] = [row for row in rows if row["source"] != "synthetic"]
     lines = ["| Problems | Count | Ours | Literal recipe | Turned by 10° |", "|---|---|---|---|---|"]
     for name, group in groups.items():
@@ -113,7 +115,7 @@ def table(rows: list[dict[str, Any]]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("numbers", type=int, nargs="*", help="run only these problems")
-    parser.add_argument("--count", type=int, default=300)
+    parser.add_argument("--count", type=int, default=600)
     parser.add_argument("--jobs", type=int, default=2)
     options, results = parser.parse_args(), []
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:

@@ -101,7 +101,9 @@ def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int 
         units = start < first and all(map(_UNITS.fullmatch, sample[start]))
         return wide[-1], start + units
     # No row of words alone names the columns. What follows the title is data, or a header with numbers in it.
-    start = next((k for k in range(first) if counts[k] and (is_wide(k) or len(rows[k][1]) == width)), first)
+    start = next(
+        (k for k in range(first) if counts[k] and (is_wide(k) or len(rows[k][1]) in (width, counts[k]))), first
+    )
     if header is None:
         header = _is_numbered_header(source, rows[start][0], sample[start], sample[start + 1 :], numeric)
     return (start, start + 1) if header else (None, start)

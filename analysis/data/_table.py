@@ -146,7 +146,9 @@ class Table:
                     self.delimiter or "", set() if comma else {"."}
                 )
                 # No program writes 950 beside 1.200 unless the point groups thousands.
-                mixed = any(map(str.isdigit, self.columns[k])) and any(re.search(r"\...0$", c) for c in self.columns[k])
+                mixed = any(map(str.isdigit, self.columns[k])) and any(
+                    re.search(r"[.,]..0$", c) for c in self.columns[k]
+                )
                 if not choice or (mixed and self.delimiter != ","):
                     raise DataError(
                         f"{self.place(unsure, k)}: {self.columns[k][unsure]!r} may have a decimal mark or a thousands "

@@ -112,7 +112,7 @@ class Batches:
         parts = data if isinstance(data, tuple) else (data,)
         if self.forward or any(isinstance(part, Mapping | tuple) or part is None for part in parts) or not parts:
             return [data]
-        parts = tuple(part if isinstance(part, Tensor) else to_numpy("the data", part) for part in parts)
+        parts = tuple(part.to_dense() if isinstance(part, Tensor) else to_numpy("the data", part) for part in parts)
         if any(part.ndim == 0 or len(part) != len(parts[0]) for part in parts):
             raise DataError(f"The parts of `data` need the same rows, not shapes {[tuple(p.shape) for p in parts]}.")
         # Sequences may have their samples along the second axis, so three axes stay whole.

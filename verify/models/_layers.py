@@ -73,11 +73,10 @@ class Snapshots:
         self.batches = list(Batches(self.model, data, target, forward))
         self.probe = Probe(self.model, self.batches[0])
         first, uses = self.probe.run(self.batches[0], lambda *_: None, keep=True)
-        # A factor or a softmax after the last layer changes the signal that the layers see.
-        self.ends_plainly = any(
-            z is not None and torch.equal(z.flatten(), _rows(first).flatten())
-            for z in [use.preactivation for use in uses[-1:]]
-        )
+        # Anything after the last layer changes the signal, except a log-softmax under the cross-entropy.
+        ends = [z for use in uses[-1:] if (z := use.preactivation) is not None]
+        ends += [z.log_softmax(dim=-1) for z in ends if loss == "cross_entropy"]
+        self.ends_plainly = any(torch.equal(z.flatten(), _rows(first).flatten()) for z in ends)
         with torch.no_grad():
             output = self.output()
         y = joined_targets(self.batches)
@@ -194,6 +193,8 @@ def _uncovered(layer: Layer) -> str | None:
         return "only Linear layers are predicted"
     if layer.is_last:
         return "it is the output layer"
+    if layer.use.activation and layer.use.activation.moves:
+        return "its output is rearranged before its activation"
     if layer.calls > 1:
         return "it runs more than once"
     if not layer.use.direct and layer.use.activation:

@@ -21,10 +21,10 @@ def obstacle(probe: Probe, layer: Layer) -> str | None:
     owners = Counter(id(tensor) for module in probe.model.modules() for tensor in _own(module).values())
     for part in (layer, probe.layers[use.consumers[0]]):
         module = part.use.module
+        if "weight" not in module._parameters:
+            return f"the weight of {part.use.name} is reparametrised"
         if part.calls > 1 or owners[id(module.weight)] > 1:
             return f"the weights of {part.use.name} are used more than once"
-        if not isinstance(module._parameters.get("weight"), nn.Parameter):
-            return f"the weight of {part.use.name} is reparametrised"
         if getattr(module, "groups", 1) > 1:
             return f"{part.use.name} is a grouped convolution"
     elsewhere = {id(t) for other in probe.layers.values() if other is not layer for t in other.use.per_neuron}

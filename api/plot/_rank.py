@@ -36,7 +36,7 @@ def loss_and_rank(result: Staircase | MonitorHistory, *, ax: Axes | None = None)
     ax = axes(ax)
     ax.semilogy(result.steps, result.loss, color="black", label="loss")
     limits = ax.get_ylim()
-    if (lower := getattr(result, "lower", None)) is not None:
+    if np.isfinite(lower := getattr(result, "lower", np.nan)).any():
         ax.plot(result.steps, np.where(lower > 0, lower, np.nan), "--", color=colour(1), label="bound")
     if end := getattr(result, "stage_end", None):
         ax.axvline(end, color=colour(2), linestyle=":", label="stage ends")

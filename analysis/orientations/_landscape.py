@@ -1,7 +1,7 @@
 """The height that a growing neuron climbs, and the set that it climbs on."""
 
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -29,9 +29,12 @@ class Landscape:
 
     @functools.cached_property
     def compact(self) -> "Landscape":
-        quick = replace(self, form=self.form.compact)
-        quick.__dict__["idle"] = self.idle  # only the full data knows its rounding
-        return quick
+        return self.on(self.form.compact, one_sided=self.one_sided)
+
+    def on(self, form: Form, *, one_sided: bool) -> "Landscape":
+        other = Landscape(form, one_sided, self.cube)
+        other.__dict__["idle"] = self.idle  # only the full data knows its rounding
+        return other
 
     @functools.cached_property
     def idle(self) -> Mask:

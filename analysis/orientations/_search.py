@@ -1,5 +1,7 @@
 """Find local maxima by climbing from many starts, where no closed form lists them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from condensation.analysis._checks import Array, Mask
@@ -31,8 +33,8 @@ def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     found, used, settled = np.empty((0, landscape.form.dim)), 0, False
     while used < most and not settled and len(found) < crowded:
         count = min(max(used, 256), most - used)
-        ends, converged = climb(quick, _starts(landscape.form, count, rng), radius=0.3)
-        both = np.vstack([found, _above_noise(landscape, ends[converged])])
+        climbs = [climb(side, _starts(landscape.form, count, rng), radius=0.3) for side in _sides(quick)]
+        both = np.vstack([found, *(_above_noise(landscape, ends[converged]) for ends, converged in climbs)])
         which = representatives(landscape.form.fingerprint(both), SAME, signed=not landscape.symmetric)
         first, hits = np.unique(which, return_counts=True)
         settled, found, used = bool((hits[first >= len(found)] >= _HITS).all()), both[first], used + count
@@ -75,6 +77,15 @@ def _fullest(ends: Array, tolerance: float, landscape: Landscape) -> Array:
         representatives(unit(ends), tolerance, signed=not landscape.symmetric), return_counts=True
     )
     return ends[first[np.argsort(-counts, kind="stable")]]
+
+
+def _sides(landscape: Landscape) -> list[Landscape]:
+    """Climb F and −F apart, so that a small lobe of one sign draws starts from outside itself too."""
+    form = landscape.form
+    if landscape.one_sided or form.outputs > 1:
+        return [landscape]
+    forms = [form] if form.parity == -1 else [form, replace(form, r=-form.r)]
+    return [landscape.on(one, one_sided=True) for one in forms]
 
 
 def _starts(form: Form, count: int, rng: np.random.Generator) -> Array:

@@ -15,6 +15,7 @@ SAME = 1e-5  # radians within which two ends of a climb are one maximum
 _FLAT_GAP = 1e-5
 _NUDGE = 0.03
 _HITS = 4
+_CORNER_BUDGET = 4_000_000  # corners × rows
 _MOST_STARTS = 4096
 MOST_LINES = 200
 KINK_ANGLE = 0.01  # radians within which the maxima that crowd on sharp kinks count as one
@@ -30,7 +31,7 @@ def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     quick = landscape.compact
     most = affordable(quick.form, 32, _MOST_STARTS)
     crowded = MOST_LINES if landscape.cube else np.inf
-    found, used, settled = np.empty((0, landscape.form.dim)), 0, False
+    found, used, settled = _corners(quick), 0, False
     while used < most and not settled and len(found) < crowded:
         count = min(max(used, 256), most - used)
         climbs = [climb(side, _starts(landscape.form, count, rng), radius=0.3) for side in _sides(quick)]
@@ -77,6 +78,15 @@ def _fullest(ends: Array, tolerance: float, landscape: Landscape) -> Array:
         representatives(unit(ends), tolerance, signed=not landscape.symmetric), return_counts=True
     )
     return ends[first[np.argsort(-counts, kind="stable")]]
+
+
+def _corners(landscape: Landscape) -> Array:
+    """Try every corner of a small cube, since some that are maxima draw next to no starts."""
+    form = landscape.form
+    if not landscape.cube or 2**form.dim * len(form.x) > _CORNER_BUDGET:
+        return np.empty((0, form.dim))
+    w = landscape.place(1.0 - 2 * (np.arange(2**form.dim)[:, None] >> np.arange(form.dim) & 1))
+    return _above_noise(landscape, w[~landscape.slope(w)[2].any(axis=1)])
 
 
 def _sides(landscape: Landscape) -> list[Landscape]:

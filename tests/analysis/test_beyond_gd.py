@@ -124,3 +124,16 @@ def test_fixed_points_need_one_smooth_form():
     for act, y in (("relu", x[:, 0]), ("x^3", x[:, :2])):
         with pytest.raises(TheoryError, match="one form"):
             fixed_points(act, (x, y))
+
+
+@pytest.mark.filterwarnings("ignore:The search was still")
+def test_adam_lists_every_corner_that_is_a_maximum():
+    rng = np.random.default_rng(0)
+    x, y, corners = (
+        rng.standard_normal((60, 8)),
+        rng.standard_normal(60),
+        np.array([*itertools.product((1, -1), repeat=9)]),
+    )
+    maxima = corners[(corners * ((y * (corners @ design(x).T) ** 2) @ design(x)) > 0).all(axis=1)]
+    found = predict_orientations("x^3", (x, y), optimizer="adam")
+    assert np.abs(maxima @ found.lines.T).max(axis=1) == pytest.approx(3)

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +46,16 @@ def test_training_is_bit_for_bit_the_same():
         return model.state_dict(), torch.get_rng_state()
 
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+def test_a_model_that_draws_random_numbers_leaves_them_undrawn():
+    class Noisy(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x + random.random() + torch.rand(1))
+
+    model, before = Noisy(*small()), (random.getstate(), torch.get_rng_state().tolist())
+    Monitor(model, X, every=1).step(1.0)
+    assert (random.getstate(), torch.get_rng_state().tolist()) == before
 
 
 def test_events_callback_tensorboard_and_file(tmp_path):

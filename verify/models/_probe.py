@@ -18,7 +18,7 @@ from condensation.multiplicity._errors import ActivationError, SettingError
 from condensation.multiplicity._functions import X
 from condensation.multiplicity._trace import call_expression, constant_of
 from condensation.verify.models._batches import Batch
-from condensation.verify.models._state import undisturbed, unwrap
+from condensation.verify.models._state import host_random_state, random_state_kept, undisturbed, unwrap
 from condensation.verify.models._watch import Listener, Node, Use, Watcher, uniform_value
 
 Selection: TypeAlias = str | nn.Module | Sequence[str | nn.Module] | None
@@ -125,7 +125,10 @@ class Probe:
             raise SettingError("The model has lazy layers without weights. Run it once first.")
         self.device = next(self.model.parameters(), torch.zeros(0)).device
         self.parametrised = any("parametrizations" in module._modules for module in self.modules.values())
-        uses = self.run(batch, lambda *_: None)[1]
+        with random_state_kept(None):
+            self.draws, before = False, host_random_state()
+            uses = self.run(batch, lambda *_: None)[1]
+            self.draws = host_random_state() != before
         names = [use.name for use in uses]
         self.layers = {n: Layer(uses[names.index(n)], names.count(n), n == names[-1]) for n in dict.fromkeys(names)}
         self.skipped = {name: "it was not called as a layer" for name in self.modules if name not in self.layers}
@@ -134,7 +137,7 @@ class Probe:
                 self.skipped[name] = f"{type(module).__name__} is no Linear or Conv layer"
 
     def run(self, batch: Batch, listen: Listener, *, keep: bool = False, grad: bool = False) -> tuple[Any, list[Use]]:
-        with undisturbed(self.everything, self.device, grad=grad):
+        with undisturbed(self.everything, self.device, grad=grad, draws=self.draws):
             if self.parametrised:
                 with nn.utils.parametrize.cached():
                     return self._watched(batch, listen, keep)

@@ -31,8 +31,13 @@ def copy_of(model: nn.Module) -> nn.Module:
 
 
 @contextlib.contextmanager
-def undisturbed(modules: list[nn.Module], device: torch.device, *, grad: bool = False) -> Iterator[None]:
-    """Put the modules in evaluation mode and run them uncompiled, then restore them and the random state."""
+def undisturbed(
+    modules: list[nn.Module], device: torch.device, *, grad: bool = False, draws: bool = True
+) -> Iterator[None]:
+    """Put the modules in evaluation mode and run them uncompiled, then restore them and the random state.
+
+    Saving Python's and numpy's state costs as much as a small forward pass, so it is done only if the model ``draws``.
+    """
     training = [module for module in modules if module.training]
     with contextlib.ExitStack() as stack:
         if "torch._dynamo" in sys.modules and any(_is_compiled(module) for module in modules):
@@ -41,8 +46,8 @@ def undisturbed(modules: list[nn.Module], device: torch.device, *, grad: bool = 
             stack.callback(torch.set_rng_state, torch.get_rng_state())
         else:
             stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        if draws:
+            stack.enter_context(random_state_kept(None))
         stack.enter_context(torch.set_grad_enabled(grad))
         try:
             for module in training:
@@ -51,6 +56,10 @@ def undisturbed(modules: list[nn.Module], device: torch.device, *, grad: bool = 
         finally:
             for module in training:
                 module.__dict__["training"] = True
+
+
+def host_random_state() -> tuple[object, ...]:
+    return random.getstate(), *(np.asarray(part).tobytes() for part in np.random.get_state())  # noqa: NPY002
 
 
 def _is_compiled(module: nn.Module) -> bool:

@@ -11,7 +11,7 @@ from fractions import Fraction
 import sympy as sp
 
 from condensation.multiplicity._errors import ActivationError
-from condensation.multiplicity._functions import X, within_range
+from condensation.multiplicity._functions import MOST_EXPONENT, X, within_range
 from condensation.multiplicity._series import DIGITS, Series, is_zero
 
 # Functions with y″ = ±y, and functions that are integrals of simpler ones.
@@ -173,6 +173,8 @@ class Expander:
                 return Series()
             raise Unbounded
         centre = self._centre(argument)
+        if centre.has(sp.log) and any(max(abs(r.p), r.q) > MOST_EXPONENT for r in centre.atoms(sp.Rational)):
+            centre = centre.evalf(DIGITS)  # SymPy would turn exp(r·log 2) into 2^r, and work that out exactly
         value, slope = function(centre), function(_U).diff(_U).subs(_U, centre)
         return series.wave(self._number(value), self._number(slope), _WAVES[function], self.count)
 

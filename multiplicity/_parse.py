@@ -95,7 +95,7 @@ class _Parser:
             expr = self.number(self.condition())
         except ActivationError:
             raise
-        except (TypeError, ValueError, NotImplementedError) as error:  # SymPy refusing to compare
+        except (TypeError, ValueError, AttributeError, NotImplementedError) as error:  # SymPy refusing to compare
             self.fail(f"{error}. Check its conditions")
         if self.peek():
             self.unexpected(self.peek(), "an operator")
@@ -211,7 +211,7 @@ class _Parser:
             branches = self.enclosed(self.arguments, ")")[0]
             if not branches or any(not isinstance(pair, tuple) or len(pair) != 2 for pair in branches):
                 self.fail("write Piecewise((value, condition), ..., (value, True))")
-            return sp.Piecewise(*branches)
+            return sp.Piecewise(*((self.number(value), condition) for value, condition in branches))
         key = canonical(name) or self.unknown(name)
         first = self.at == 1
         exponent = self.exponent() if self.take("^") else sp.S.One
@@ -227,6 +227,7 @@ class _Parser:
             items, keywords = [self.bare_argument()], {}
         if any(isinstance(item, tuple) for item in items):
             self.fail(f"`{name}` takes no pairs")
+        items = [item if (key, k) == ("where", 0) else self.number(item) for k, item in enumerate(items)]
         return power(apply(key, *items, **keywords), exponent)
 
     def bare_argument(self) -> sp.Expr:

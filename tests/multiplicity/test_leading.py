@@ -96,6 +96,12 @@ def test_taylor_stops_where_derivatives_do():
         taylor("tanh", 10**6)
 
 
+def test_formulas_that_fuzzing_found():
+    with pytest.raises(ActivationError, match="constant"):
+        leading_term("2^21^-2^21^--2^12^x")
+    assert leading_term("exp(-1 < x < 1) x").coefficient == sp.E
+
+
 TOKENS = [
     "x",
     "x",

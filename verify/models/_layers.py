@@ -53,6 +53,13 @@ class LayerPredictions(Result, Mapping[str, Prediction]):
         return Summary(title, {}, table | rest, (*skipped_notes(self.skipped), *self.notes))
 
 
+class _Hidden(Dataset):
+    """A deeper layer's inputs, which are tiny by design and cannot be standardised."""
+
+    def _doubts(self) -> list[str]:
+        return []
+
+
 class Snapshots:
     """A float64 copy of a model with its data and loss, which can be trained and predicted again."""
 
@@ -177,7 +184,10 @@ class Snapshots:
             r, share = left[:, :1] * sizes[0], float((sizes[0] / (length(sizes) or 1)) ** 2) if sizes[0] else 1.0
             term, output_bias = replace(term, value=sp.S.Zero), False
         names = tuple(f"x{k}" for k in range(x.shape[1])), tuple(f"signal{k}" for k in range(r.shape[1]))
-        data, bias = Dataset(x, r, *names, EPS), use.module.bias is not None
+        data, bias = (
+            (Dataset if use is next(iter(self.probe.layers.values())).use else _Hidden)(x, r, *names, EPS),
+            use.module.bias is not None,
+        )
         return Problem(term, data, bias, output_bias, layer.width, optimizer=self.optimizer), share
 
 

@@ -5,6 +5,7 @@ SymPy's own tools are not used for this: ``diff`` is silently wrong at kinks, ``
 """
 
 import functools
+import itertools
 import math
 from fractions import Fraction
 
@@ -19,6 +20,8 @@ _WAVES = {sp.exp: 1, sp.sinh: 1, sp.cosh: 1, sp.sin: -1, sp.cos: -1}
 _INTEGRALS = (sp.log, sp.atan, sp.asin, sp.acos, sp.asinh, sp.acosh, sp.atanh, sp.erf, sp.erfc)
 _LOGARITHM = Series((), Fraction(-1, 10**6))  # log t grows more slowly than any negative power
 _BOUNDED = Series((), Fraction(0))
+_MOST_EXACT_DEPTH = 4
+_PARTS_PER_TERM = 150  # of an exact coefficient
 _U = sp.Dummy("u", real=True)
 
 
@@ -32,6 +35,19 @@ class Unbounded(Undefined):
 
 class Undecided(Exception):
     """A sign or a divisor is hidden in the terms that were cut off."""
+
+
+class Swollen(Exception):
+    """An exact constant has grown too large to work with."""
+
+
+def _has_more_parts(expr: sp.Expr, most: int) -> bool:
+    return next(itertools.islice(sp.preorder_traversal(expr), most, None), None) is not None
+
+
+def _depth(expr: sp.Basic) -> int:
+    """Count nested function calls, each of which doubles the cost of evaluating a constant."""
+    return int(expr.is_Function) + max(map(_depth, expr.args), default=0)
 
 
 def at_zero(expr: sp.Expr) -> sp.Expr:
@@ -56,7 +72,9 @@ class Expander:
 
     def __call__(self, expr: sp.Expr) -> Series:
         if expr not in self.known:
-            self.known[expr] = self._expand(expr).cut(self.count)
+            self.known[expr] = series = self._expand(expr).cut(self.count)
+            if self.exact and any(_has_more_parts(c, _PARTS_PER_TERM * self.count**2) for _, c in series.terms):
+                raise Swollen
         return self.known[expr]
 
     def _expand(self, expr: sp.Expr) -> Series:
@@ -94,6 +112,8 @@ class Expander:
     def _number(self, value: sp.Expr) -> sp.Expr:
         if value.is_Rational:
             return value
+        if self.exact and _has_more_parts(value, _PARTS_PER_TERM):
+            raise Swollen
         if not value.evalf().is_real:
             raise Undefined
         value = within_range(value).rewrite([sp.sinh, sp.cosh], sp.exp)
@@ -102,7 +122,7 @@ class Expander:
     def _centre(self, argument: sp.Expr) -> sp.Expr:
         """Return the argument's limit, exactly if it can be had cheaply, so that sin(π + x) starts at 0."""
         centre = self._finite(self(argument)).constant
-        if centre.is_Float:
+        if centre.is_Float and _depth(argument) <= _MOST_EXACT_DEPTH:
             direct = at_zero(argument)
             if direct.is_real and abs(direct.evalf(DIGITS) - centre) < 1e-300 * abs(centre):
                 return direct

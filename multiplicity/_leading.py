@@ -1,6 +1,5 @@
 """The leading term of an activation at 0, its multiplicity and its Taylor polynomial."""
 
-import contextlib
 import functools
 import math
 import numbers
@@ -12,10 +11,10 @@ import sympy as sp
 
 from condensation.multiplicity._activation import Activation, ActivationLike, as_activation
 from condensation.multiplicity._errors import ActivationError, SettingError
-from condensation.multiplicity._expand import Expander, Undecided, Undefined, at_zero
+from condensation.multiplicity._expand import Expander, Swollen, Undecided, Undefined, at_zero
 from condensation.multiplicity._functions import X
 from condensation.multiplicity._result import Result, Summary
-from condensation.multiplicity._series import Series, is_zero
+from condensation.multiplicity._series import DIGITS, Series
 
 MOST_TAYLOR_ORDER = 100
 _FEWEST_TERMS_FOR_FLAT = 32
@@ -32,7 +31,7 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class LeadingTerm(Result):
-    """How an activation leaves σ(0). All numbers are exact."""
+    """How an activation leaves σ(0). Numbers are exact, or have 400 digits if they are too large to write out."""
 
     activation: str
     kind: Literal["smooth", "kink", "flat"]  # smooth: both sides share one whole power
@@ -140,13 +139,20 @@ def _expand(
 
 
 def _exactly(activation: Activation, side: int, series: Series, most: int) -> Series:
-    """Redo a series with exact constants, but only as far as its last term: exact zeros are costly."""
+    """Redo a series with exact constants, but only as far as its last term: exact zeros are costly.
+
+    Constants too large to write out stay 400-digit numbers.
+    """
     if any(coefficient.is_Float for _, coefficient in series.terms):
         for count in sorted({2, min(4, most), min(8, most), min(16, most), most}):
-            with contextlib.suppress(Undecided):
+            try:
                 exact = Expander(side, count, exact=True, last_try=count == most)(activation.expression)
-                if exact.error > series.terms[-1][0]:
-                    return Series.of(exact.terms, series.error)
+            except Undecided:
+                continue
+            except Swollen:
+                break
+            if exact.error > series.terms[-1][0]:
+                return Series.of(exact.terms, series.error)
     return series
 
 
@@ -157,7 +163,7 @@ def _leading_term(activation: Activation) -> LeadingTerm:
 
     series = [_expand(activation, side, moves, leading=True) for side in _SIDES]
     value = series[1].constant
-    if not is_zero(value - series[0].constant):
+    if not _same(value, series[0].constant):
         value = at_zero(activation.expression)
         if not value.is_real:
             raise ActivationError(f"{activation.name} jumps at 0 and has no value there. Make it continuous.")
@@ -174,13 +180,19 @@ def _leading_term(activation: Activation) -> LeadingTerm:
         checked = "" if known_to == math.inf else f" below order {known_to}"
         kind, why = ("flat", f"It is flat: every derivative{checked} is zero at 0, so small weights do not move.")
     elif left and right and isinstance(left.order, int) and left.order == right.order:
-        if is_zero(left.coefficient - right.coefficient):
+        if _same(left.coefficient, right.coefficient):
             why = f"Near 0 it is {value + right.coefficient * X**right.order}."
             return LeadingTerm(activation.name, "smooth", left.order, right[1], value, left, right, why, activation)
         why = _kink(left, right)
     else:
         why = _kink(left, right)
     return LeadingTerm(activation.name, kind, None, None, value, left, right, why, activation)
+
+
+def _same(a: sp.Expr, b: sp.Expr) -> bool:
+    """Compare constants, either of which may be exact or a 400-digit number."""
+    a, b = (c.evalf(DIGITS) if a.has(sp.Float) or b.has(sp.Float) else c for c in (a, b))
+    return not (Series.monomial(a) - Series.monomial(b)).terms
 
 
 def _kink(left: Side | None, right: Side | None) -> str:
@@ -191,7 +203,8 @@ def _side(rise: Series, side: int) -> Side | None:
     if not rise.terms:
         return None
     order, coefficient = rise.terms[0]
-    if coefficient.is_Add and sp.count_ops(coefficient) < 40:
+    low_degree = all(abs(e.args[0].as_coeff_Mul()[0].p) < 20 for e in coefficient.atoms(sp.exp) if not e.has(sp.Float))
+    if coefficient.is_Add and low_degree and sp.count_ops(coefficient) < 40:
         coefficient = sp.factor(coefficient)
     if order.denominator > 1:
         return Side(sp.Rational(order), coefficient)

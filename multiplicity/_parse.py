@@ -114,6 +114,8 @@ class _Parser:
         clauses = []
         while relation := self.take(*_RELATIONS):
             right = self.sum()
+            if any(self.number(side).has(sp.Piecewise) for side in (left, right)):  # SymPy may never finish that
+                self.fail("a comparison cannot hold another one, or a piecewise function. Compare x itself")
             clauses.append(_RELATIONS[relation](left, right))
             left = right
         left = sp.And(*clauses) if clauses else left

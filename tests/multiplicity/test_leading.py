@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -99,6 +100,9 @@ def test_taylor_stops_where_derivatives_do():
 def test_formulas_that_fuzzing_found():
     with pytest.raises(ActivationError, match="constant"):
         leading_term("2^21^-2^21^--2^12^x")
+    nested = leading_term("tanh(" * 8 + "x + 1" + ")" * 8)
+    values = list(itertools.accumulate(range(8), lambda z, _: math.tanh(z), initial=1.0))
+    assert float(nested.coefficient) == pytest.approx(math.prod(1 - z**2 for z in values[1:]))
     assert leading_term("exp(-1 < x < 1) x").coefficient == sp.E
 
 

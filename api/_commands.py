@@ -26,7 +26,7 @@ def as_text(result: Any) -> str:
 
 
 def reproduce(*, listing: bool = False, out: Path = Path("out/reproduce"), **options: Any) -> Any:
-    from condensation.verify.experiments._reproduce import EXPERIMENTS
+    from condensation.verify.experiments._reproduce import EXPERIMENTS, seed_count
 
     if listing:
         return [{"name": one.name, "source": one.source, "claim": one.claim} for one in EXPERIMENTS.values()]
@@ -43,8 +43,8 @@ def reproduce(*, listing: bool = False, out: Path = Path("out/reproduce"), **opt
         return condensation.reproduce(callback=keep, **options)
     finally:
         if done:
-            seeds = options.get("seeds") or (1 if options.get("quick") else 3)
-            summary = condensation.Reproduction(tuple(done), bool(options.get("quick")), seeds)
+            quick = options.get("quick", False)
+            summary = condensation.Reproduction(tuple(done), quick, seed_count(options.get("seeds"), quick))
             write_report(summary, out / "report.html", title="Both papers, reproduced")
             print(f"report: {out / 'report.html'}", file=sys.stderr)
 

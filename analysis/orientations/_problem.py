@@ -93,6 +93,10 @@ class Problem:
         """Whether the network fits a constant before its neurons turn. Adam is as slow at that as at the rest."""
         return (self.output_bias or self.offset != 0) and not self.adam
 
+    def stiffness(self, width: int) -> float:
+        """Return the curvature of the loss along the mode that fits the mean, at this width."""
+        return width * self.offset**2 + self.output_bias
+
     @property
     def precision(self) -> float:
         """Relative rounding of the data. Half precision counts as float32, or it would hide real signals."""

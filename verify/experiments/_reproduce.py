@@ -18,6 +18,10 @@ from condensation.verify.experiments._outcome import Context, Experiment, Findin
 EXPERIMENTS = {experiment.name: experiment for experiment in (*_zhou.EXPERIMENTS, *_yang.EXPERIMENTS)}
 
 
+def seed_count(seeds: int | None, quick: bool) -> int:
+    return seeds or (1 if quick else 3)
+
+
 def reproduce(
     names: str | Sequence[str] = (),
     *,
@@ -42,7 +46,7 @@ def reproduce(
     folder = None if images is None else Path(images).expanduser()
     if folder is not None:
         load_images(folder, "MNIST")  # so that a wrong folder is found before any training
-    context, done = Context(quick, range(seeds or (1 if quick else 3)), as_device(device), folder), []
+    context, done = Context(quick, range(seed_count(seeds, quick)), as_device(device), folder), []
     try:
         for name in names:
             done.append(_outcome(EXPERIMENTS[name], context))

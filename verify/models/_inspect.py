@@ -20,7 +20,7 @@ from condensation.verify.models._probe import Probe, Selection, neuron_weights
 from condensation.verify.models._state import unwrap
 
 _ROWS = 4096
-_GRAM_REACH = 1e-10  # a smaller ε needs the QR factor
+GRAM_REACH = 1e-10  # a smaller ε needs the QR factor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,7 +77,7 @@ class Grams:
 
     def __init__(self, group: Any, widths: dict[str, int], eps: float, device: torch.device) -> None:
         self.group, self.device, self.types = group, device, dict.fromkeys(widths, torch.float64)
-        self.factors = {name: GramAccumulator() for name in widths if eps < _GRAM_REACH and group is None}
+        self.factors = {name: GramAccumulator() for name in widths if eps < GRAM_REACH and group is None}
         self.sums = {name: torch.zeros(n, n, dtype=torch.float64, device=device) for name, n in widths.items()}
         self.nodes = dict.fromkeys(widths, 0)
 

@@ -18,7 +18,7 @@ from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum
 from condensation.multiplicity._errors import CondensationWarning, DataError, SettingError, doubt
 from condensation.multiplicity._result import Result, Summary
 from condensation.verify.models._batches import Batch, Batches, Forward, tensors_in
-from condensation.verify.models._inspect import skipped_notes
+from condensation.verify.models._inspect import GRAM_REACH, skipped_notes
 from condensation.verify.models._probe import Layer, Probe, Selection, as_nodes, neuron_weights, unpadded, weight_of
 from condensation.verify.models._state import copy_of, undisturbed, unwrap
 from condensation.verify.models._surgery import cut, obstacle, readout
@@ -100,7 +100,7 @@ def prune(
     job = _Job(Probe(model, batches.first()[0]), batches, layers, angle if method == "merge" else None)
     if max_error is None:
         return job.run(eps)
-    best, low, high = job.run(None), -20.0, 4.0  # of log₁₀ ε
+    best, low, high = job.run(0.0, cutting=False), -20.0, 4.0  # of log₁₀ ε
     with warnings.catch_warnings():  # the measured error decides here, not the rank
         warnings.simplefilter("ignore", CondensationWarning)
         for _ in range(_SEARCH_STEPS):
@@ -118,20 +118,20 @@ class _Job:
         self.skipped |= {name: reason for name, layer in chosen.items() if (reason := obstacle(probe, layer))}
         self.names = [name for name in chosen if name not in self.skipped]
 
-    def run(self, eps: float | None) -> Pruning:
+    def run(self, eps: float, *, cutting: bool = True) -> Pruning:
         """Cut the layers in the order in which they run, each on the outputs of those already cut."""
         probe, cuts, notes = Probe(copy_of(self.original.model), self.example), {}, []
-        for name in self.names if eps is not None else ():
+        for name in self.names if cutting else ():
             layer = probe.layers[name]
-            spectrum = self._spectrum(probe, layer, eps or 0.0)
+            spectrum = self._spectrum(probe, layer, eps)
             beta = readout(probe.modules[layer.use.consumers[0]], layer.width)
             if self.angle is None:
-                rank = max(1, spectrum._count(eps or 0.0))
+                rank = max(1, spectrum._count(eps))
                 found = compress(spectrum, beta, rank=rank)
-                paper = float((beta**2).sum() * (rank + 1) * (layer.width - rank) ** 2 * (eps or 0.0))
+                paper = float((beta**2).sum() * (rank + 1) * (layer.width - rank) ** 2 * eps)
                 report = LayerCut(layer.width, found.kept, found.error, found.bound, max(paper, found.paper_bound))
                 coefficients = found.coefficients
-                notes += [doubt(f"Layer {name!r}: {message}") for message in spectrum._doubts(eps or 0.0)]
+                notes += [doubt(f"Layer {name!r}: {message}") for message in spectrum._doubts(eps)]
             else:
                 report, coefficients = _merged(neuron_weights(layer.use.module), spectrum, beta, self.angle)
             if len(report.kept) < layer.width and not self._cut_holds(probe, layer, report.kept, coefficients):
@@ -147,9 +147,7 @@ class _Job:
         before, after = (sum(p.numel() for p in part.model.parameters()) for part in (self.original, probe))
         removed = {name: report.width - len(report.kept) for name, report in cuts.items()}
         relative = error / size if size else math.nan
-        return Pruning(
-            error, relative, eps or 0.0, cuts, removed, dict(self.skipped), before, after, (*notes,), probe.model
-        )
+        return Pruning(error, relative, eps, cuts, removed, dict(self.skipped), before, after, (*notes,), probe.model)
 
     def _cut_holds(self, probe: Probe, layer: Layer, kept: Indices, coefficients: Array) -> bool:
         """Cut, and test that the neurons that stay reach the next layer as they did, and that training still runs."""
@@ -164,7 +162,7 @@ class _Job:
         return same and (not trains or _trains(probe, self.example))
 
     def _spectrum(self, probe: Probe, layer: Layer, eps: float) -> Spectrum:
-        gram = GramAccumulator(precise=eps < 1e-10 or layer.width <= 512)
+        gram = GramAccumulator(precise=eps < GRAM_REACH or layer.width <= 512)
         for batch in self.batches:
             gram.add(_received(probe, layer, batch, layer.width))
         return gram.spectrum()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from condensation.analysis._checks import Seed, check_count, check_positive, generator
+from condensation.analysis._checks import Array, Seed, check_count, check_positive, generator
 from condensation.analysis.data._dataset import DataLike, Target
 from condensation.analysis.orientations._geometry import length
 from condensation.analysis.orientations._measure import Measurement, measure_orientations
@@ -109,7 +109,7 @@ def verify_layers(
     return LayerVerification(overall, checks, last, done, (*notes, *last.notes))
 
 
-def _alignment(prediction: Prediction, w: np.typing.NDArray[np.float64]) -> float:
+def _alignment(prediction: Prediction, w: Array) -> float:
     angles = Claim(prediction.lines, False, prediction.undetermined).angles(w).min(axis=1)
     return float(np.cos(np.radians(min(np.median(angles), 90))))
 
@@ -119,6 +119,7 @@ def _train(run: Snapshots, lr: float | None, steps: int | None) -> int:
     parameters = list(run.model.parameters())
     optimizer = torch.optim.Adam(parameters, eps=TINY_EPS) if run.optimizer == "adam" else torch.optim.SGD(parameters)
     width, kept = max(layer.width for layer in run.probe.layers.values()), (0, run.model.state_dict())
+    offsets = max(float(layer.term.value) ** 2 if layer.term else 0 for layer in run.probe.layers.values())
     for step in progress(steps or 2000, "training"):
         with torch.enable_grad():
             output = run.output()
@@ -136,7 +137,7 @@ def _train(run: Snapshots, lr: float | None, steps: int | None) -> int:
                 for p in parameters
                 if p.ndim > 1 and p.grad is not None
             )
-            offsets = max(float(layer.term.value) ** 2 if layer.term else 0 for layer in run.probe.layers.values())
-        optimizer.param_groups[0]["lr"] = lr or min(_GD_PACE / max(pace, 1e-300), 1 / (1 + width * offsets))
+            rate = min(_GD_PACE / max(pace, 1e-300), 1 / (1 + width * offsets))
+        optimizer.param_groups[0]["lr"] = lr or rate
         optimizer.step()
     return steps or 2000

@@ -18,7 +18,7 @@ class Networks:
         self.w, self.a, self.b = self.tensor(w), self.tensor(a), self.tensor(np.zeros((len(a), a.shape[2])))
         self.parameters, self.one = [self.w, self.a, *[self.b] * problem.output_bias], self.tensor(np.ones(()))
         self.offset = problem.offset
-        self.stiffness = w.shape[1] * self.offset**2 + problem.output_bias  # curvature of the loss in the mean
+        self.stiffness = problem.stiffness(w.shape[1])
 
     def tensor(self, array: Array) -> Tensor:
         return torch.tensor(array, dtype=torch.float64, device=self.device).contiguous()

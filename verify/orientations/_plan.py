@@ -56,9 +56,9 @@ def make_plan(
     check_size(width, n_networks, max(problem.data.x.shape), "n_networks")
     problem = replace(problem, width=width)
     stage = initial_stage(act, problem, own, width)
+    spread = math.sqrt(len(problem.coordinates))
 
     if problem.adam:
-        spread = math.sqrt(len(problem.coordinates))
         goal = stage.quiet / spread / 10  # Adam's steps outgrow its rate while the gradients rise
         std = problem.init_std or lr or max(goal / _LEAST_GROWTH, stage.floor)
         most = steps or (_FIXED_RATE_STEPS if lr else ADAM_STEPS)
@@ -68,8 +68,7 @@ def make_plan(
     growth = max(_LEAST_GROWTH, math.exp(min(15 / max(gap, 1e-9), math.log(_MOST_GROWTH))))
     if protocol == "plain" and problem.fits_mean:  # the step that fits the mean also stretches the weights
         stretch = length(problem.mean) * problem.size * length(stage.axes.ravel())
-        growth *= 1 + float(stretch) / (width * problem.offset**2 + problem.output_bias)
-    spread = math.sqrt(len(problem.coordinates))
+        growth *= 1 + float(stretch) / problem.stiffness(width)
     init_std = problem.init_std or max(stage.quiet / growth / spread, stage.floor)
     goal = max(stage.quiet, init_std * spread * growth)
     if problem.one_sided and not problem.init_std:
@@ -85,6 +84,6 @@ def _sound_protocol(problem: Problem, own: Prediction, lr: float | None) -> str:
     if not problem.offset:
         return "plain" if problem.order == 1 and not (problem.output_bias or problem.sharp) else "clock"
     # Plain steps are unstable above 1/stiffness, which may be far too slow for the neurons to grow.
-    stiffness = (problem.width or 64) * problem.offset**2 + problem.output_bias
+    stiffness = problem.stiffness(problem.width or 64)
     fast = problem.one_sided or np.max(own.strengths, initial=0) > stiffness * RATE / 2
     return "plain" if problem.order == 1 and fast and problem.loss == "mse" else "flow"

@@ -70,9 +70,9 @@ class Trial:
         own, plan, networks, problem = self.own, self.plan, self.networks, self.networks.problem
         predicted = own if prediction is None else _adopt(prediction, own)
         record = self.record
-        observed = Neurons.of(record, sharp=problem.sharp).measure()
         neurons = Neurons.of(record.without(own.undetermined), sharp=problem.sharp)
-        compared = neurons.measure() if own.undetermined else observed
+        compared = neurons.measure()
+        observed = Neurons.of(record, sharp=problem.sharp).measure() if own.undetermined else compared
 
         claim = _claim(predicted, own, problem)
         verdict: Verdict = "inconclusive"
@@ -182,5 +182,5 @@ def _curve(networks: Networks, record: Record) -> OutputCurve | None:
     output = record.final_a[0, :, 0] @ numpy(networks.act(networks.tensor(z)))
     if not np.isfinite(output).all():
         return None
-    degree = min(int(np.ceil(networks.problem.order)), 20)
+    degree = min(networks.problem.order, 20)
     return OutputCurve(x, output, np.polynomial.Chebyshev.fit(x, output, degree)(x), degree)

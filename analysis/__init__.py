@@ -6,7 +6,7 @@ from condensation.analysis.orientations._measure import Measurement, measure_ori
 from condensation.analysis.orientations._predict import predict_orientations
 from condensation.analysis.orientations._prediction import Prediction
 from condensation.analysis.rank._accumulator import GramAccumulator
-from condensation.analysis.rank._bound import LossBound, loss_bound, poisson_stability_constant
+from condensation.analysis.rank._bound import Bound, LossBound, loss_bound, poisson_stability_constant
 from condensation.analysis.rank._compress import Compression, compress
 from condensation.analysis.rank._distances import Distances
 from condensation.analysis.rank._quadrature import Quadrature, quadrature_rule
@@ -14,6 +14,7 @@ from condensation.analysis.rank._rank import Dependence, epsilon_rank, gram_spec
 from condensation.analysis.rank._spectrum import Spectrum
 
 __all__ = [
+    "Bound",
     "Compression",
     "Dataset",
     "Dependence",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from condensation._report import write_report
 from condensation.analysis import (
+    Bound,
     Compression,
     Dataset,
     Dependence,
@@ -87,6 +88,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Activation",
     "ActivationError",
+    "Bound",
     "Compression",
     "CondensationError",
     "CondensationWarning",

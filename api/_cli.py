@@ -13,8 +13,10 @@ from typing import Any
 import condensation
 from condensation import _commands
 from condensation._report import write_picture
+from condensation.analysis._checks import check_choice
 from condensation.analysis._files import check_writable
 from condensation.analysis.data._samples import SAMPLES
+from condensation.analysis.orientations._predict import LOSSES
 from condensation.multiplicity._errors import CondensationError, CondensationWarning, Interrupted, SettingError
 from condensation.multiplicity._result import plain
 
@@ -127,6 +129,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise SettingError(f"Cannot tell the format of {picture}. End it in {', '.join(_PICTURE_FORMATS)}.")
         if picture is not None:
             check_writable(picture)
+        check_choice("loss", options.get("loss", "mse"), LOSSES)  # it decides how the file is read
         if "data" in options and options["data"] != "sample:poisson":
             reading = {name: options.pop(name) for name in _READING if name in options}
             options["data"] = condensation.read_data(

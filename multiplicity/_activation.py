@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import sympy as sp
 
 from condensation.multiplicity._errors import ActivationError
-from condensation.multiplicity._functions import X, exact
+from condensation.multiplicity._functions import X, cancelled, exact
 from condensation.multiplicity._parse import parse
 
 if TYPE_CHECKING:
@@ -75,7 +75,8 @@ def _adopt(expr: sp.Expr) -> sp.Expr:
         free = ", ".join(f"`{name}`" for name in names if name != variable)
         raise ActivationError(f"{expr} has the free parameter {free}. Give it a value with `.subs`.")
     expr = expr.xreplace(dict.fromkeys(expr.free_symbols, X))
-    expr = expr.xreplace({number: exact(float(number)) for number in expr.atoms(sp.Float)})
+    if floats := expr.atoms(sp.Float):
+        expr = cancelled(expr.xreplace({number: exact(number) for number in floats}))
     for function in (sp.sec, sp.csc, sp.cot, sp.sinc):
         expr = expr.rewrite(function, "sincos" if function is not sp.sinc else sp.sin)
     for function in (sp.sech, sp.csch, sp.coth):

@@ -5,6 +5,7 @@ Parameter names and defaults are those of ``torch.nn.functional``.
 
 import inspect
 import math
+import struct
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
@@ -17,21 +18,43 @@ X = sp.Symbol("x", real=True)
 MOST_EXPONENT = 1000
 
 _HALF = sp.Rational(1, 2)
+_SINGLE = 2.0**-23  # the rounding of float32
 _FAMILIAR = (sp.log(2), sp.pi, sp.E, sp.sqrt(2), sp.sqrt(2 / sp.pi), sp.sqrt(2 * sp.pi), sp.sqrt(sp.pi))
 
 
 def exact(number: float) -> sp.Expr:
-    """Return the number that a float stands for: 0.1 is 1/10, 1/3 is a third, ``math.log(2)`` is log 2."""
-    if not math.isfinite(number):
+    """Return the number that a float stands for: 0.1 is 1/10, 1/3 is a third, ``math.pi / 2`` is π/2."""
+    if not math.isfinite(number := float(number)):
         raise ActivationError(f"The activation holds the constant {number}. Use finite numbers.")
     fraction = Fraction(number).limit_denominator(10_000)
     if float(fraction) == number:
         return sp.Rational(fraction)
-    for constant in _FAMILIAR:
-        for candidate in (constant, 1 / constant):
-            if math.isclose(abs(number), float(candidate), rel_tol=4e-16):
-                return candidate if number > 0 else -candidate
-    return sp.Rational(repr(number))
+    return _familiar(number) or sp.Rational(repr(number))
+
+
+def _familiar(number: float) -> sp.Expr | None:
+    """Recognise a simple multiple of a familiar constant, rounded to float64 or to float32."""
+    if not 1e-3 < abs(number) < 1e3:
+        return None
+    single = struct.unpack("f", struct.pack("f", number))[0] == number
+    for constant in (*_FAMILIAR, *(1 / one for one in _FAMILIAR)):
+        ratio = Fraction(number / float(constant)).limit_denominator(6)
+        if math.isclose(number, ratio * float(constant), rel_tol=_SINGLE if single else 4e-16):
+            return sp.Rational(ratio) * constant
+    return None
+
+
+def cancelled(expr: sp.Expr) -> sp.Expr:
+    """Make a float exact where it was meant to cancel a value at 0, as in ``tanh(z + 1) - math.tanh(1)``."""
+
+    def mend(total: sp.Expr) -> sp.Expr:
+        constant, rest = total.as_coeff_Add()
+        value = rest.xreplace({X: sp.S.Zero})
+        if not constant or value.is_Rational or not value.is_comparable:
+            return total
+        return rest - value if abs((value + constant).evalf(5)) <= _SINGLE * abs(constant) else total
+
+    return expr.replace(lambda part: part.is_Add and part.has(X), mend)
 
 
 def within_range(expr: sp.Expr) -> sp.Expr:
@@ -186,6 +209,8 @@ _ALIASES = {
 
 def canonical(name: str) -> str | None:
     """Return the allow-list's key for a name in any case or spelling, or ``None``."""
+    if " -" in name or "- " in name:  # "gelu - tanh" is a difference
+        return None
     key = "".join(letter for letter in name.lower() if letter not in "_- ")
     key = _ALIASES.get(key, key)
     return key if key in FUNCTIONS else None

@@ -44,7 +44,12 @@ class LeadingTerm(Result):
     _function: Activation
 
     def _summary(self) -> Summary:
-        facts = {"kind": self.kind, "multiplicity": self.multiplicity, "coefficient": self.coefficient}
+        facts = {
+            "read as": self._function.expression,
+            "kind": self.kind,
+            "multiplicity": self.multiplicity,
+            "coefficient": self.coefficient,
+        }
         facts |= {"σ(0)": self.value, "left of 0": _term(self.left), "right of 0": _term(self.right)}
         return Summary(f"Leading term of {self.activation}", facts, notes=[self.explanation])
 

@@ -157,7 +157,12 @@ class _Parser:
         if sign := self.take("+", "-"):
             return self.number(self.nested(self.signed)) * (-1 if sign == "-" else 1)
         base = self.nested(self.atom)
-        return power(self.number(base), self.exponent()) if self.take("^") else base
+        if not self.take("^"):
+            return base
+        bare, exponent = self.peek() != "(", self.exponent()
+        if base == sp.E and bare and exponent.is_number and self.peek().lower() in (*_VARIABLES, "pi"):
+            self.fail(f"e^{exponent}{self.peek()} is ambiguous. Write e^({exponent}x) or e^({exponent})*x")
+        return power(self.number(base), exponent)
 
     def exponent(self) -> sp.Expr:
         return self.number(self.nested(self.signed))
@@ -227,6 +232,8 @@ class _Parser:
                 items.insert(0, X)
         else:
             items, keywords = [self.bare_argument()], {}
+            if items[0].is_number and self.peek() in ("*", "/", "(") and key not in ("sqrt", "log"):
+                self.fail(f"it is unclear how far the argument of `{name}` reaches. Put it in brackets")
         if any(isinstance(item, tuple) for item in items):
             self.fail(f"`{name}` takes no pairs")
         items = [item if (key, k) == ("where", 0) else self.number(item) for k, item in enumerate(items)]

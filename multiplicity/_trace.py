@@ -1,6 +1,7 @@
 """Find the exact expression of a torch module or a function on tensors, by watching it run."""
 
 import copy
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from condensation.multiplicity._compile import compile_to_torch
 from condensation.multiplicity._errors import ActivationError
-from condensation.multiplicity._functions import X, apply, canonical, exact, parameters, power
+from condensation.multiplicity._functions import X, apply, cancelled, canonical, exact, parameters, power
 
 _UNCHANGED = {"clone", "contiguous", "to", "type", "type_as", "float", "double", "half", "bfloat16", "positive"}
 _LOGIC = {"gt": sp.Gt, "ge": sp.Ge, "lt": sp.Lt, "le": sp.Le, "eq": sp.Eq, "ne": sp.Ne}
@@ -44,9 +45,11 @@ def constant_of(value: Any) -> Any:
         if len(flat) == 0 or not (flat == flat[0]).all():
             raise ActivationError("it differs from neuron to neuron")
         single = flat[0].cpu()
-        # The shortest decimal that gives this float32 is the number that was typed.
-        value = float(str(single.numpy())) if single.dtype == torch.float32 else single.item()
-    return exact(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+        value = single.item()
+        if single.dtype == torch.float32 and (typed := float(f"{value:.6g}")) == single:
+            value = typed  # a short decimal that gives this float32 is what was typed
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool | sp.Basic)
+    return exact(value) if is_number else value
 
 
 def call_expression(func: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]) -> sp.Basic:
@@ -119,7 +122,7 @@ def trace(act: Callable[..., Any]) -> tuple[str, sp.Expr]:
                 output = function(z)
             if not isinstance(output, Tensor) or output.shape != grid.shape:
                 raise ActivationError("it does not return a tensor of its argument's shape")
-            expression = _number(tracer.expression(output))
+            expression = cancelled(_number(tracer.expression(output)))
             traced = compile_to_torch(expression)(grid.double())
             tolerance = max(1e-6, 50 * torch.finfo(output.dtype).eps) if output.is_floating_point() else 0
             if not torch.allclose(traced, output.double(), rtol=tolerance, atol=tolerance, equal_nan=True):

@@ -79,7 +79,7 @@ def read_data(
     decimal: str | None = None,
     header: bool | None = None,
     encoding: str | None = None,
-    sheet: str | None = None,
+    sheet: str | int | None = None,
 ) -> Dataset:
     """Read and check data, with the options that settle what a file leaves open.
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from condensation.analysis._checks import precision_of
 from condensation.analysis.data._layout import lay_out, usual_width
-from condensation.analysis.data._table import Column, Table, from_frame, option
+from condensation.analysis.data._table import Column, Table, from_frame, names_a_target, option
 from condensation.analysis.data._text import read_text
 from condensation.multiplicity._errors import CondensationError, DataError
 
@@ -25,8 +25,10 @@ _REFUSED = {
 
 
 def read_table(
-    path: Path, delimiter: str | None, header: bool | None, encoding: str | None, sheet: str | None
+    path: Path, delimiter: str | None, header: bool | None, encoding: str | None, sheet: str | int | None
 ) -> Table:
+    if "\0" in str(path):
+        raise DataError(f"The path {str(path)!r} holds a null character. Remove it.")
     try:
         with path.open("rb") as file:
             start = file.read(6)
@@ -53,7 +55,7 @@ def _check_size(path: Path, size: int, most: int) -> None:
         raise DataError(f"{path} holds {size:,} bytes, past the limit of {most:,}. Save it as .npy, which is streamed.")
 
 
-def _binary(path: Path, start: bytes, header: bool | None, sheet: str | None) -> Table:
+def _binary(path: Path, start: bytes, header: bool | None, sheet: str | int | None) -> Table:
     if start.startswith(b"PAR1"):
         import pandas as pd
 
@@ -75,12 +77,13 @@ def _binary(path: Path, start: bytes, header: bool | None, sheet: str | None) ->
         return _from_arrays(str(path), dict(arrays))
 
 
-def _from_workbook(path: Path, header: bool | None, sheet: str | None) -> Table:
+def _from_workbook(path: Path, header: bool | None, sheet: str | int | None) -> Table:
     import openpyxl
 
     book, sheets = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True), {}
-    for page in book.worksheets:
-        if sheet is None or page.title.casefold() == str(sheet).casefold():
+    titles = [page.title.casefold() for page in book.worksheets]
+    for k, page in enumerate(book.worksheets):
+        if sheet is None or str(sheet).casefold() in (titles[k], None if str(k) in titles else str(k)):
             page.reset_dimensions()
             rows = [(k, [_cell_text(cell) for cell in row]) for k, row in enumerate(page.values, start=1)]
             width = max((len(cells) for _, cells in rows), default=0)
@@ -100,7 +103,9 @@ def _cell_text(cell: object) -> str:
 
 def _from_arrays(source: str, arrays: dict[str, NDArray[Any]]) -> Table:
     """Lay the arrays side by side. One named y comes last, as the target."""
-    arrays = {name: arrays[name] for name in sorted(arrays, key=lambda name: name.lower().split("_")[0] == "y")}
+    arrays = {
+        name: arrays[name] for name in sorted(arrays, key=lambda name: (names_a_target(name), name in ("y", "Y")))
+    }
     if len(arrays) == 1 and (fields := (only := next(iter(arrays.values()))).dtype.names):
         arrays = {name: only[name] for name in fields}
     shapes = {name: array.shape for name, array in arrays.items()}

@@ -5,13 +5,18 @@ import re
 from collections import Counter
 from typing import TypeAlias
 
-from condensation.analysis.data._cells import MISSING, is_number
+from condensation.analysis.data._cells import MISSING, is_number, numbers
 from condensation.analysis.data._table import Table, option
 from condensation.multiplicity._errors import DataError
 
 Rows: TypeAlias = list[tuple[int, list[str]]]  # each with its line of the file
 
+_UNIT = (
+    r"(?:[nµμumckMG]?(?:m|g|s|Hz|N|Pa|J|W|V|A|K|L|mol|eV)|°[CF]?|%|min|h|deg|rad|bar|rpm|ppm|dB|[$€£])(?:\^?-?\d|[²³])?"
+)
 _UNITS = re.compile(r"\(.*\)|\[.*\]|[-=_:]*")
+_BARE_UNITS = re.compile(rf"{_UNITS.pattern}|(?:1/)?{_UNIT}(?:[/·*]{_UNIT})*")
+_GAP = re.compile(r"#\S+[!?]|[<>] ?[\d.,]+|[+-]?inf\w*|n\.[ad]\.|-?[$€£] ?-?[\d.,]+|-?[\d.,]+ ?[%$€£]")
 SAMPLE = 200  # rows from which the layout is judged
 
 
@@ -37,6 +42,8 @@ def lay_out(
     if top is not None and start > top + 1:
         notes.append(f"Line {rows[top + 1][0]} holds units or a rule, and was left out.")
     names = None if top is None else rows[top][1]
+    if names == [str(k) for k in range(width)]:
+        notes.append(f"Line {rows[start - 1][0]} counts from 0, so it was taken for the header that pandas writes.")
     if names is None and header is not False:
         fitting = [
             c for line, c in comments or [] if line < body[0][0] and len(c) == width and not any(map(is_number, c))
@@ -68,7 +75,8 @@ def lay_out(
 
 
 def _is_gap(cell: str) -> bool:
-    return cell.lower() in MISSING or bool(re.fullmatch(r"#\S+[!?]|[<>] ?[\d.,]+|[+-]?inf\w*|n\.[ad]\.", cell.lower()))
+    """Tell a cell of data that cannot be read as a number: a missing value, an error, a limit, or an amount."""
+    return cell.lower() in MISSING or bool(_GAP.fullmatch(cell.lower()))
 
 
 def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int | None, int]:
@@ -77,28 +85,36 @@ def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int 
     counts = [sum(map(is_number, cells)) for cells in sample]
     full = [cells for k, cells in enumerate(sample) if counts[k] and len(rows[k][1]) == width]
     numeric = [k for k in range(width) if 2 * sum(is_number(cells[k]) for cells in full) >= len(full)]
-    filled = [k for k in range(width) if any(cells[k] for cells in full)]
+    filled = [k for k in range(width) if 2 * sum(bool(cells[k]) for cells in full) >= len(full)] or [0]
 
     def is_data(cells: list[str]) -> bool:
         found = sum(is_number(cells[k]) for k in numeric)
         return 2 * found > len(numeric) and all(is_number(cells[k]) or cells[k].lower() in MISSING for k in numeric)
 
     def is_wide(k: int) -> bool:
-        return not any(rows[k][1][width:]) and sum(map(bool, sample[k])) >= max(
-            len(filled) - 1, 2 if sample[k][filled[0]] else 1
+        """Tell whether a row names all columns but one, or all but those of an index."""
+        named = [bool(sample[k][column]) for column in filled]
+        indexed = named == sorted(named) and sum(named) >= (1 if len(named) < 3 else 2)
+        return not any(rows[k][1][width:]) and (
+            (indexed and not named[0]) or sum(map(bool, sample[k])) >= max(len(filled) - 1, 1 + named[0])
         )
+
+    def is_units(k: int) -> bool:
+        """Units without brackets count only right under a row that names the same columns."""
+        named = k > 0 and all(sample[k - 1][column] for column in numeric) and rows[k][0] == rows[k - 1][0] + 1
+        return all((_BARE_UNITS if named else _UNITS).fullmatch(sample[k][column]) for column in numeric)
 
     first = next((k for k, cells in enumerate(sample) if is_data(cells)), next(k for k, n in enumerate(counts) if n))
     worded = [k for k in range(first) if not counts[k] and any(cell.lower() not in MISSING for cell in sample[k])]
     wide = [k for k in worded if is_wide(k)]
     # Under a header, a row of words may be units, or data whose numbers are all missing.
-    while len(wide) > 1 and all(_UNITS.fullmatch(sample[wide[-1]][k]) or _is_gap(sample[wide[-1]][k]) for k in numeric):
+    while len(wide) > 1 and (is_units(wide[-1]) or all(_is_gap(sample[wide[-1]][k]) for k in numeric)):
         wide.pop()
     if header and first and counts[first - 1] and is_wide(first - 1) and (not wide or len(rows[wide[-1]][1]) != width):
         return first - 1, first
     if header is not False and wide:
         start = wide[-1] + 1
-        units = start < first and all(map(_UNITS.fullmatch, sample[start]))
+        units = start < first and is_units(start) and all(map(_BARE_UNITS.fullmatch, sample[start]))
         return wide[-1], start + units
     # No row of words alone names the columns. What follows the title is data, or a header with numbers in it.
     start = next(
@@ -109,13 +125,19 @@ def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int 
     return (start, start + 1) if header else (None, start)
 
 
+def _is_axis(rows: list[list[str]]) -> bool:
+    """Tell whether the first column rises from its first row on, as a time does."""
+    values = numbers([cells[0].replace(",", ".") for cells in rows], ".")
+    return bool((values[1:] > values[:-1]).all())
+
+
 def _is_numbered_header(source: str, line: int, cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
     """Tell a first row such as 0,1,2,y, as pandas writes for unnamed columns, from data."""
     digits = [k for k, cell in enumerate(cells) if is_number(cell)]
     counting = [cells[k] for k in digits] == [str(k) for k in range(len(digits))]
     words = [k for k in numeric if not is_number(cells[k]) and cells[k].lower() not in MISSING]
     fractions = any(not row[k].lstrip("-").isdigit() for row in below for k in digits if is_number(row[k]))
-    if counting and (words or not cells[0] or (fractions and len(digits) > 2)):
+    if counting and (words or not cells[0] or (fractions and len(digits) > 2 and not _is_axis([cells, *below]))):
         return True
     if words and len(words) >= len(digits) and all(cells[k].isdigit() for k in digits):
         return True
@@ -126,7 +148,7 @@ def _is_numbered_header(source: str, line: int, cells: list[str], below: list[li
         and all(int(a[:9]) < int(b[:9]) for a, b in itertools.pairwise(cells))
     )
     apart = rising and bool(below) and not any(cell.lstrip("-").isdigit() for row in below for cell in row)
-    if words or apart or (counting and fractions and len(digits) == len(cells)):
+    if words or apart or (counting and (fractions or len(cells) > 2) and len(digits) == len(cells)):
         raise DataError(
             f"{source}, line {line}, column {words[0] + 1 if words else 1}: the row {cells[:8]} may be a header or "
             "data. Set `header` of `read_data` (--header or --no-header)."

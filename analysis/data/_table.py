@@ -18,11 +18,16 @@ Column: TypeAlias = list[str] | NDArray[Any]
 
 _TRUTHS = ({"true"}, {"false"}, {"true", "false"})
 _NO_LABEL = MISSING - {"none", "-"}  # which may name a class
+_TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average|all):?", re.IGNORECASE)
 _UNNAMED = re.compile(r"(Unnamed: 0(\.\d+)?|__index_level_\d+__)?")
 
 
 def option(name: str) -> str:
     return f"`{name}` of `read_data` (--{name.replace('_', '-')})"
+
+
+def names_a_target(array: str) -> bool:
+    return array.lower().split("_")[0] == "y"
 
 
 @dataclass(eq=False)
@@ -46,6 +51,8 @@ class Table:
         text = str(wanted).strip()
         matches = [k for k, name in enumerate(self.names) if name == text]
         matches = matches or [k for k, name in enumerate(self.names) if name.casefold() == text.casefold()]
+        # A header that begins with # or % has lost that mark, like a commented one.
+        matches = matches or [k for k, name in enumerate(self.names) if name and name == text.lstrip("#% ")]
         if not matches and re.fullmatch(r"-?[0-9]{1,9}", text) and -len(self.names) <= int(text) < len(self.names):
             return int(text) % len(self.names)
         if len(matches) != 1:
@@ -61,6 +68,13 @@ class Table:
             raise DataError(f"{self.source} is empty. Give it rows and columns.")
         last = [*self.groups.values()][-1] if len(self.groups) > 1 else [len(self.names) - 1]
         outputs = last if target is None else self._positions(target, "target")
+        candidates = [name for name in self.groups if names_a_target(name)]
+        left_over = any(self.groups[name][0] not in outputs for name in candidates)
+        if len(candidates) > 1 and left_over and (columns is None or (target is None and "y" not in candidates)):
+            raise DataError(
+                f"{self.source} holds several arrays that may be the target: {candidates}. Choose the `target`, and "
+                f"the inputs with {option('columns')}."
+            )
         if columns is not None:
             inputs = self._positions(columns, "columns")
             if both := set(inputs) & set(outputs):
@@ -72,6 +86,9 @@ class Table:
                 f"{self.source} needs an input column and a target column, but has only {self.names[:30]}. "
                 f"If its columns were not told apart, set {option('delimiter')}."
             )
+        for k, cells in enumerate(self.columns):
+            if isinstance(cells, list) and k not in outputs and _TOTAL.fullmatch(cells[-1]):
+                self.notes.append(f"The last row is labelled {cells[-1]!r}, and was read as a sample like the others.")
         return inputs, outputs
 
     def _positions(self, wanted: Any, setting: str) -> list[int]:

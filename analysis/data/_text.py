@@ -25,12 +25,11 @@ def read_text(source: str, raw: bytes, delimiter: str | None, header: bool | Non
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise DataError(f"`delimiter` must be one character, 'tab' or 'space', not {delimiter!r}.")
     rows = _rows(source, lines, delimiter)
-    above = [remark.replace('"', "") for remark in remarks[: rows[0][0]]] if rows else []
+    above = [remark.replace('"', "") for remark in remarks[: rows[:SAMPLE][-1][0]]] if rows else []
     comments = [row for mark in dict.fromkeys((" ", ",", delimiter)) for row in _rows(source, above, mark)]
     table = lay_out(source, rows, header, comments, quoted=bool(rows) and lines[rows[-1][0] - 1].startswith('"'))
-    if inside := [
-        k + 1 for k, remark in enumerate(remarks) if remark and (k >= rows[0][0] or _is_row(remark, delimiter))
-    ]:
+    first = min(table.lines or [0])
+    if inside := [k + 1 for k, remark in enumerate(remarks) if remark and (k >= first or _is_row(remark, delimiter))]:
         notes.append(f"Lines that begin as comments were left out, first line {inside[0]}.")
     table.notes, table.delimiter = notes + table.notes, delimiter
     return table
@@ -100,5 +99,8 @@ def _sniff(source: str, lines: list[str]) -> str:
         padded |= delimiter in "\t;|" and len(commas) == 1 and min(commas) > 0 and delimiter not in "".join(sample[:1])
         if delimiter in "\t;|" and regular and not padded:
             return delimiter
-        scores[delimiter] = (width > 1 and not padded) * numeric * numeric / max(len(cells), 1) / max(width, 1)
+        body = sum(len(row) == width and any(map(is_number, row)) for _, row in rows)
+        scores[delimiter] = (width > 1 and not padded) * (numeric / max(width, 1)) ** 2 / max(body, 1)
+        if any(" " in cell and is_number(cell) for cell in cells):  # "1,5 100,5" is two numbers, not three
+            scores[delimiter] *= 0.99
     return max(scores, key=scores.__getitem__) if any(scores.values()) else ","

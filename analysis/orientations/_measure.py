@@ -57,7 +57,7 @@ def measure_orientations(
 
     The rule: take the neuron with the most others within ``angle`` degrees of its line, centre the
     line on that group, set the group aside, and repeat. A group is a line if it has two neurons or more,
-    stands clear of the lines before it, and would arise among random directions less than once in 1000
+    stands clear of the lines before it, and would arise among random weights less than once in 1000
     layers. With ``initial`` weights, only neurons that grew ``min_growth``-fold take part.
 
     >>> found = measure_orientations([[1, 2], [-2, -4], [3, 6], [1, 0], [5, 0], [1, -1]])
@@ -117,11 +117,17 @@ def line_sizes(w: Array, angle: float) -> list[int]:
 
 def neuron_rows(name: str, source: Any) -> Array:
     """Return one row per neuron: its input weights, then its bias if the layer has one."""
+    if getattr(source, "transposed", False) is True:
+        raise DataError("A transposed convolution has no row for each neuron. Pass `weight.transpose(0, 1)`.")
+    if getattr(source, "has_uninitialized_params", bool)():
+        raise DataError("This lazy layer has no weights yet. Run it once first.")
     w = as_floats(name, getattr(source, "weight", source))
     if w.ndim < 2 or w.size == 0:
         raise DataError(f"Give {name} as a layer, or with a row for each neuron, not with shape {w.shape}.")
     w = w.reshape(len(w), -1)
     bias = getattr(source, "bias", None)
+    if bias is not None and len(bias) != len(w):
+        raise DataError(f"The layer has {len(w)} rows of weights, but {len(bias)} biases. Pass a row for each neuron.")
     return w if bias is None else np.column_stack([w, as_floats(name, bias)])
 
 
@@ -154,11 +160,14 @@ def _cluster(u: Array, angle: float) -> tuple[Array, Indices]:
 
 def _beyond_chance(radii: Array, among: int, dim: int) -> bool:
     """Test whether the closest k members, for some k, are too close for ``among`` random directions."""
-    from scipy.special import bdtrc, betainc
+    from scipy.special import bdtrc, betainc, gammaln
 
     if dim == 1 or len(radii) < 2:
         return len(radii) >= 2
     others = np.arange(1, len(radii))
     diameters = np.radians(np.minimum(radii[1:] * np.where(others < 4, 2, 1), 90))
     cap = betainc((dim - 1) / 2, 0.5, np.sin(diameters) ** 2)
+    # torch's default weights fill a cube. Its corners hold this many times their share, which shows in a wide layer.
+    crowding = np.exp(min(dim / 2 * np.log(np.pi * dim / 4) - gammaln(dim / 2 + 1), np.log(10)))
+    cap = np.where(among * cap > 3, np.maximum(cap, np.minimum(crowding * cap, 0.5)), cap)
     return bool(among * len(others) * bdtrc(others - 1, among - 1, cap).min() < _CHANCE)

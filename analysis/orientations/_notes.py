@@ -5,6 +5,7 @@ from condensation.analysis.orientations._landscape import Landscape, Maxima
 from condensation.analysis.orientations._problem import Problem
 
 _SLOW_GAP = 0.05
+_SMALL_OFFSET = 0.05  # of the leading coefficient
 
 
 def doubts(problem: Problem, landscape: Landscape, maxima: Maxima, vanishes: bool, gap: Array) -> list[str]:
@@ -39,6 +40,11 @@ def doubts(problem: Problem, landscape: Landscape, maxima: Maxima, vanishes: boo
         found.append(
             f"At width {problem.width}, fitting the mean in small steps moves the pre-activations by about "
             f"{problem.jolt:.1g}, which bends the lines. Centre or scale down the targets, or widen the layer."
+        )
+    elif problem.shift.any() and problem.width is None and abs(problem.offset) < _SMALL_OFFSET * problem.size:
+        found.append(
+            f"σ(0) = {problem.offset:.1g} is small but not 0. These lines assume that it fits the mean before the "
+            "neurons turn, which takes a very wide layer. If σ(0) was meant to be 0, write its constants exactly."
         )
     return found
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from condensation.analysis._checks import Array, Indices, as_floats, check_count
 from condensation.analysis.rank._rank import gram_spectrum
-from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum
+from condensation.analysis.rank._spectrum import DEFAULT_EPS
 from condensation.multiplicity._errors import DataError, SettingError, doubt
 from condensation.multiplicity._result import Result, Summary
 
@@ -45,10 +45,8 @@ def compress(
     >>> smaller.kept.tolist(), smaller.coefficients.round(9).tolist()
     ([1, 2], [1.5, 5.0])
     """
-    spectrum = features if isinstance(features, Spectrum) else gram_spectrum(features, quadrature=quadrature)
-    if not spectrum._vectors.size:
-        raise DataError("This spectrum has no eigenvectors. Pass the features, or use `prune` on the model.")
-    values, vectors, floor = spectrum.eigenvalues, spectrum._vectors, spectrum.precision_floor
+    spectrum = gram_spectrum(features, quadrature=quadrature)
+    values, vectors, floor = spectrum.eigenvalues, spectrum._basis(), spectrum.precision_floor
     width, given = len(values), as_readout(beta, len(spectrum.eigenvalues))
     check_count("rank", rank, least=0, optional=True)
     if rank is not None and rank > width:

@@ -1,5 +1,6 @@
 """The ε-rank of neurons given by their values at nodes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ from condensation.analysis._checks import Array, check_positive
 from condensation.analysis.orientations._geometry import upright
 from condensation.analysis.rank._accumulator import GramAccumulator
 from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum
-from condensation.multiplicity._errors import doubt
+from condensation.multiplicity._errors import SettingError, doubt
 from condensation.multiplicity._result import Result
 
 
@@ -21,23 +22,30 @@ def gram_spectrum(features: Any, *, quadrature: Any = None) -> Spectrum:
     >>> gram_spectrum(np.diag([1, 1e-4, 1e-9]), quadrature=np.ones(3)).rank(1e-12)
     2
     """
+    return _cheapest(features, quadrature, lambda quick: quick.eigenvalues[-1] > 1e8 * quick.precision_floor)
+
+
+def _cheapest(features: Any, quadrature: Any, suffices: Callable[[Spectrum], bool]) -> Spectrum:
+    """Take the spectrum of M itself if that suffices, and else that of a QR factor."""
+    if isinstance(features, Spectrum):
+        if quadrature is not None:
+            raise SettingError("A spectrum already holds its measure. Pass `quadrature` to `gram_spectrum` instead.")
+        return features
     quick = GramAccumulator(precise=False).add(features, quadrature=quadrature).spectrum()
-    if quick.eigenvalues[-1] > 1e8 * quick.precision_floor:
-        return quick
-    return GramAccumulator().add(features, quadrature=quadrature).spectrum()
+    return quick if suffices(quick) else GramAccumulator().add(features, quadrature=quadrature).spectrum()
 
 
 def spectrum_for(features: Any, quadrature: Any, eps: float, relative: bool = False) -> Spectrum:
     """Return the cheapest spectrum that tells on which side of ε each eigenvalue lies."""
     check_positive("eps", eps, or_zero=True)
-    quick = GramAccumulator(precise=False).add(features, quadrature=quadrature).spectrum()
-    return quick if quick._decides(eps, relative) else GramAccumulator().add(features, quadrature=quadrature).spectrum()
+    return _cheapest(features, quadrature, lambda quick: quick._decides(eps, relative))
 
 
 def epsilon_rank(features: Any, *, quadrature: Any = None, eps: float = DEFAULT_EPS, relative: bool = False) -> int:
     r"""Count :math:`\{k : \lambda_k(M) > \epsilon\}` (Yang et al., Definition 2.4).
 
     ε is absolute, so the measure matters; with ``relative`` it is a part of the largest eigenvalue.
+    ``features`` may also be a ``Spectrum``.
 
     >>> import numpy as np
     >>> x = np.linspace(-1, 1, 100)
@@ -69,7 +77,7 @@ def linear_dependence(features: Any, *, quadrature: Any = None, eps: float = DEF
     threshold = spectrum._threshold(eps)
     return Dependence(
         spectrum._count(threshold) < len(spectrum.eigenvalues),
-        upright(spectrum._vectors[:, -1:].T)[0],
+        upright(spectrum._basis()[:, -1:].T)[0],
         float(spectrum.eigenvalues[-1]),
         threshold,
         tuple(map(doubt, spectrum._doubts(threshold))),

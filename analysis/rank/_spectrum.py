@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from condensation.analysis._checks import EPS, Array, check_positive
-from condensation.multiplicity._errors import doubt
+from condensation.multiplicity._errors import DataError, doubt
 from condensation.multiplicity._result import Result, Summary, counted
 
 DEFAULT_EPS = 1e-6
@@ -28,6 +28,11 @@ class Spectrum(Result):
         for message in self._doubts(threshold):
             doubt(message)
         return self._count(threshold)
+
+    def _basis(self) -> Array:
+        if not self._vectors.size:
+            raise DataError("This spectrum has no eigenvectors. Pass the features, or use `prune` on the model.")
+        return self._vectors
 
     def _threshold(self, eps: float, relative: bool = False) -> float:
         check_positive("eps", eps, or_zero=True)

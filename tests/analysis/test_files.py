@@ -32,6 +32,9 @@ TEXTS = {
     "no header": BODY,
     "commented header": "# made by a script\n# " + CLEAN.replace(",", " "),
     "units": CLEAN.replace("Y\n", "Y\n(m),(s),[K]\n"),
+    "bare units": CLEAN.replace("Y\n", "Y\ns,m/s²,°C\n"),
+    "title over a commented header": "Houses\n# " + CLEAN,
+    "pandas' double index": FRAME.set_index([list("aabb"), list("cdcd")]).to_csv(),
     "MATLAB's comment": "% " + CLEAN.replace(",", " "),
     "long title": "The results of my third experiment\n" + BODY.replace(",", " "),
     "empty rows": CLEAN.replace("\n", "\n\n,,\n"),
@@ -100,6 +103,8 @@ def test_formats(tmp_path, name, write):
         ("who;a;y\nBo;1,5;2\nAl;3;4", "line 2, column 'who'.*text.*--columns", {"columns": [1]}, [[1.5, 2], [3, 4]]),
         ("a\ty\n1,234\t2", "line 2, column 'a'.*--decimal", {"decimal": ","}, [[1.234, 2]]),
         ("0,1\n0.5,2.5", "line 1.*--no-header", {"header": False}, [[0, 1], [0.5, 2.5]]),
+        ("0,1,2\n150,120,133", "line 1.*--header", {"header": True}, [[150, 120, 133]]),
+        ("0 1 2\n0.1 0.9 2.2", "line 1.*--no-header", {"header": False}, [[0, 1, 2], [0.1, 0.9, 2.2]]),
         ("a,y\n2020,1,200\n2021,2,350", "line 2.*3 cells under 2 names", {"header": True}, [[1, 200], [2, 350]]),
         ("a\ty\n950\t1\n1.200\t2", "line 3, column 'a'.*--decimal", {"decimal": ","}, [[950, 1], [1200, 2]]),
         ("2019,2020,2021\n0.5,1.5,2.5", "line 1.*--header", {"header": True}, [[0.5, 1.5, 2.5]]),
@@ -124,7 +129,14 @@ def test_the_error_names_the_place_and_the_option_that_settles_it(tmp_path, text
 
 
 @pytest.mark.parametrize(
-    "text", ["a,y\n1,oops\n3,4\n5,6", "1.5,oops\n3,4\n5,6", "a,y\n1,2\n3,4,5\n6,7", 'a,y\n1,2\n3,"4\n5,6']
+    "text",
+    [
+        "a,y\n5%,10%\n3,4\n5,6",
+        "a,y\n1,oops\n3,4\n5,6",
+        "1.5,oops\n3,4\n5,6",
+        "a,y\n1,2\n3,4,5\n6,7",
+        'a,y\n1,2\n3,"4\n5,6',
+    ],
 )
 def test_a_bad_row_is_never_dropped_silently(tmp_path, text):
     (tmp_path / "t.csv").write_text(text)
@@ -139,6 +151,7 @@ def test_sheets_labels_and_pickles(tmp_path):
     with pytest.raises(DataError, match="--sheet"):
         read_data(tmp_path / "t.xlsx")
     check(tmp_path / "t.xlsx", sheet="NEW")
+    check(tmp_path / "t.xlsx", sheet=1)
     (tmp_path / "t.csv").write_text("a,kind\n1,cat\n2,None\n3,cat")
     assert read_data(tmp_path / "t.csv", labels=True).outputs == ("None", "cat")
     np.save(tmp_path / "t.npy", FRAME.astype(object))
@@ -181,3 +194,18 @@ def test_any_bytes_give_finite_numbers_or_our_error(tmp_path, raw):
     except CondensationError:
         return
     assert np.isfinite(np.column_stack([found.x, found.y])).all()
+
+
+def test_tables_that_could_be_misread(tmp_path):
+    def read(text, **keywords):
+        (tmp_path / "t.csv").write_text(text)
+        return read_data(tmp_path / "t.csv", **keywords)
+
+    assert read("x y\n1,5 100,5\n2,7 200,5").y.tolist() == [[100.5], [200.5]]
+    assert read("% fat,age\n1,2\n3,4", target="% fat").y.tolist() == [[1], [3]]
+    assert read("a,y,,,\n1,2,,,\n3,4,,mean,4\n5,6,,,", columns="a", target="y").y.tolist() == [[2], [4], [6]]
+    assert "'Total'" in read(",a,y\nBo,1,2\nAl,3,4\nTotal,4,6").notes[-1]
+    np.savez(tmp_path / "t.npz", y=[1, 2], X=[3, 4], y_err=[5, 6])
+    with pytest.raises(DataError, match="several arrays"):
+        read_data(tmp_path / "t.npz")
+    assert read_data(tmp_path / "t.npz", columns="X").y.tolist() == [[1], [2]]

@@ -27,3 +27,14 @@ def test_a_layer_brings_its_bias_and_only_grown_neurons_count(same_lines):
     same_lines(measure_orientations(layer, initial=np.full((6, 2), 0.01)).lines, [3, 4])
     with pytest.raises(DataError, match="shape"):
         measure_orientations(layer, initial=np.ones((6, 1)))
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_the_corners_of_uniform_weights_are_no_lines(dim):
+    assert measure_orientations(np.random.default_rng(0).uniform(-1, 1, (8192, dim))).n_lines == 0
+
+
+@pytest.mark.parametrize("layer", [torch.nn.ConvTranspose2d(4, 8, 3, bias=False), torch.nn.LazyLinear(4)])
+def test_a_layer_without_rows_of_neurons_is_refused(layer):
+    with pytest.raises(DataError):
+        measure_orientations(layer)

@@ -114,3 +114,8 @@ def test_refusals(fig5):
         predict_orientations("tanh", fig5, optimizer="lbfgs")
     with pytest.raises(DataError, match="Standardise"):
         predict_orientations("x^2", (fig5[0] * 1e100, fig5[1]))
+
+
+def test_an_offset_too_small_to_fit_the_mean_is_warned_of():
+    with pytest.warns(CondensationWarning, match="small but not 0"):
+        predict_orientations("softplus(x) - 0.6931", ([-1, 0, 1], [0, 1, 2]))

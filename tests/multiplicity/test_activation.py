@@ -1,3 +1,6 @@
+import math
+
+import numpy as np
 import pytest
 import sympy as sp
 import torch
@@ -42,6 +45,12 @@ def in_place(z):
         (in_place, (2, 1)),
         (sp.Symbol("t") * sp.sin(sp.Symbol("t")), (2, 1)),
         (torch.sin, (1, 1)),
+        (lambda z: torch.sin(z + math.pi / 2), (2, -sp.S.Half)),
+        (lambda z: torch.sin(2 * np.pi * z), (1, 2 * sp.pi)),
+        (lambda z: z ** np.int64(3) * np.float64(0.123456789), (3, sp.Rational("0.123456789"))),
+        (nn.PReLU(init=0.3), (1, 1)),
+        (lambda z: z * torch.tensor(0.3), (1, sp.Rational(3, 10))),
+        ("gelu - tanh", (1, -sp.S.Half)),
     ],
 )
 def test_objects_keep_their_parameters(act, right):
@@ -59,6 +68,8 @@ def test_objects_keep_their_parameters(act, right):
         ("x+" * 2000, "limit"),
         ("tanh(x", r"\)"),
         (nn.Softmax(dim=0), "elementwise"),
+        ("(e^2x - 1)/(e^2x + 1)", "ambiguous"),
+        ("sin pi*x", "brackets"),
         (3j, "must be a name"),
     ],
 )
@@ -71,3 +82,17 @@ def test_a_formula_is_not_executed(tmp_path):
     with pytest.raises(ActivationError):
         leading_term(f"open('{tmp_path / 'made'}', 'w')")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda z: nn.functional.softplus(z) - torch.log(torch.tensor(2.0)).item(),
+        lambda z: nn.functional.softplus(z) - torch.log(torch.tensor(2.0)),
+        lambda z: torch.tanh(z + 1) - math.tanh(1),
+        lambda z: torch.cos(z - math.pi / 2),
+        sp.tanh(sp.Symbol("x") + 1) - math.tanh(1),
+    ],
+)
+def test_a_rounded_constant_leaves_no_offset(act):
+    assert (leading_term(act).value, leading_term(act).multiplicity) == (0, 1)

@@ -15,7 +15,7 @@ from condensation.analysis._checks import Array
 from condensation.analysis.rank._accumulator import MOST_WIDTH
 from condensation.multiplicity import Activation, LeadingTerm, leading_term
 from condensation.multiplicity._errors import ActivationError, SettingError
-from condensation.multiplicity._functions import X
+from condensation.multiplicity._functions import X, cancelled
 from condensation.multiplicity._trace import call_expression, constant_of
 from condensation.verify.models._batches import Batch
 from condensation.verify.models._state import host_random_state, random_state_kept, undisturbed, unwrap
@@ -80,7 +80,7 @@ class Layer:
         if self.use.activation is None and self.use.lost_at:
             return None
         try:
-            expression = _expression(self.use.activation) if self.use.activation else X
+            expression = cancelled(_expression(self.use.activation)) if self.use.activation else X
             return leading_term(Activation(str(expression), expression))
         except (ActivationError, TypeError, ValueError):
             return None

@@ -92,6 +92,8 @@ def _too_little_growth(plan: Plan, record: Record, neurons: Neurons) -> str:
     growth = f"Neurons grew at most {neurons.growth.max():.3g}-fold, too little to align,"
     if record.exhausted and neurons.growth.max() > 1e4:
         return f"Neurons grew, but some had not settled after {plan.most_steps} steps. Raise `steps`."
+    if neurons.growth.max() ** plan.gap > 1e4:
+        return "Neurons grew, but were still turning when the initial stage ended. Leave the settings unset."
     if record.exhausted:
         return f"{growth} in {plan.most_steps} steps. Raise `steps` or `lr`, or leave both unset."
     if plan.init_std <= plan.stage.floor:

@@ -16,8 +16,8 @@ def _refusal(path: str | os.PathLike[str], error: OSError) -> SettingError:
 def check_writable(path: Path) -> None:
     """Find a path that cannot be written before the work, not after it."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+        (folder := path.expanduser().parent).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise _refusal(path, error) from error
 

@@ -34,6 +34,10 @@ class Spectrum(Result):
             raise DataError("This spectrum has no eigenvectors. Pass the features, or use `prune` on the model.")
         return self._vectors
 
+    def _squared_norm(self, readout: Array) -> float:
+        """Return ‖Φβ‖², summed over the columns of β."""
+        return float(self.eigenvalues @ ((self._basis().T @ readout) ** 2).sum(axis=1))
+
     def _threshold(self, eps: float, relative: bool = False) -> float:
         check_positive("eps", eps, or_zero=True)
         return float(eps * self.eigenvalues[0] if relative else eps)

@@ -31,17 +31,20 @@ def _stretch(steps: Indices, loss: Array, rank: Indices, i: int, j: int) -> Stre
 def find_plateaus(steps: Indices, loss: Array, rank: Indices) -> tuple[Stretch, ...]:
     """Return the stretches, longest first chosen, over which the best loss falls by under 10%.
 
-    Each lasts at least 5% of the run and three records. A loss that diverges is on no plateau.
+    Each lasts at least 5% of the run and three records. One that is not most of the run falls at no more than
+    half the run's mean rate, so a steady fall has none. A loss that diverges is on no plateau.
     """
     level = loss - 2 * min(0.0, float(np.nanmin(loss)))  # a loss may be negative
     best = np.fmin.accumulate(level)
     ends = np.searchsorted(-best, -_LEVEL * best, side="right") - 1
     free, found = np.isfinite(best), []
+    logs, span = np.log(np.clip(best, 1e-300, 1e300)), steps[-1] - steps[0]
     for i in np.argsort(steps - steps[ends], kind="stable"):
         j = ends[i]
         if (
             j - i >= 2
-            and steps[j] - steps[i] >= _SHORTEST * (steps[-1] - steps[0])
+            and (part := (steps[j] - steps[i]) / span) >= _SHORTEST
+            and (part > 0.5 or logs[i] - logs[j] <= part * (np.nanmax(logs) - logs[-1]) / 2)
             and free[i : j + 1].all()
             and level[i] >= np.median(level[i : j + 1]) / 10
         ):

@@ -34,7 +34,8 @@ def loss_and_rank(result: Staircase | MonitorHistory, *, ax: Axes | None = None)
     """Draw the loss with its bound and its plateaus, and the last hidden layer's ε-rank on a second axis."""
     require(result, "Staircase", "MonitorHistory")
     ax = axes(ax)
-    ax.semilogy(result.steps, result.loss, color="black", label="loss")
+    ax.plot(result.steps, result.loss, color="black", label="loss")
+    ax.set_yscale("log" if (result.loss > 0).any() and not (result.loss < 0).any() else "linear")
     limits = ax.get_ylim()
     if np.isfinite(lower := getattr(result, "lower", np.nan)).any():
         ax.plot(result.steps, np.where(lower > 0, lower, np.nan), "--", color=colour(1), label="bound")

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from condensation import CondensationWarning, DataError, SettingError, inspect_model, write_report
+from condensation import CondensationWarning, DataError, SettingError, inspect_model, prune, write_report
 
 X = torch.randn(120, 2, generator=torch.Generator().manual_seed(0))
 
@@ -188,3 +188,50 @@ def test_a_spectral_norm_and_a_loader_in_use_are_left_alone():
     state, loader = copy.deepcopy(model.state_dict()), DataLoader(X, 60, num_workers=1, persistent_workers=True)
     assert len([inspect_model(model, loader) for _ in loader]) == 2
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda z: torch.cat([z, z], 1).relu()[:, :30],
+        lambda z: (torch.eye(120) @ z).relu(),
+        lambda z: (z * X[:, :1]).sin(),
+    ],
+)
+def test_an_activation_on_a_mixture_is_called_unknown(mix):
+    class Mixing(Net):
+        def forward(self, x):
+            return self.second(mix(self.first(x)))
+
+    assert inspect_model(Mixing(None), X).layers["first"].activation == "unknown"
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_padding_is_left_out_in_either_layout(swap):
+    class Sequences(Net):
+        def forward(self, x, attention_mask=None):
+            return super().forward(x.transpose(0, 1) if swap else x)
+
+    model, x, mask = Sequences(nn.Tanh()), X.reshape(10, 12, 2), (torch.arange(12) < 5).expand(10, 12)
+    check(inspect_model(model, [{"x": x, "attention_mask": mask}]), model, x[mask])
+    check(inspect_model(model, (x, mask, torch.zeros(10))), model, x[mask])
+    result = prune(model, (x, mask, torch.zeros(10)), eps=1e-3)
+    change = (result.model(x) - model(x)).transpose(0, int(swap))[mask]
+    assert result.error == pytest.approx(change.square().sum().item() / 10, rel=1e-3)
+
+
+def test_state_that_the_forward_pass_changes_is_restored():
+    class Counting(Net):
+        def forward(self, x):
+            self.calls += 1
+            self.last, self.seen = x, True
+            return super().forward(x + self.table(torch.tensor(0)))
+
+    model = Counting(nn.Tanh())
+    model.register_buffer("calls", torch.zeros(()))
+    model.last, model.table = None, nn.Embedding(1, 2, max_norm=0.01)
+    state = copy.deepcopy(model.state_dict())
+    prune(model, X)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert model.last is None
+    assert not hasattr(model, "seen")

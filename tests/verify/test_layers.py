@@ -6,6 +6,7 @@ from torch import nn
 from condensation import (
     CondensationWarning,
     DataError,
+    SettingError,
     TheoryError,
     as_activation,
     init_small_,
@@ -75,3 +76,37 @@ def test_a_factor_after_the_last_layer_counts(fig5, same_lines):
     same_lines(predict_layers(model, fig5)["0"].lines, (y * (1 - x**2)) @ np.column_stack([x, np.ones(40)]))
     with pytest.raises(TheoryError, match="Batch norm"):
         predict_layers(model.append(nn.BatchNorm1d(1)), fig5)
+
+
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+def test_a_gate_is_predicted_and_two_activations_are_refused(fig5, same_lines):
+    class Branching(nn.Sequential):
+        def forward(self, x):
+            return self[1](self.mix(self[0](x), x))
+
+    model, (x, y) = init_small_(Branching(nn.Linear(1, 9), nn.Linear(9, 1, bias=False)), std=1e-9, rng=0), fig5
+    model.mix = lambda z, x: (1 - (gate := z.tanh())) * x + gate * x.cos()
+    same_lines(predict_layers(model, fig5)["0"].lines, (y * (np.cos(x) - x)) @ np.column_stack([x, np.ones(40)]))
+    model.mix = lambda z, x: z.cos() * x + z.sin() * x.cos()
+    with pytest.raises(TheoryError, match="several functions"):
+        predict_layers(model, fig5)
+
+
+def test_frozen_layers_stay_frozen_and_zero_weights_train(fig5):
+    model = init_small_(nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 1)).double(), std=1e-8, rng=0)
+    nn.init.zeros_(model[2].weight)
+    assert verify_layers(model, fig5).verdict == "confirmed"
+    model[0].requires_grad_(False)
+    with pytest.raises(TheoryError, match="frozen"):
+        verify_layers(model, fig5)
+
+
+def test_initialisers_follow_torchs_seed_and_refuse_a_weight_norm():
+    def drawn(seed):
+        layer = nn.Linear(1, 4)
+        torch.manual_seed(seed)
+        return init_small_(layer).weight.tolist()
+
+    assert drawn(0) == drawn(0) != drawn(1)
+    with pytest.raises(SettingError, match="reparametrised"):
+        init_small_(nn.utils.parametrizations.weight_norm(nn.Linear(1, 4)))

@@ -130,3 +130,32 @@ def test_two_gloo_processes_see_all_the_data(tmp_path, monkeypatch):
         loss, reduced, whole = json.loads(worker.communicate(timeout=120)[0])
         assert loss == 0.5
         assert reduced == pytest.approx(whole, rel=1e-3)
+
+
+def test_a_path_in_the_home_folder_is_kept_and_survives_a_change_of_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    model, x = nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1)), torch.linspace(-1, 1, 9)
+    monitor = Monitor(model, x, path="log.jsonl")
+    monkeypatch.chdir(tmp_path.parent)
+    monitor.step(1.0)
+    monitor.close()
+    with pytest.raises(SettingError, match="exists"):
+        Monitor(model, x, path="~/log.jsonl")
+    assert Monitor.load("~/log.jsonl").steps.tolist() == [0, 1]
+
+
+def test_max_samples_spans_a_sorted_array_and_ends_a_generator():
+    model, x = nn.Sequential(nn.Linear(1, 1, bias=False), nn.ReLU(), nn.Linear(1, 1)), torch.linspace(-1, 1, 40_000)
+    nn.init.ones_(model[0].weight)
+    history = Monitor(model, x).history
+    assert history.eigenvalues.item() == pytest.approx(1 / 6, rel=0.05)
+    assert "max_samples" in history.notes[0]
+    assert Monitor(model, (torch.ones(7, 1) for _ in iter(int, 1))).history.eigenvalues.item() == 1
+
+
+def test_a_steady_fall_has_no_plateau():
+    with Monitor(nn.Sequential(nn.Linear(1, 2), nn.Tanh()), torch.ones(3, 1), every=1) as monitor:
+        for step in range(100):
+            monitor.step(-1.0 - step)
+    assert monitor.history.plateaus == ()

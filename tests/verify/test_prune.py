@@ -91,3 +91,37 @@ def test_a_layer_that_cannot_be_cut_is_left_whole_and_named(middle, reason):
     assert result.removed["3"] > 0
     with pytest.warns(CondensationWarning, match="No layer"):
         prune(model, X, layers="0")
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda: [nn.Flatten(), nn.Linear(12 * 36, 1)],
+        lambda: [nn.Conv2d(12, 2, 3, stride=2)],
+        lambda: [nn.Conv2d(12, 2, 3, padding=2)],
+    ],
+)
+def test_the_bound_holds_where_the_next_layer_adds_up_positions(reader):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 12, 1), nn.Tanh(), *reader()).double()
+    nn.init.constant_(model[-1].weight, 0.1)
+    x = X.double()[:, :, None, None].expand(-1, 1, 6, 6)
+    result = prune(model, x, eps=1e-4)
+    change, cut = (result.model(x) - model(x)).square().sum(1).mean().item(), result.layers["0"]
+    assert cut.error == pytest.approx(change, rel=1e-6)
+    assert 0 < change <= cut.bound <= cut.paper_bound
+
+
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+def test_the_bound_covers_the_rounding_of_the_new_weights():
+    model = mlp().bfloat16()
+    result = prune(model, X, layers="0", eps=1e-9)
+    hidden, kept = model[:2](X.bfloat16()).double(), result.layers["0"].kept
+    change = hidden[:, kept] @ result.model[3].weight.double().T - hidden @ model[3].weight.double().T
+    assert change.square().sum(1).mean().item() <= result.layers["0"].bound
+
+
+def test_a_forward_that_ignores_the_copy_is_refused():
+    model = mlp()
+    with pytest.raises(SettingError, match="original"):
+        prune(model, X, forward=lambda _, batch: model(batch[0]))

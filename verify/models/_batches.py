@@ -1,11 +1,13 @@
 """Turn data in any usual form into calls of a model."""
 
+import contextlib
 import copy
 import inspect
 import itertools
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,12 +17,19 @@ from torch.utils.data import DataLoader
 
 from condensation.analysis._checks import as_floats, to_numpy
 from condensation.analysis.data._dataset import Dataset, Target, read_data
-from condensation.multiplicity._errors import CondensationError, DataError
+from condensation.multiplicity._errors import CondensationError, DataError, doubt
 from condensation.verify.models._state import random_state_kept, undisturbed
 
 Forward: TypeAlias = Callable[[nn.Module, Any], Any]
 
 _LABELS = ("labels", "label", "y", "target", "targets")
+_REMEDIES = {
+    "require grad": "If it differentiates inside `forward`, pass "
+    "`forward=torch.enable_grad()(lambda model, x: model(x.requires_grad_()))`",
+    "same dtype": "Check the type of `data`. If the model casts its input, drop that: predictions use a float64 copy",
+    "": "Check that `data` suits it, or pass `forward=lambda model, batch: ...`",
+}
+_SQUARE = "A batch has as many samples as positions, so some of its padding counts as nodes. Use another batch size."
 _NUMBERS = 2**19  # of the input in one batch, where the data comes whole
 
 
@@ -30,6 +39,15 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Mapping):
         value = list(value.values())
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+
+
+def unpadded(values: Tensor, mask: Any) -> Tensor:
+    """Return a row for each position that the mask keeps, with the samples along either of the first two axes."""
+    rows = values if values.ndim == 2 else values.reshape(-1, values.shape[-1])
+    if not isinstance(mask, Tensor) or mask.numel() != len(rows):
+        return rows
+    swapped = mask.ndim == 2 and mask.shape != values.shape[:2] == mask.T.shape
+    return rows[(mask.T if swapped else mask).flatten() != 0]
 
 
 @dataclass(frozen=True)
@@ -50,16 +68,23 @@ class Batch:
             raise
         except Exception as error:  # the user's own code ran, and may raise anything
             shapes = [tuple(tensor.shape) for tensor in tensors_in([self.args, self.keywords])]
+            remedy = next(remedy for words, remedy in _REMEDIES.items() if words in str(error))
             raise DataError(
-                f"The model failed on inputs of shape {shapes}: {type(error).__name__}: {error}. Check that `data` "
-                "suits it, or pass `forward=lambda model, batch: ...`."
+                f"The model failed on inputs of shape {shapes}: {type(error).__name__}: {error}. {remedy}."
             ) from error
 
 
 class Batches:
-    """The data as batches on the model's device and in its number type. It can be read many times."""
+    """The data as batches on the model's device and in its number type. It can be read many times.
 
-    def __init__(self, model: nn.Module, data: Any, target: Target = None, forward: Forward | None = None) -> None:
+    With ``most``, only the first batches that hold so many samples are read, or a fixed draw from whole arrays.
+    """
+
+    def __init__(
+        self, model: nn.Module, data: Any, target: Target = None, forward: Forward | None = None, most: float = math.inf
+    ) -> None:
+        self.most, self.notes = most, list[str]()
+        self.sequence_first = any(getattr(module, "batch_first", True) is False for module in model.modules())
         self.like = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(0))
         self.takes_dict: bool | None = None
         self.model, self.forward, self.parameters = model, forward, inspect.signature(model.forward).parameters
@@ -68,7 +93,10 @@ class Batches:
         is_table = hasattr(data, "iloc") and hasattr(data, "columns")
         extra_column = is_table and first is not None and data.shape[1] == first.in_features + 1
         if isinstance(data, str | os.PathLike | Dataset) or target is not None or extra_column:
-            found = read_data(data, target=target)
+            try:
+                found = read_data(data, target=target)
+            except DataError:  # the target may hold the names of classes
+                found = read_data(data, target=target, labels=True)
             data = found.x, found.y
         if isinstance(data, torch.utils.data.Dataset):
             data = DataLoader(data, batch_size=256)
@@ -84,28 +112,35 @@ class Batches:
             raise DataError(f"`data` must be inputs, a tuple (X, y), a Dataset or batches, not {type(data).__name__}.")
         self.source: Iterable[Any] = data
         if isinstance(data, Iterator):
-            with random_state_kept(data):
-                self.source = list(data)
+            self.source = [item for item, _ in self._read()]
 
     def __iter__(self) -> Iterator[Batch]:
-        empty = True
+        with contextlib.closing(self._read()) as pairs:
+            yield from (batch for _, batch in pairs)
+
+    def first(self) -> Batch:
+        with contextlib.closing(self._read()) as pairs:
+            return next(pairs)[1]
+
+    def _read(self) -> Generator[tuple[Any, Batch], None, None]:
+        count = 0
         with random_state_kept(self.source):
             for item in self.source:
-                if len(batch := self._batch(item)):
-                    empty = False
-                    yield batch
-        if empty:
+                if len(batch := self._unambiguous(self._batch(item))):
+                    yield item, batch
+                if (count := count + len(batch)) >= self.most:
+                    break
+        if not count:
             raise DataError("The data is empty. Give it rows.")
 
-    def first(self, samples: int = 1) -> list[Batch]:
-        """Return the first batches that hold this many samples."""
-        taken: list[Batch] = []
-        for batch in (batches := iter(self)):
-            taken.append(batch)
-            if (samples := samples - len(batch)) <= 0:
-                break
-        batches.close()  # type: ignore[attr-defined]
-        return taken
+    def _unambiguous(self, batch: Batch) -> Batch:
+        """A square mask fits either layout, so where both occur, only what is padding in both is left out."""
+        mask = batch.mask
+        if not (self.sequence_first and isinstance(mask, Tensor) and mask.shape == (len(mask),) * 2) or mask.all():
+            return batch
+        if _SQUARE not in self.notes:
+            self.notes.append(doubt(_SQUARE))
+        return replace(batch, mask=(mask != 0) | (mask.T != 0))
 
     def _cut(self, data: Any) -> list[Any]:
         """Cut whole arrays, alone or as a pair, into batches."""
@@ -115,6 +150,10 @@ class Batches:
         parts = tuple(part.to_dense() if isinstance(part, Tensor) else to_numpy("the data", part) for part in parts)
         if any(part.ndim == 0 or len(part) != len(parts[0]) for part in parts):
             raise DataError(f"The parts of `data` need the same rows, not shapes {[tuple(p.shape) for p in parts]}.")
+        if len(parts[0]) > self.most and parts[0].ndim != 3:
+            self.notes.append(f"A fixed draw of {self.most:,} of the {len(parts[0]):,} samples is read: `max_samples`.")
+            rows = np.sort(np.random.default_rng(0).choice(len(parts[0]), int(self.most), replace=False))
+            parts = tuple(part[rows] for part in parts)
         # Sequences may have their samples along the second axis, so three axes stay whole.
         step = len(parts[0]) if parts[0].ndim == 3 else min(8192, _NUMBERS // max(int(np.prod(parts[0].shape[1:])), 1))
         return [tuple(part[k : k + max(step, 1)] for part in parts) for k in range(0, len(parts[0]), max(step, 1))]
@@ -126,7 +165,9 @@ class Batches:
             return Batch((item,), {}, _target_of(item, 1), self.forward, next(masks, None))
         kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
         needed = sum(p.default is p.empty and p.kind in kinds for p in self.parameters.values())
-        inputs = list(item[: max(needed, 1)]) if isinstance(item, tuple | list) else [item]
+        # All entries before the last, which is the target, fill the optional arguments too.
+        count = max(1, needed, min(len(_entries(item)) - 1, sum(p.kind in kinds for p in self.parameters.values())))
+        inputs = _entries(item)[:count] or [item]
         target = _target_of(item, len(inputs))
         if not isinstance(inputs[0], Mapping):
             args = tuple(map(self._placed, inputs))

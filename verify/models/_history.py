@@ -123,7 +123,7 @@ def build_history(header: dict[str, Any], records: list[dict[str, Any]], *notes:
 
 def read_history(path: str | os.PathLike[str]) -> MonitorHistory:
     try:
-        *lines, last = Path(path).read_text(encoding="utf-8").split("\n")
+        *lines, last = Path(path).expanduser().read_text(encoding="utf-8").split("\n")
         notes = []
         try:
             lines += [last] if last and json.loads(last) else []

@@ -141,14 +141,14 @@ def inspect_model(
     """
     check_positive("eps", eps, or_zero=True)
     batches = Batches(unwrap(model), data, target, forward)
-    probe = Probe(model, batches.first()[0])
+    probe = Probe(model, batches.first())
     chosen, skipped = probe.select(layers)
     grams = Grams(process_group(model), {name: layer.width for name, layer in chosen.items()}, eps, probe.device)
     probe.read(batches, chosen, grams.add)
     spectra = grams.spectra()
     for name in (name for name in chosen if name not in spectra):
         raise DataError(f"Layer {name!r} gives no finite values. Check the model's weights and the scale of the data.")
-    reports, notes = {}, []
+    reports, notes = {}, [*batches.notes]
     for name, layer in chosen.items():
         found, spectrum = measure_orientations(neuron_weights(layer.use.module), angle=angle), spectra[name]
         multiplicity = layer.term.multiplicity if layer.term else None
@@ -159,6 +159,8 @@ def inspect_model(
         notes += [doubt(f"Layer {name!r}: {message}") for message in spectrum._doubts(eps)]
         if layer.activation == "unknown":
             notes.append(f"Layer {name!r} feeds {layer.use.lost_at}, so its rank is taken before any activation.")
+        if layer.use.branches:
+            notes.append(f"Layer {name!r} is read through several functions, and its rank is that of the first.")
         if layer.calls > 1:
             notes.append(f"Layer {name!r} runs {layer.calls} times in a pass, and all its outputs are pooled.")
     return Inspection(reports, skipped, eps, tuple(notes))

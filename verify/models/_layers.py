@@ -73,7 +73,10 @@ class Snapshots:
                 "Batch norm in training mode rescales small neurons to size 1, which the theory does not cover. "
                 "Remove it, or call `model.eval()` if you train with it frozen."
             )
-        self.optimizer, self.loss, self.model = optimizer, loss, copy_of(model).double().eval().requires_grad_()
+        self.optimizer, self.loss, self.model = optimizer, loss, copy_of(model).double().eval()
+        # A model that is frozen as a whole is taken as one to be trained as a whole.
+        self.trained = [p for p in self.model.parameters() if p.requires_grad] or list(self.model.parameters())
+        self.model.requires_grad_()
         if isinstance(data, str | Dataset) or hasattr(data, "columns") or hasattr(data, "__fspath__"):
             table = read_data(data, target=target, labels=loss == "cross_entropy")
             data, target = (table.x, table.y), None
@@ -120,6 +123,9 @@ class Snapshots:
     def predict(self, selection: Selection, rng: np.random.Generator, *, trained: bool = False) -> LayerPredictions:
         chosen, skipped = self.probe.select(selection)
         skipped |= {name: reason for name, layer in chosen.items() if (reason := _uncovered(layer))}
+        moving = set(map(id, self.trained))
+        frozen = (name for name, layer in chosen.items() if moving.isdisjoint(map(id, layer.use.module.parameters())))
+        skipped |= dict.fromkeys(frozen, "it is frozen")
         inputs, signals, residual, small = self._signals([name for name in chosen if name not in skipped])
         predictions, shares, notes = {}, {}, []
         for name in inputs:
@@ -205,6 +211,8 @@ def _uncovered(layer: Layer) -> str | None:
         return "it is the output layer"
     if layer.use.activation and layer.use.activation.moves:
         return "its output is rearranged before its activation"
+    if layer.use.branches:
+        return "its output is read through several functions, so it has no one activation"
     if layer.calls > 1:
         return "it runs more than once"
     if not layer.use.direct and layer.use.activation:

@@ -27,7 +27,7 @@ from condensation.verify.models._watch import Use
 class Monitor:
     """Measure a model as ``inspect_model`` does, at the start, after each ``every`` calls of ``step``, and at the end.
 
-    It reads the same samples each time: the first batches of ``data`` that hold ``max_samples``. Training
+    It reads the same ``max_samples`` each time: the first batches, or a fixed draw from whole arrays. Training
     is bit for bit the same as without it. Each record goes to ``callback(step, scalars)``, to
     ``tensorboard`` (a folder or a SummaryWriter), and at once to the new file ``path``. Under
     DistributedDataParallel every rank must call it, and only rank 0 writes.
@@ -61,7 +61,13 @@ class Monitor:
         check_positive("eps", eps, or_zero=True)
         check_angle(angle)
         self._model, self._every, self._eps, self._angle, self._callback = model, every, eps, angle, callback
-        self._batches = Batches(unwrap(model), data, target, forward).first(max_samples)
+        if callback is not None and not callable(callback):
+            raise SettingError(f"`callback` must be a function of the step and the scalars, not {callback!r}.")
+        self._owns_writer = isinstance(tensorboard, str | os.PathLike)
+        if not (tensorboard is None or self._owns_writer or hasattr(tensorboard, "add_scalar")):
+            raise SettingError(f"`tensorboard` must be a folder or a SummaryWriter, not {tensorboard!r}.")
+        batches = Batches(unwrap(model), data, target, forward, max_samples)
+        self._batches, self._notes = list(batches), batches.notes
         self._probe = Probe(model, self._batches[0])
         self._layers, skipped = self._probe.select(layers)
         self._widths = {name: layer.width for name, layer in self._layers.items()}
@@ -77,9 +83,8 @@ class Monitor:
         }
         self._group = process_group(model)
         writes = self._group is None or torch.distributed.get_rank(self._group) == 0
-        self._owns_writer = isinstance(tensorboard, str | os.PathLike)
         self._writer = None if not writes else _summary_writer(tensorboard) if self._owns_writer else tensorboard
-        self._path = Path(path) if writes and path is not None else None
+        self._path = Path(path).expanduser().absolute() if writes and path is not None else None
         if self._path is not None:
             if self._path.exists():
                 raise SettingError(f"{path} exists, and would be lost. Remove it, or choose another `path`.")
@@ -95,12 +100,19 @@ class Monitor:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close() if kind is None else self._release_writer()
+
+    def close(self) -> None:
+        """Take the last record and finish with TensorBoard, as leaving a ``with`` block does."""
         try:
-            if kind is None and self._count % self._every and self._records[-1]["step"] < self._count:
+            if self._records[-1]["step"] < self._count:
                 self._record()
         finally:
-            if self._writer is not None:
-                self._writer.close() if self._owns_writer else self._writer.flush()
+            self._release_writer()
+
+    def _release_writer(self) -> None:
+        if self._writer is not None:
+            self._writer.close() if self._owns_writer else self._writer.flush()
 
     def step(self, loss: Any = None) -> None:
         """Count one training step. Call it after the optimiser's."""
@@ -145,7 +157,8 @@ class Monitor:
             loss, over = float(shared[0]) / torch.distributed.get_world_size(self._group), bool(shared[1])
         self._initial_stage = not over
         record: dict[str, Any] = {"step": self._count, "loss": loss if math.isfinite(loss) else None}
-        record |= {"initial_stage": not over, "ranks": [], "line_sizes": [], "eigenvalues": [], "notes": []}
+        record |= {"initial_stage": not over, "ranks": [], "line_sizes": [], "eigenvalues": []}
+        record["notes"], self._notes = self._notes, []
         for name, layer in self._layers.items():
             spectrum = spectra.get(name)
             record["ranks"].append(spectrum._count(self._eps) if spectrum else -1)
@@ -165,7 +178,8 @@ class Monitor:
         ):
             return True
         outputs = [tensor.double() for tensor in tensors_in(output)[:1] if tensor.ndim and len(tensor) > 1]
-        return any(float(values.var(dim=0).mean()) > STAGE_DRIFT**2 * loss for values in outputs)
+        scale = loss if loss > 0 else 1.0 if self._count else math.inf  # without a misfit to go by, targets have size 1
+        return any(float(values.var(dim=0).mean()) > STAGE_DRIFT**2 * scale for values in outputs)
 
     def _publish(self, record: dict[str, Any]) -> None:
         if self._path is not None:
@@ -192,7 +206,7 @@ def _summary_writer(folder: Any) -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
 
-        return SummaryWriter(os.fspath(folder))
+        return SummaryWriter(os.path.expanduser(folder))
     except ImportError as error:
         raise SettingError("TensorBoard is not installed. Install the extra `condensation[tensorboard]`.") from error
     except OSError as error:

@@ -17,7 +17,7 @@ from condensation.multiplicity import Activation, LeadingTerm, leading_term
 from condensation.multiplicity._errors import ActivationError, SettingError
 from condensation.multiplicity._functions import X, cancelled
 from condensation.multiplicity._trace import call_expression, constant_of
-from condensation.verify.models._batches import Batch
+from condensation.verify.models._batches import Batch, unpadded
 from condensation.verify.models._state import host_random_state, random_state_kept, undisturbed, unwrap
 from condensation.verify.models._watch import Listener, Node, Use, Watcher, uniform_value
 
@@ -171,7 +171,8 @@ class Probe:
         return chosen, skipped
 
     def _matches(self, item: object, names: set[str]) -> list[str]:
-        found = [name for name, module in self.modules.items() if module is item]
+        inside = set(item.modules()) if isinstance(item, nn.Module) else set()
+        found = [name for name, module in self.modules.items() if module in inside]
         if isinstance(item, str):
             pattern = item if item in names else item.removeprefix("_orig_mod.").removeprefix("module.")
             found = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
@@ -204,9 +205,4 @@ class Probe:
 def as_nodes(tensor: Tensor, use: Use, mask: Any = None) -> Tensor:
     """Give each sample and each position a row, and leave out padding."""
     axis = -1 if use.axis == -1 else 1 - weight_of(use.module).ndim
-    rows = tensor if tensor.ndim == 2 and axis == -1 else tensor.movedim(axis, -1).reshape(-1, tensor.shape[axis])
-    return unpadded(rows, mask)
-
-
-def unpadded(rows: Tensor, mask: Any) -> Tensor:
-    return rows[mask.flatten() != 0] if isinstance(mask, Tensor) and mask.numel() == len(rows) else rows
+    return unpadded(tensor if axis == -1 else tensor.movedim(axis, -1), mask)

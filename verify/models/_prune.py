@@ -17,9 +17,10 @@ from condensation.analysis.rank._compress import compress
 from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum
 from condensation.multiplicity._errors import CondensationWarning, DataError, SettingError, doubt
 from condensation.multiplicity._result import Result, Summary
-from condensation.verify.models._batches import Batch, Batches, Forward, tensors_in
+from condensation.verify.models._batches import Batch, Batches, Forward
+from condensation.verify.models._cost import as_neurons, layer_error, model_error, passed_on
 from condensation.verify.models._inspect import GRAM_REACH, skipped_notes
-from condensation.verify.models._probe import Layer, Probe, Selection, as_nodes, neuron_weights, unpadded, weight_of
+from condensation.verify.models._probe import Layer, Probe, Selection, as_nodes, neuron_weights, weight_of
 from condensation.verify.models._state import copy_of, undisturbed, unwrap
 from condensation.verify.models._surgery import cut, obstacle, readout
 from condensation.verify.models._watch import Use
@@ -34,7 +35,7 @@ class LayerCut(Result):
     width: int  # before
     kept: Indices
     error: float
-    bound: float  # Theorem 3.1's, in its sharp form; NaN for a merge
+    bound: float  # Theorem 3.1's, in its sharp form, with the new weights' rounding; NaN for a merge
     paper_bound: float
 
 
@@ -97,7 +98,7 @@ def prune(
     if max_error is not None and (method == "merge" or eps != DEFAULT_EPS):
         raise SettingError("`max_error` chooses ε for method 'rank'. Leave out `eps` and `method`.")
     batches = Batches(unwrap(model), data, target, forward)
-    job = _Job(Probe(model, batches.first()[0]), batches, layers, angle if method == "merge" else None)
+    job = _Job(Probe(model, batches.first()), batches, layers, angle if method == "merge" else None)
     if max_error is None:
         return job.run(eps)
     best, low, high = job.run(0.0, cutting=False), -20.0, 4.0  # of log₁₀ ε
@@ -113,27 +114,25 @@ def prune(
 class _Job:
     def __init__(self, probe: Probe, batches: Batches, selection: Selection, angle: float | None) -> None:
         self.original, self.batches, self.angle = probe, batches, angle
-        self.example = batches.first()[0]
+        self.example = batches.first()
         chosen, self.skipped = probe.select(selection)
         self.skipped |= {name: reason for name, layer in chosen.items() if (reason := obstacle(probe, layer))}
         self.names = [name for name in chosen if name not in self.skipped]
 
     def run(self, eps: float, *, cutting: bool = True) -> Pruning:
         """Cut the layers in the order in which they run, each on the outputs of those already cut."""
-        probe, cuts, notes = Probe(copy_of(self.original.model), self.example), {}, []
+        probe, cuts, notes = Probe(copy_of(self.original.model), self.example), {}, [*self.batches.notes]
+        if probe.layers.keys() != self.original.layers.keys():
+            raise SettingError(
+                "A copy of the model still calls the original's layers. Let `forward` call the model that it is "
+                "given, and replace lambdas over `self` by methods."
+            )
         for name in self.names if cutting else ():
             layer = probe.layers[name]
             spectrum = self._spectrum(probe, layer, eps)
-            beta = readout(probe.modules[layer.use.consumers[0]], layer.width)
+            report, coefficients = self._choose(probe, layer, spectrum, eps)
             if self.angle is None:
-                rank = max(1, spectrum._count(eps))
-                found = compress(spectrum, beta, rank=rank)
-                paper = float((beta**2).sum() * (rank + 1) * (layer.width - rank) ** 2 * eps)
-                report = LayerCut(layer.width, found.kept, found.error, found.bound, max(paper, found.paper_bound))
-                coefficients = found.coefficients
                 notes += [doubt(f"Layer {name!r}: {message}") for message in spectrum._doubts(eps)]
-            else:
-                report, coefficients = _merged(neuron_weights(layer.use.module), spectrum, beta, self.angle)
             if len(report.kept) < layer.width and not self._cut_holds(probe, layer, report.kept, coefficients):
                 self.names.remove(name)
                 self.skipped[name] = "the model's code relies on its width"
@@ -141,13 +140,31 @@ class _Job:
             probe, cuts[name] = Probe(probe.model, self.example), report
         if sum(len(report.kept) < report.width for report in cuts.values()) > 1:
             self._refit_output(probe, probe.layers[list(cuts)[-1]].use.consumers[0])
-        error, size = self._error(probe)
+        error, size = model_error(self.original, probe, self.batches)
         if not self.names:
             notes.append(doubt("No layer can be cut safely, so the copy is as large as the model."))
         before, after = (sum(p.numel() for p in part.model.parameters()) for part in (self.original, probe))
         removed = {name: report.width - len(report.kept) for name, report in cuts.items()}
         relative = error / size if size else math.nan
         return Pruning(error, relative, eps, cuts, removed, dict(self.skipped), before, after, (*notes,), probe.model)
+
+    def _choose(self, probe: Probe, layer: Layer, spectrum: Spectrum, eps: float) -> tuple[LayerCut, Array]:
+        """Return the cut, and the next layer's coefficients as its number type will hold them."""
+        consumer = probe.modules[layer.use.consumers[0]]
+        beta, bound, paper = readout(consumer, layer.width), math.nan, math.nan
+        if self.angle is None:
+            found = compress(spectrum, beta, rank=(rank := max(1, spectrum._count(eps))))
+            kept, exact, bound = found.kept, found.coefficients, found.bound
+            paper = max(found.paper_bound, float((beta**2).sum() * (rank + 1) * (layer.width - rank) ** 2 * eps))
+        else:
+            kept, exact = _merged(neuron_weights(layer.use.module), spectrum, beta, self.angle)
+        stored, rounding = np.zeros_like(beta), np.zeros_like(beta)
+        stored[kept] = torch.tensor(exact).to(weight_of(consumer).dtype).double().numpy()
+        rounding[kept] = stored[kept] - exact
+        error, factor = layer_error(probe, layer, self.batches, spectrum, stored - beta)
+        slack = math.sqrt(spectrum._squared_norm(rounding))
+        bound, paper = (factor * (math.sqrt(figure) + slack) ** 2 for figure in (bound, paper))
+        return LayerCut(layer.width, kept, error, bound, paper), stored[kept]
 
     def _cut_holds(self, probe: Probe, layer: Layer, kept: Indices, coefficients: Array) -> bool:
         """Cut, and test that the neurons that stay reach the next layer as they did, and that training still runs."""
@@ -188,25 +205,9 @@ class _Job:
         change = np.linalg.lstsq(matrix[:width, :width], matrix[:width, width:], rcond=1e-9)[0]
         weight.data += torch.tensor(change.T).to(weight)
 
-    def _error(self, probe: Probe) -> tuple[float, float]:
-        totals, count = np.zeros(2), 0
-        for batch in self.batches:
-            old, new = (_output(part, batch) for part in (self.original, probe))
-            totals += [float((new - old).square().sum()), float(old.square().sum())]
-            count += len(batch)
-        return float(totals[0] / count), float(totals[1] / count)
-
 
 def _received(probe: Probe, layer: Layer, batch: Batch, width: int) -> Tensor:
-    """Return the neurons as the next layer receives them, after any pooling or normalisation."""
-    found = []
-
-    def listen(event: str, use: Use, tensor: Tensor) -> None:
-        if event == "input" and use.name == layer.use.consumers[0]:
-            rows = tensor if layer.use.axis == -1 else tensor.reshape(len(tensor), width, -1).transpose(1, 2)
-            found.append(unpadded(rows.detach().reshape(-1, width), batch.mask))
-
-    probe.run(batch, listen)
+    found = [as_neurons(tensor, layer, batch, width) for tensor in passed_on(probe, layer, batch)]
     return torch.cat(found) if found else torch.zeros(0, width)
 
 
@@ -228,16 +229,7 @@ def _trains(probe: Probe, batch: Batch) -> bool:
     return True
 
 
-def _output(probe: Probe, batch: Batch) -> Tensor:
-    with undisturbed(probe.everything, probe.device):  # so both models draw the same random numbers
-        output = batch.run(probe.model)
-    tensors = [tensor.detach().double().flatten() for tensor in tensors_in(output) if tensor.is_floating_point()]
-    if not tensors:
-        raise DataError("The model returns no floating-point tensor to compare. Pass `forward` to pick one.")
-    return torch.cat(tensors)
-
-
-def _merged(w: Array, spectrum: Spectrum, beta: Array, angle: float) -> tuple[LayerCut, Array]:
+def _merged(w: Array, spectrum: Spectrum, beta: Array, angle: float) -> tuple[Indices, Array]:
     """Let the neuron of median length stand for each direction. Equal neurons get the sum of their output weights."""
     found = measure_orientations(w, angle=angle)
     kept = found.unassigned.tolist()
@@ -247,6 +239,4 @@ def _merged(w: Array, spectrum: Spectrum, beta: Array, angle: float) -> tuple[La
             kept += members[np.argsort(length(w[members]))][len(members) // 2 :][:1].tolist()
     index, factor = np.sort(kept), np.sqrt(spectrum.eigenvalues)[:, None] * spectrum._vectors.T
     lost = factor @ beta - factor[:, index] @ beta[index]
-    coefficients = beta[index] + np.linalg.lstsq(factor[:, index], lost, rcond=1e-6)[0]
-    error = float(((factor @ beta - factor[:, index] @ coefficients) ** 2).sum())
-    return LayerCut(len(w), index, error, math.nan, math.nan), coefficients
+    return index, beta[index] + np.linalg.lstsq(factor[:, index], lost, rcond=1e-6)[0]

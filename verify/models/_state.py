@@ -34,11 +34,11 @@ def copy_of(model: nn.Module) -> nn.Module:
 def undisturbed(
     modules: list[nn.Module], device: torch.device, *, grad: bool = False, draws: bool = True
 ) -> Iterator[None]:
-    """Put the modules in evaluation mode and run them uncompiled, then restore them and the random state.
+    """Put the modules in evaluation mode and run them uncompiled, then restore their state and the random one.
 
     Saving Python's and numpy's state costs as much as a small forward pass, so it is done only if the model ``draws``.
     """
-    training = [module for module in modules if module.training]
+    kept = [_Kept(module) for module in modules]
     with contextlib.ExitStack() as stack:
         if "torch._dynamo" in sys.modules and any(_is_compiled(module) for module in modules):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -50,12 +50,32 @@ def undisturbed(
             stack.enter_context(random_state_kept(None))
         stack.enter_context(torch.set_grad_enabled(grad))
         try:
-            for module in training:
+            for module in modules:
                 module.__dict__["training"] = False
             yield
         finally:
-            for module in training:
-                module.__dict__["training"] = True
+            for one in kept:
+                one.restore()
+
+
+class _Kept:
+    """What a forward pass may change in a module: its attributes, its buffers, and embeddings with a ``max_norm``."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.own, self.attributes, self.buffers = vars(module), vars(module).copy(), module._buffers.copy()
+        tensors = [*self.buffers.values(), module._parameters.get("weight") if self.own.get("max_norm") else None]
+        self.values = [(t, t.detach().clone()) for t in tensors if t is not None and not nn.parameter.is_lazy(t)]
+
+    def restore(self) -> None:
+        # A weight that is a plain attribute has just been computed by a hook, so the new one is right.
+        self.attributes |= {name: self.own[name] for name in ("weight", "bias") if name in self.own}
+        for now, before in ((self.own, self.attributes), (self.own["_buffers"], self.buffers)):
+            for name in now.keys() - before.keys():
+                del now[name]
+            now.update(before)
+        for tensor, value in self.values:
+            if tensor.layout == torch.strided and not torch.equal(tensor, value):
+                tensor.data = value if tensor.shape != value.shape else tensor.data.copy_(value)
 
 
 def host_random_state() -> tuple[object, ...]:

@@ -39,12 +39,17 @@ def readout(consumer: nn.Module, width: int) -> Array:
     return to_numpy("the weights", weight.reshape(len(weight), width, -1).transpose(0, 1).flatten(1).cpu().double())
 
 
+def as_weight(consumer: nn.Module, coefficients: Tensor) -> Tensor:
+    """Undo ``readout``, for any number of neurons."""
+    count, _, *kernel = weight_of(consumer).shape
+    return coefficients.reshape(len(coefficients), count, -1).transpose(0, 1).reshape(count, -1, *kernel)
+
+
 def cut(probe: Probe, layer: Layer, kept: Indices, coefficients: Array) -> None:
     """Keep these neurons, and give the next layer these (kept, K) coefficients for them."""
     module, consumer = layer.use.module, probe.modules[layer.use.consumers[0]]
-    index, old = torch.as_tensor(kept, device=probe.device), weight_of(consumer)
-    new = torch.tensor(coefficients).to(old).reshape(len(kept), len(old), -1).transpose(0, 1)
-    _set_weight(consumer, new.reshape(len(old), -1, *old.shape[2:]))
+    index = torch.as_tensor(kept, device=probe.device)
+    _set_weight(consumer, as_weight(consumer, torch.tensor(coefficients).to(weight_of(consumer))))
     _set_weight(module, weight_of(module)[index])
     if isinstance(module.bias, Tensor):
         _replace(module, "bias", module.bias[index])

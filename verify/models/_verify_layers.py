@@ -104,7 +104,11 @@ def verify_layers(
         "refuted" if "refuted" in verdicts else "confirmed" if verdicts == {"confirmed"} else "inconclusive"
     )
     notes = [*skipped_notes(first.skipped | last.skipped), *(note for note in first.notes if note not in last.notes)]
-    if any(check.growth < LEAST_GROWTH for check in checks.values()):
+    if first.small and not done:
+        notes.append(
+            "The output left the initial stage at once, as a bias does under a factor. Remove it, or use Adam."
+        )
+    elif any(check.growth < LEAST_GROWTH for check in checks.values()):
         notes.append("Some layers grew too little to align. Start smaller, or use Adam, which moves all layers alike.")
     return LayerVerification(overall, checks, last, done, (*notes, *last.notes))
 
@@ -116,7 +120,7 @@ def _alignment(prediction: Prediction, w: Array) -> float:
 
 def _train(run: Snapshots, lr: float | None, steps: int | None) -> int:
     """Return the steps taken. Without ``lr``, gradient descent changes the fastest layer by 2% a step."""
-    parameters = list(run.model.parameters())
+    parameters = run.trained
     optimizer = torch.optim.Adam(parameters, eps=TINY_EPS) if run.optimizer == "adam" else torch.optim.SGD(parameters)
     width, kept = max(layer.width for layer in run.probe.layers.values()), (0, run.model.state_dict())
     offsets = max(float(layer.term.value) ** 2 if layer.term else 0 for layer in run.probe.layers.values())
@@ -132,11 +136,13 @@ def _train(run: Snapshots, lr: float | None, steps: int | None) -> int:
         optimizer.zero_grad()
         output.backward(-run.residual(output) / len(output))  # type: ignore[no-untyped-call]
         if lr is None:
-            pace = max(
-                float(p.grad.abs().max() / p.detach().abs().max())
+            sizes = [
+                (float(p.grad.abs().max()), float(p.detach().abs().max()))
                 for p in parameters
                 if p.ndim > 1 and p.grad is not None
-            )
+            ]
+            least = min((size for _, size in sizes if size), default=1.0)  # stands in for weights that start at 0
+            pace = max(speed / (size or least) for speed, size in sizes)
             rate = min(_GD_PACE / max(pace, 1e-300), 1 / (1 + width * offsets))
         optimizer.param_groups[0]["lr"] = lr or rate
         optimizer.step()

@@ -39,6 +39,7 @@ _LINEAR = {
     "cat",
     "stack",
     "matmul",
+    "mm",
     "bmm",
     "einsum",
     "sum",
@@ -47,6 +48,7 @@ _LINEAR = {
 }
 _NORMS = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "multiply", "div", "divide", "truediv", "true_divide", "neg", "negative"}
+_KEEP_MIXED = _LINEAR | _ARITHMETIC | _SAME | _MOVES
 _OTHERS = {"gt", "ge", "lt", "le", "where", "masked_fill", "rdiv", "rpow", "clamp_min", "clamp_max", "and", "or"}
 
 
@@ -64,6 +66,7 @@ class Use:
     obstacles: list[str] = field(default_factory=list)  # other things that do
     per_neuron: list[Tensor] = field(default_factory=list)  # parameters and buffers with an entry for each neuron
     direct: bool = True  # nothing stands between the layer and its activation
+    branches: bool = False  # it is read through other functions too, which bypass its activation
     lost_at: str | None = None  # a call that took its output out of sight, and may hide an activation
 
 
@@ -79,6 +82,13 @@ class Node:
     flat: bool = False  # a convolution's channels and positions were flattened together
     moves: tuple[Callable[[Tensor], Tensor], ...] = ()  # rearrangements since the layer
     shape: tuple[int, ...] = ()  # before them
+    root: object = field(default_factory=object)  # shared by all functions of one argument
+
+    def follows(self, other: "Node") -> bool:
+        """Tell whether this is a function of ``other`` alone."""
+        parents = [p for p in (*self.args, *self.keywords.values()) if isinstance(p, Node)]
+        parents = [parent for parent in parents if parent.func is not uniform_value]
+        return self is other or (bool(parents) and all(parent.follows(other) for parent in parents))
 
     def restored(self, tensor: Tensor) -> Tensor:
         """Undo the rearrangements, by seeing where they take each entry."""
@@ -107,6 +117,8 @@ class Watcher(TorchFunctionMode):
         self.names = {id(module.weight): name for name, module in reversed(layers.items())}
         self.uses: list[Use] = []
         self.nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
+        self.read: list[Node] = []
+        self.mixtures: dict[int, tuple[weakref.ref[Tensor], dict[Use, str]]] = {}
 
     def node(self, value: Any) -> Node | None:
         entry = self.nodes.get(id(value))
@@ -116,6 +128,9 @@ class Watcher(TorchFunctionMode):
         for tensor in tensors_in(output):
             if node := self.node(tensor):
                 self.consume(node, tensor, "it is part of the model's output")
+        for node in self.read:
+            if (first := node.use.activation) and first.root is node.root and not node.follows(first):
+                node.use.branches = True
         for use in self.uses:
             if not (use.consumers or use.obstacles):
                 use.lost_at = "code that cannot be watched"
@@ -123,7 +138,11 @@ class Watcher(TorchFunctionMode):
     def consume(self, node: Node, tensor: Tensor, obstacle: str | None = None) -> None:
         if obstacle:
             node.use.obstacles.append(obstacle)
+        self.read.append(node)
         if node.bent and node.use.activation is None and tensor.is_floating_point():
+            if obstacle and getattr(node.func, "__name__", "") == "__rsub__":  # in a gate (1 − Z)·U + Z·V, it is Z
+                alive = ((one, found()) for found, one in self.nodes.values() if one is node.args[0])
+                node, tensor = next(((one, held) for one, held in alive if held is not None), (node, tensor))
             node.use.activation = node
             self.listen("neurons", node.use, node.restored(tensor))
 
@@ -134,6 +153,30 @@ class Watcher(TorchFunctionMode):
                 layer, -1 if "conv" not in name else 1, args[_WEIGHTED[name][0]], func, args, kwargs
             )
         tensors = tensors_in(args) + (tensors_in(kwargs) if kwargs else [])
+        mixed = self._mixed(name, tensors)
+        output = self._follow(name, tensors, func, args, kwargs)
+        if mixed and isinstance(output, Tensor):
+            self.mixtures[id(output)] = weakref.ref(output), mixed
+        return output
+
+    def _mixed(self, name: str, tensors: list[Tensor]) -> dict[Use, str]:
+        """Name the layers that this call mixes linearly with others. An activation on such a mixture hides theirs."""
+        mixed: dict[Use, str] = {}
+        for tensor in tensors:
+            if (entry := self.mixtures.get(id(tensor))) and entry[0]() is tensor:
+                mixed |= entry[1]
+        if name in _LINEAR and (name in ("cat", "stack") or len(tensors) > 1):
+            nodes = [node for tensor in tensors if (node := self.node(tensor))]
+            if len(nodes) < len(tensors) or len({node.use for node in nodes}) > 1 or name not in _ARITHMETIC:
+                mixed = {node.use: name for node in nodes if not (node.bent or node.use.activation)} | mixed
+        if name in _KEEP_MIXED or "dropout" in name:
+            return mixed
+        if mixed and canonical(name) and name not in ("linear", "pow", "square"):  # a square may belong to a norm
+            for use, at in mixed.items():
+                use.lost_at = f"`{at}`"
+        return {}
+
+    def _follow(self, name: str, tensors: list[Tensor], func: Any, args: Any, kwargs: Any) -> Any:
         tracked = [(node, tensor) for tensor in tensors if (node := self.node(tensor))]
         if not tracked or name in ("size", "dim", "len", "numel", "stride") or name.startswith(("is_", "new_")):
             return func(*args, **kwargs)

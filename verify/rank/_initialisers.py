@@ -1,4 +1,7 @@
-"""Initialisers for any ``nn.Linear``. Like torch's own, they work in place and return their argument."""
+"""Initialisers for any ``nn.Linear``.
+
+Like torch's own, they work in place, return their argument, and follow ``torch.manual_seed`` unless given ``rng``.
+"""
 
 from typing import Any, TypeVar
 
@@ -15,16 +18,15 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 
 def init_small_(module: _Module, *, std: float = 1e-4, rng: Seed = None) -> _Module:
-    """Draw the weights and biases of every Linear and Conv layer in ``module`` from N(0, std²)."""
+    """Draw the weights and biases of every Linear, Conv and attention layer in ``module`` from N(0, std²)."""
     check_positive("std", std)
-    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
     layers = [part for part in module.modules() if isinstance(part, kinds)] if isinstance(module, nn.Module) else []
     if not layers:
         raise SettingError(f"`module` must be or hold a Linear or Conv layer, but is {type(module).__name__}.")
-    random = generator(rng)
-    for layer in layers:
-        for parameter in layer.parameters():
-            _fill(parameter, std * random.standard_normal(tuple(parameter.shape)))
+    random = _random(rng)
+    for parameter in [parameter for layer in layers for parameter in _plain(layer).parameters(recurse=False)]:
+        _fill(parameter, std * random.standard_normal(tuple(parameter.shape)))
     return module
 
 
@@ -53,7 +55,7 @@ def init_uniform_density_(
     diagonal. One interval as ``domain`` stands for every input.
     """
     check_positive("gamma", gamma)
-    box, random = _fitting_box(layer, domain), generator(rng)
+    box, random = _fitting_box(layer, domain), _random(rng)
     normals = unit(random.standard_normal((layer.out_features, len(box))))
     distances = random.uniform(0, length(box[:, 1] - box[:, 0]) / 2, layer.out_features)
     _fill(layer.weight, gamma * normals)
@@ -61,9 +63,22 @@ def init_uniform_density_(
     return layer
 
 
+def _random(rng: Seed) -> np.random.Generator:
+    return generator(int(torch.randint(2**62, (), device="cpu")) if rng is None else rng)
+
+
+def _plain(layer: nn.Module) -> nn.Module:
+    if "weight" in vars(layer) or nn.utils.parametrize.is_parametrized(layer):
+        raise SettingError("A layer's weight is reparametrised, as by a weight norm. Initialise it before adding that.")
+    if any(map(nn.parameter.is_lazy, layer.parameters())):
+        raise SettingError("A lazy layer has no weights yet. Run it once first.")
+    return layer
+
+
 def _fitting_box(layer: object, domain: Any) -> Array:
     if not isinstance(layer, nn.Linear) or layer.bias is None:
         raise SettingError(f"`layer` must be an nn.Linear with a bias, not {layer!r}.")
+    _plain(layer)
     box = as_box(domain)
     if len(box) not in (1, layer.in_features):
         raise SettingError(f"`domain` needs one interval, or one for each of {layer.in_features} inputs.")

@@ -111,6 +111,7 @@ def staircase(
     check_positive("init_std", init_std, optional=True)
     check_choice("optimizer", optimizer, OPTIMIZERS)
     check_choice("loss", loss, LOSSES)
+    width = width.tolist() if hasattr(width, "tolist") else width
     widths = list(width) if isinstance(width, Sequence) and len(width) else [width]
     for name, count in (*(("width", one) for one in widths), ("depth", depth), ("every", every)):
         check_count(name, count, optional=name != "width")

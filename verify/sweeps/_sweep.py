@@ -8,7 +8,6 @@ from concurrent.futures import Executor, as_completed
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from condensation.analysis._checks import check_choice, check_count, check_positive
@@ -100,13 +99,15 @@ def sweep(
 
 
 def _listed(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, list | tuple | range | np.ndarray) else [values]
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return list(values) if isinstance(values, list | tuple | range) else [values]
 
 
 def _named(data: Any) -> dict[str, Any]:
     if isinstance(data, Mapping):
         return {str(name): one for name, one in data.items()}
-    problems = data if isinstance(data, list) else [data]
+    paths = isinstance(data, tuple) and all(isinstance(one, str | os.PathLike) for one in data)
+    problems = data if isinstance(data, list) or paths else [data]
     return {str(one) if isinstance(one, str | os.PathLike) else f"data{k}": one for k, one in enumerate(problems)}
 
 
@@ -134,7 +135,10 @@ def _results(runs: dict[int, Run], given: Any, folder: Path | None) -> Iterator[
     if not waiting:
         return
     with _executor(given, len(waiting)) as executor:
-        futures = {executor.submit(execute, run): index for index, run in waiting.items()}
+        try:
+            futures = {executor.submit(execute, run): index for index, run in waiting.items()}
+        except RuntimeError as refusal:
+            raise SettingError(f"The executor takes no work: {refusal}. Pass one that is running.") from refusal
         try:
             for future in tqdm(as_completed(futures), "sweep", len(futures), leave=False, delay=3, unit="run"):
                 error = future.exception()
@@ -172,7 +176,7 @@ def _executor(given: Any, runs: int) -> Iterator[Any]:
             raise SettingError(f"No Dask scheduler answers at {given!r}: {error}. Check the address.") from error
         with client:
             yield client.get_executor(pure=False)  # type: ignore[no-untyped-call]
-    elif hasattr(given, "get_executor") or hasattr(given, "submit"):
+    elif (hasattr(given, "get_executor") or hasattr(given, "submit")) and not isinstance(given, type):
         yield given.get_executor(pure=False) if hasattr(given, "get_executor") else given
     else:
         raise SettingError(f"`executor` must be an Executor, a Dask client or an address, not {given!r}.")

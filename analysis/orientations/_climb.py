@@ -10,7 +10,8 @@ from condensation.analysis.orientations._geometry import length, representatives
 from condensation.analysis.orientations._landscape import Landscape
 
 _NEWTON_DIM = 32  # above this, Hessians cost too much to form for every start
-
+KINK_ANGLE = 0.01  # radians within which the maxima that crowd on sharp kinks count as one
+_SOFTNESS = (1e-4, 1e-5, 1e-6, 1e-7, 1e-8)  # radians; any wider, and many maxima melt into their neighbours
 
 _BUDGET = 2e8  # directions × the cost of one step
 
@@ -33,12 +34,25 @@ def settle(landscape: Landscape, w: Array) -> Array:
     w = landscape.place(w)
     if landscape.cube or form.dim > _NEWTON_DIM:
         return w
-    which = np.arange(len(w))
-    for angle in (1e-4, 1e-5, 1e-6, 1e-7, 1e-8):  # any wider, and shallow maxima melt into their neighbours
+    ends = _sharpen(landscape, w, _SOFTNESS, 3200)[0]  # enough steps for half a turn
+    # Either such a neuron was still on its way, or its maximum is so shallow that rounding the kinks melted it.
+    far = np.flatnonzero(length(ends - w) > KINK_ANGLE)
+    near, converged = _sharpen(landscape, w[far], _SOFTNESS[2:], 100)
+    stays = converged & (length(near - w[far]) < KINK_ANGLE)
+    ends[far[stays]] = near[stays]
+    return ends
+
+
+def _sharpen(landscape: Landscape, w: Array, angles: tuple[float, ...], steps: int) -> tuple[Array, Mask]:
+    """Climb with the kinks rounded off over each angle in turn. The first climb, of ``steps``, does the travelling."""
+    which, arrived = np.arange(len(w)), np.ones(len(w), dtype=bool)
+    for k, angle in enumerate(angles):
         kept, inverse = np.unique(representatives(w, angle, signed=True), return_inverse=True)
-        soft = replace(landscape, form=form.softened(angle))
-        w, which = newton(soft, w[kept], radius=10 * angle, steps=60)[0], inverse[which]
-    return w[which]
+        soft = replace(landscape, form=landscape.form.softened(angle))
+        w, converged = newton(soft, w[kept], radius=10 * angle if k else 1e-3, steps=60 if k else steps)
+        which = inverse[which]
+        arrived = arrived if k else converged[which]
+    return w[which], arrived
 
 
 def climb(landscape: Landscape, starts: Array, *, radius: float) -> tuple[Array, Mask]:

@@ -7,10 +7,10 @@ from typing import Literal
 import numpy as np
 
 from condensation.analysis._checks import Array
+from condensation.analysis.orientations._climb import KINK_ANGLE
 from condensation.analysis.orientations._flow import destinations
 from condensation.analysis.orientations._geometry import unit
 from condensation.analysis.orientations._landscape import Landscape
-from condensation.analysis.orientations._search import KINK_ANGLE
 from condensation.multiplicity._result import Result, Summary, counted
 
 

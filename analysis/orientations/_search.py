@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from condensation.analysis._checks import Array, Mask
-from condensation.analysis.orientations._climb import affordable, climb, gaps, newton
+from condensation.analysis.orientations._climb import KINK_ANGLE, affordable, climb, gaps, newton
 from condensation.analysis.orientations._flow import destinations
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._geometry import angles_between, length, representatives, unit
@@ -18,7 +18,6 @@ _HITS = 4
 _CORNER_BUDGET = 4_000_000  # corners × rows
 _MOST_STARTS = 4096
 MOST_LINES = 200
-KINK_ANGLE = 0.01  # radians within which the maxima that crowd on sharp kinks count as one
 
 
 def distinct(landscape: Landscape, w: Array, tolerance: float = SAME) -> Array:

@@ -1,6 +1,5 @@
 """Measure what a cut costs: in the next layer's pre-activations, and in the model's output."""
 
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -18,7 +18,7 @@ Verdict: TypeAlias = Literal["confirmed", "refuted", "inconclusive"]
 
 AGREE, DISAGREE = 1.0, 2.0  # degrees; between them nothing is concluded
 LEAST_GROWTH = 30.0
-_SETTLED = 0.5  # degrees of late movement
+_SETTLED, _STILL = 0.5, 0.01  # degrees of late movement
 _QUORUM = 0.9
 _FEW = 8  # neurons
 
@@ -45,7 +45,7 @@ class Neurons:
 
     def measure(self) -> Measurement:
         """Cluster the neurons that grew and settled, at 0.1° if they have all but stopped, else at 1°."""
-        still = np.mean(self.movement[self.grown] < 0.01) > _QUORUM if self.grown.any() else False
+        still = np.mean(self.movement[self.grown] < _STILL) > _QUORUM if self.grown.any() else False
         angle = 0.1 if still else 1.0
         counts = self.grown & (self.movement <= angle * _SETTLED)
         return measure_orientations(np.where(counts[:, None], self.w, 0.0), angle=angle)
@@ -90,10 +90,10 @@ def _too_little_growth(plan: Plan, record: Record, neurons: Neurons) -> str:
     if neurons.growth.max() > 1e4 and plan.lr and not record.exhausted:
         return f"Neurons grew but did not settle, as happens in unstable steps. Lower `lr` ({plan.lr:g})."
     growth = f"Neurons grew at most {neurons.growth.max():.3g}-fold, too little to align,"
+    if neurons.growth.max() ** plan.gap > 1e4:
+        growth = f"Neurons grew {neurons.growth.max():.3g}-fold, but had not settled"
     if record.exhausted and neurons.growth.max() > 1e4:
         return f"Neurons grew, but some had not settled after {plan.most_steps} steps. Raise `steps`."
-    if neurons.growth.max() ** plan.gap > 1e4:
-        return "Neurons grew, but were still turning when the initial stage ended. Leave the settings unset."
     if record.exhausted:
         return f"{growth} in {plan.most_steps} steps. Raise `steps` or `lr`, or leave both unset."
     if plan.init_std <= plan.stage.floor:
@@ -123,7 +123,10 @@ def judge(
         return "confirmed", "No neuron grew, as predicted."
     # A slow drift across a nearly flat landscape looks like rest, so refuting takes growth to match the gap.
     decisive = np.median(neurons.growth[grown]) ** plan.gap >= LEAST_GROWTH
-    strays = neurons.elsewhere(nearest)
+    strays, problem = neurons.elsewhere(nearest), plan.stage.problem
+    if not (problem.adam or problem.sharp):
+        # At a maximum the turning dies out as growth^(−gap). One that goes on is the crossing of a flat shoulder.
+        strays &= neurons.movement < np.maximum(_STILL, 90 * np.maximum(neurons.growth, 1) ** (-2 * plan.gap / 3))
     unlisted = 0.0 if own.complete or not (nearest[grown] > AGREE).any() else own.unlisted_share
     chance = min(1.0, 1.5 * unlisted / max(unlisted + own.shares.sum(), 1e-9) + 0.003) if unlisted else 0.0
     excused = bdtrc(strays.sum() - 1, total, chance) > 1e-4
@@ -149,7 +152,6 @@ def judge(
 
     seen = np.unique(angles[agree].argmin(axis=1))
     between = claim.angles(claim.directions)[:, :-1] + 180 * np.eye(len(claim.directions))
-    problem = plan.stage.problem
     if between.min() < 2 * observed.angle and not problem.sharp:
         return "inconclusive", f"Two predicted lines are {between.min():.2g}° apart, too close to tell apart."
     unseen = np.setdiff1d(np.arange(len(claim.directions)), seen)

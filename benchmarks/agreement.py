@@ -1,4 +1,6 @@
-"""How often does training confirm the prediction? Usage: python benchmarks/agreement.py [--count N] [NUMBER ...]
+"""How often does training confirm the prediction?
+
+Usage: python benchmarks/agreement.py [--start N] [--count N] [NUMBER ...]
 
 Every problem is drawn from one seed, and is trained once. Three claims are tested against that run: ours, the
 paper's literal recipe, and a deliberately wrong one.
@@ -115,11 +117,14 @@ def table(rows: list[dict[str, Any]]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("numbers", type=int, nargs="*", help="run only these problems")
+    parser.add_argument("--start", type=int, default=0, help="the number of the first problem")
     parser.add_argument("--count", type=int, default=600)
     parser.add_argument("--jobs", type=int, default=2)
     options, results = parser.parse_args(), []
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for result in pool.imap_unordered(study, options.numbers or range(options.count)):
+        for result in pool.imap_unordered(
+            study, options.numbers or range(options.start, options.start + options.count)
+        ):
             print(json.dumps(result, ensure_ascii=False), file=sys.stderr, flush=True)
             results.append(result)
     print(table(results))

@@ -27,6 +27,10 @@ class Activation:
     def __call__(self, z: Tensor) -> Tensor:
         return _compiled(self.expression)(z)
 
+    def _with_slope(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Return σ(z) and σ′(z), for training that writes out the chain rule."""
+        return _compiled_with_slope(self.expression)(z)
+
 
 ActivationLike: TypeAlias = str | sp.Expr | Activation | Callable[..., Any]
 
@@ -65,6 +69,13 @@ def _compiled(expression: sp.Expr) -> Callable[[Tensor], Tensor]:
     from condensation.multiplicity._compile import compile_to_torch
 
     return compile_to_torch(expression)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_with_slope(expression: sp.Expr) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    from condensation.multiplicity._compile import compile_with_slope
+
+    return compile_with_slope(expression)
 
 
 def _adopt(expr: sp.Expr) -> sp.Expr:

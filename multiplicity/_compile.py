@@ -29,6 +29,14 @@ _FOLDS: dict[type, Callable[[Any, Any], Any]] = {
     sp.Max: lambda a, b: torch.maximum(a, b) if isinstance(a, Tensor) else b.clamp(min=a) if a else b.relu(),
     sp.Min: lambda a, b: torch.minimum(a, b) if isinstance(a, Tensor) else b.clamp(max=a),
 }
+_TAME: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {  # out of place, and in place
+    sp.Add: (operator.add, operator.iadd),
+    sp.Mul: (operator.mul, operator.imul),
+    sp.Pow: (torch.pow, Tensor.pow_),
+    sp.tanh: (torch.tanh, torch.tanh_),
+    sp.sin: (torch.sin, torch.sin_),
+    sp.cos: (torch.cos, torch.cos_),
+}
 _TORCH_NAMES = {"Abs": "abs", "ceiling": "ceil", "Not": "logical_not"}
 
 
@@ -39,6 +47,52 @@ def compile_to_torch(expression: sp.Expr) -> Callable[[Tensor], Tensor]:
         return node
     # A hole at 0, as in sin(x)/x, takes the value just beside it.
     return lambda z: node(torch.where(z == 0, torch.finfo(z.dtype).eps ** 2, z))
+
+
+def compile_with_slope(expression: sp.Expr) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """Return a function that gives σ and σ′, outside any graph.
+
+    Autograd costs as much as σ itself, so σ′ is written out where no term can overflow or has a kink.
+    """
+    slope = expression.diff(X) if all(map(_is_tame, sp.preorder_traversal(expression))) else sp.S.Zero
+    if slope.has(X):
+        return _straight_line(expression, slope)
+    function = compile_to_torch(expression)
+
+    def by_autograd(z: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            value = function(z := z.detach().requires_grad_())
+        return value.detach(), torch.autograd.grad(value, z, z.new_ones(()).expand_as(z))[0]
+
+    return by_autograd
+
+
+def _is_tame(part: sp.Basic) -> bool:
+    return bool(part.exp.is_Integer and part.exp > 0 if part.is_Pow else part.is_Atom or type(part) in _TAME)
+
+
+def _straight_line(value: sp.Expr, slope: sp.Expr) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """Compute each subexpression of the two once, and in the place of one that is no longer needed."""
+    parts = [*dict.fromkeys([X, *sp.postorder_traversal(value), *sp.postorder_traversal(slope)])]
+    constants = [None if part.has(X) else float(part) for part in parts]
+    last_use = {arg: part for part in parts for arg in part.args if arg.has(X) and arg not in (X, value, slope)}
+    steps = []
+    for k, part in enumerate(parts):
+        if part.args and constants[k] is None:
+            args = sorted(part.args, key=lambda arg: (last_use.get(arg) != part, not arg.has(X)))
+            fresh, in_place = _TAME[type(part)]
+            first = in_place if last_use.get(args[0]) == part else fresh
+            steps.append((k, first, in_place, [*map(parts.index, args)]))
+    results = parts.index(value), parts.index(slope)
+
+    def evaluate(z: Tensor) -> tuple[Tensor, Tensor]:
+        known: list[Any] = [z, *constants[1:]]
+        for k, first, in_place, args in steps:
+            values = [known[j] for j in args]
+            known[k] = functools.reduce(in_place, values[2:], first(*values[:2]))
+        return known[results[0]], known[results[1]]
+
+    return evaluate
 
 
 def _as_tensor(node: _Node) -> Callable[[Tensor], Tensor]:

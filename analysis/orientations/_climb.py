@@ -61,7 +61,7 @@ def climb(landscape: Landscape, starts: Array, *, radius: float) -> tuple[Array,
     if landscape.form.dim > _NEWTON_DIM:
         w = _ascend(landscape, w, radius, 400, 1e-6)
     elif radius > 0.1:  # cheap steps bring most starts together, and Newton's method takes the rest
-        w = _ascend(landscape, w, radius, 24, 1e-4)
+        w = _ascend(landscape, w, radius, 40, 1e-3)
     first = representatives(landscape.form.fingerprint(w), 1e-3, signed=True)
     distinct, which = np.unique(first, return_inverse=True)
     ends, converged = newton(landscape, w[distinct], radius=radius)

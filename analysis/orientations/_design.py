@@ -1,5 +1,6 @@
 """The inputs as a matrix with a column of ones for the bias, without ever copying a large one."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -59,11 +60,15 @@ class Design:
         total = np.column_stack([c @ self.raw, c.sum(axis=1)]) if self.bias else c @ self.raw
         return np.asarray(total if self.scale == 1 else total / self.scale)
 
+    @functools.cached_property
+    def _outer_products(self) -> Array:
+        x = self.dense()
+        return np.asarray(np.einsum("ni,nj->nij", x, x).reshape(len(x), -1))
+
     def second_moments(self, c: Array) -> Array:
         """Return Σᵢ cᵢxᵢxᵢᵀ, (m, D, D), for each row of c."""
         if self.dim <= 32:
-            x = self.dense()
-            return np.asarray(c @ np.einsum("ni,nj->nij", x, x).reshape(len(x), -1)).reshape(-1, self.dim, self.dim)
+            return np.asarray(c @ self._outer_products).reshape(-1, self.dim, self.dim)
         total, d = np.zeros((len(c), self.dim, self.dim)), self.raw.shape[1]
         for matrix, weights in zip(total, c, strict=True):
             for sign, add in ((1, np.add), (-1, np.subtract)):  # two symmetric products cost half of a general one

@@ -96,3 +96,12 @@ def test_a_formula_is_not_executed(tmp_path):
 )
 def test_a_rounded_constant_leaves_no_offset(act):
     assert (leading_term(act).value, leading_term(act).multiplicity) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "act", ["x", "x^2", "tanh", "x^2 tanh(x)", "tanhshrink", "x + sin(pi x)^2/3", "cos(x^2)", "gelu"]
+)
+def test_the_written_out_slope_is_autograds(act):
+    activation, z = as_activation(act), GRID.clone().requires_grad_()
+    expected = activation(z).detach(), *torch.autograd.grad(activation(z).sum(), z)
+    torch.testing.assert_close(activation._with_slope(GRID), expected, rtol=1e-12, atol=1e-14)

@@ -1,4 +1,6 @@
 import random
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -140,3 +142,15 @@ def test_adam_is_torchs_own_on_autograds_gradients(act, loss):
         optimizer.step()
     trained = verify_orientations(act, (x, y), lr=1e-6, output_bias=True, **settings).weights[0]
     assert trained == pytest.approx(w.detach().numpy(), rel=1e-7, abs=0)
+
+
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+@pytest.mark.parametrize(
+    ("number", "verdict", "lines"),
+    [(857, "confirmed", 7), (1031, "inconclusive", 1), (909, "inconclusive", 2)],
+    ids=["a shallow maximum on a kink", "neurons that linger at a saddle", "neurons that cross a flat shoulder"],
+)
+def test_hard_problems_of_the_agreement_study(number, verdict, lines):
+    facts, data = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/agreement.py"))["draw"](number)
+    check = verify_orientations(facts["act"], data, optimizer=facts["optimizer"], loss=facts["loss"])
+    assert (check.verdict, check.predicted.n_lines) == (verdict, lines)

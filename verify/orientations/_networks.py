@@ -16,7 +16,7 @@ class Networks:
         self.act, self.problem, self.device = act, problem, device
         self.x, self.y = self.tensor(problem.data._design(bias=problem.bias).T), self.tensor(problem.data.y.T)
         self.w, self.a, self.b = self.tensor(w), self.tensor(a), self.tensor(np.zeros((len(a), a.shape[2])))
-        self.parameters, self.one = [self.w, self.a, *[self.b] * problem.output_bias], self.tensor(np.ones(()))
+        self.parameters = [self.w, self.a, *[self.b] * problem.output_bias]
         self.offset = problem.offset
         self.stiffness = problem.stiffness(w.shape[1])
 
@@ -28,7 +28,8 @@ class Networks:
 
     def read_out(self, hidden: Tensor) -> Tensor:
         """Return the outputs, (networks, K, n)."""
-        return self.a.transpose(1, 2) @ hidden + self.b[:, :, None]
+        output = self.a.mT.bmm(hidden)
+        return output.add_(self.b[:, :, None]) if self.problem.output_bias else output
 
     def backward(self, *, fit_mean: bool = False) -> Array:
         """Set each parameter's ``grad`` to the true gradient, and return each network's loss.
@@ -36,22 +37,19 @@ class Networks:
         With ``fit_mean`` the fastest mode of gradient flow, which fits the mean, is solved instead of
         stepped: the readout first moves along that mode to its end, and the mode leaves the gradient.
         """
-        z = (self.w @ self.x).requires_grad_()
-        with torch.enable_grad():
-            hidden = self.act(z)
-        # Autograd gives σ′ alone. The chain rule around it is written out, which spares several passes over z.
-        (slope,), hidden = torch.autograd.grad(hidden, z, self.one.expand_as(z)), hidden.detach()
+        # The chain rule is written out, which spares several passes over the pre-activations.
+        hidden, slope = self.act._with_slope(self.w @ self.x)
         if fit_mean:
             self._shift_output(self.a, self.b, self._mean_misfit(self.read_out(hidden)))
         losses, error = self._loss_and_gradient(self.read_out(hidden))
-        da, db = hidden @ error.transpose(1, 2), error.sum(dim=2)
+        da, db = error.bmm(hidden.mT).mT, error.sum(dim=2)
         if self.a.shape[2] == 1:
-            self.w.grad = self.a * (slope @ (error * self.x).transpose(1, 2))
+            self.w.grad = (error * self.x).bmm(slope.mT).mT.contiguous().mul_(self.a)
         else:
             self.w.grad = ((self.a @ error) * slope) @ self.x.T
         if fit_mean:
             self._shift_output(da, db, -self.offset * da.sum(dim=1) - db * self.problem.output_bias)
-        self.a.grad, self.b.grad = da, db
+        self.a.grad, self.b.grad = da.contiguous(), db
         return numpy(losses)
 
     def _loss_and_gradient(self, output: Tensor) -> tuple[Tensor, Tensor]:

@@ -97,13 +97,10 @@ def without_cancellation(act: Activation, order: int) -> Activation:
 
 def _taylor_error(act: Activation, problem: Problem, sizes: Array, *, values: bool) -> Array:
     """Compare σ′, and σ − σ(0) if ``values``, as torch computes them, with the leading term."""
-    z = torch.tensor(np.array([-sizes, sizes]), requires_grad=True)
-    with torch.enable_grad():
-        computed = act(z)
-        (slope,) = torch.autograd.grad(computed.sum(), z)
+    computed, slope = act._with_slope(z := torch.tensor(np.array([-sizes, sizes])))
     p, leading = problem.order, np.array(problem.sides)[:, None] * sizes**problem.order
-    misfit = np.abs(slope.numpy() * z.detach().numpy() / p - leading)
+    misfit = np.abs(slope.numpy() * z.numpy() / p - leading)
     if values:
-        misfit = np.maximum(misfit, np.abs(computed.detach().numpy() - problem.offset - leading))
+        misfit = np.maximum(misfit, np.abs(computed.numpy() - problem.offset - leading))
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         return np.asarray(np.nan_to_num(misfit.max(axis=0) / (problem.size * sizes**p), nan=1e300))

@@ -17,6 +17,8 @@ from condensation.analysis.orientations._landscape import Landscape, Maxima
 # The edges of the square, in turn: w = centre + t·along for t from −1 to 1.
 _EDGES = np.array([[[1, 0], [0, 1]], [[0, 1], [-1, 0]], [[-1, 0], [0, -1]], [[0, -1], [1, 0]]], dtype=float)
 _POINT = 1e-4  # a level stretch shorter than this is one point
+# Centred targets make a top coefficient vanish. Raising it to √EPS moves the roots as little as its rounding then does.
+_LEAST_TOP = math.sqrt(EPS)
 
 
 def arc_maxima(landscape: Landscape) -> Maxima:
@@ -88,7 +90,7 @@ def _with_roots(starts: Array, coefficients: Array) -> Array:
         return starts
     c = coefficients / np.maximum(length(coefficients), 1e-300)[:, None]
     companion = np.tile(np.eye(degree, k=-1), (len(c), 1, 1))
-    companion[:, :, -1] = -c[:, :-1] / np.where(np.abs(c[:, -1:]) > EPS, c[:, -1:], EPS)
+    companion[:, :, -1] = -c[:, :-1] / np.where(np.abs(c[:, -1:]) > _LEAST_TOP, c[:, -1:], _LEAST_TOP)
     t = np.clip(np.linalg.eigvals(companion).real, -2, 2)
     for _ in range(2):  # a tiny top coefficient costs accuracy, which Newton steps restore
         powers = t[:, :, None] ** np.arange(degree + 1)

@@ -137,3 +137,15 @@ def test_adam_lists_every_corner_that_is_a_maximum():
     maxima = corners[(corners * ((y * (corners @ design(x).T) ** 2) @ design(x)) > 0).all(axis=1)]
     found = predict_orientations("x^3", (x, y), optimizer="adam")
     assert np.abs(maxima @ found.lines.T).max(axis=1) == pytest.approx(3)
+
+
+@pytest.mark.parametrize("p", [3, 4])
+def test_centred_targets_keep_the_maxima_inside_the_squares_edges(same_lines, p):
+    t = np.linspace(-1, 1, 20_000, endpoint=False)
+    half = np.r_[np.column_stack([np.ones_like(t), t]), np.column_stack([-t, np.ones_like(t)])]
+    for seed in range(25):
+        x, y = np.random.default_rng(seed).standard_normal((2, 12))
+        x, y = x - x.mean(), y - y.mean()
+        height = np.abs((half @ [x, np.ones(12)]) ** p @ y)
+        tops = half[(height > np.roll(height, 1)) & (height > np.roll(height, -1))]
+        same_lines(predict_orientations(f"x^{p}", (x, y), optimizer="adam").lines, tops, 1e-3)

@@ -147,8 +147,13 @@ def test_adam_is_torchs_own_on_autograds_gradients(act, loss):
 @pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 @pytest.mark.parametrize(
     ("number", "verdict", "lines"),
-    [(857, "confirmed", 7), (1031, "inconclusive", 1), (909, "inconclusive", 2)],
-    ids=["a shallow maximum on a kink", "neurons that linger at a saddle", "neurons that cross a flat shoulder"],
+    [(857, "confirmed", 7), (1031, "inconclusive", 1), (909, "inconclusive", 2), (1425, "confirmed", 2)],
+    ids=[
+        "a shallow maximum on a kink",
+        "neurons that linger at a saddle",
+        "neurons that cross a flat shoulder",
+        "a narrow lobe",
+    ],
 )
 def test_hard_problems_of_the_agreement_study(number, verdict, lines):
     facts, data = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/agreement.py"))["draw"](number)

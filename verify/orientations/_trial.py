@@ -154,6 +154,10 @@ def _probe(
     nudge = unit(rng.standard_normal(centres.shape))
     # A weak line has a narrow valley, so the nudge is small in the pre-activations too.
     nudge *= np.minimum(1, length(centres @ form.sample.T) / np.maximum(length(nudge @ form.sample.T), 1e-300))[:, None]
+    own_values = form.values(centres)
+    for _ in range(8):  # and its lobe may be narrower still, beyond which F has the other sign
+        crossed = (form.values(centres + 2 * _PROBE_ANGLE * nudge) * own_values).sum(axis=1) < 0
+        nudge[crossed] /= 4
     width = plan.width if problem.offset else 1
     w = np.zeros((len(centres), width, centres.shape[1]))
     size = _ADAM_PROBE if problem.adam else 1.0

@@ -12,7 +12,7 @@ from fractions import Fraction
 import sympy as sp
 
 from condensation.multiplicity._errors import ActivationError
-from condensation.multiplicity._functions import MOST_EXPONENT, X, within_range
+from condensation.multiplicity._functions import MOST_EXPONENT, X, at_zero, within_range
 from condensation.multiplicity._series import DIGITS, Series, is_zero
 
 # Functions with y″ = ±y, and functions that are integrals of simpler ones.
@@ -48,14 +48,6 @@ def _has_more_parts(expr: sp.Expr, most: int) -> bool:
 def _depth(expr: sp.Basic) -> int:
     """Count nested function calls, each of which doubles the cost of evaluating a constant."""
     return int(expr.is_Function) + max(map(_depth, expr.args), default=0)
-
-
-def at_zero(expr: sp.Expr) -> sp.Expr:
-    """Return the value at 0, or NaN where SymPy refuses to compare an infinity on the way."""
-    try:
-        return expr.subs(X, 0)
-    except (TypeError, ValueError):
-        return sp.nan
 
 
 class Expander:

@@ -44,12 +44,20 @@ def _familiar(number: float) -> sp.Expr | None:
     return None
 
 
+def at_zero(expr: sp.Expr) -> sp.Expr:
+    """Return the value at 0, or NaN where SymPy refuses to compare an infinity on the way."""
+    try:
+        return expr.subs(X, 0)
+    except (TypeError, ValueError):
+        return sp.nan
+
+
 def cancelled(expr: sp.Expr) -> sp.Expr:
     """Make a float exact where it was meant to cancel a value at 0, as in ``tanh(z + 1) - math.tanh(1)``."""
 
     def mend(total: sp.Expr) -> sp.Expr:
         constant, rest = total.as_coeff_Add()
-        value = rest.xreplace({X: sp.S.Zero})
+        value = at_zero(rest)
         if not constant or value.is_Rational or not value.is_comparable:
             return total
         return rest - value if abs((value + constant).evalf(5)) <= _SINGLE * abs(constant) else total

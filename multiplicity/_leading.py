@@ -11,8 +11,8 @@ import sympy as sp
 
 from condensation.multiplicity._activation import Activation, ActivationLike, as_activation
 from condensation.multiplicity._errors import ActivationError, SettingError
-from condensation.multiplicity._expand import Expander, Swollen, Undecided, Undefined, at_zero
-from condensation.multiplicity._functions import X
+from condensation.multiplicity._expand import Expander, Swollen, Undecided, Undefined
+from condensation.multiplicity._functions import X, at_zero
 from condensation.multiplicity._result import Result, Summary
 from condensation.multiplicity._series import DIGITS, Series
 

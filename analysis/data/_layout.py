@@ -99,22 +99,22 @@ def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int 
             (indexed and not named[0]) or sum(map(bool, sample[k])) >= max(len(filled) - 1, 1 + named[0])
         )
 
-    def is_units(k: int) -> bool:
+    def is_unit(k: int, cell: str) -> bool:
         """Units without brackets count only right under a row that names the same columns."""
         named = k > 0 and all(sample[k - 1][column] for column in numeric) and rows[k][0] == rows[k - 1][0] + 1
-        return all((_BARE_UNITS if named else _UNITS).fullmatch(sample[k][column]) for column in numeric)
+        return bool((_BARE_UNITS if named else _UNITS).fullmatch(cell))
 
     first = next((k for k, cells in enumerate(sample) if is_data(cells)), next(k for k, n in enumerate(counts) if n))
     worded = [k for k in range(first) if not counts[k] and any(cell.lower() not in MISSING for cell in sample[k])]
     wide = [k for k in worded if is_wide(k)]
     # Under a header, a row of words may be units, or data whose numbers are all missing.
-    while len(wide) > 1 and (is_units(wide[-1]) or all(_is_gap(sample[wide[-1]][k]) for k in numeric)):
+    while len(wide) > 1 and all(is_unit(wide[-1], cell := sample[wide[-1]][k]) or _is_gap(cell) for k in numeric):
         wide.pop()
     if header and first and counts[first - 1] and is_wide(first - 1) and (not wide or len(rows[wide[-1]][1]) != width):
         return first - 1, first
     if header is not False and wide:
         start = wide[-1] + 1
-        units = start < first and is_units(start) and all(map(_BARE_UNITS.fullmatch, sample[start]))
+        units = start < first and all(is_unit(start, cell) for cell in sample[start])
         return wide[-1], start + units
     # No row of words alone names the columns. What follows the title is data, or a header with numbers in it.
     start = next(

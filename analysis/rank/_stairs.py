@@ -39,12 +39,13 @@ def find_plateaus(steps: Indices, loss: Array, rank: Indices) -> tuple[Stretch, 
     ends = np.searchsorted(-best, -_LEVEL * best, side="right") - 1
     free, found = np.isfinite(best), []
     logs, span = np.log(np.clip(best, 1e-300, 1e300)), steps[-1] - steps[0]
+    fall = np.fmax.reduce(logs) - logs[-1]
     for i in np.argsort(steps - steps[ends], kind="stable"):
         j = ends[i]
         if (
             j - i >= 2
             and (part := (steps[j] - steps[i]) / span) >= _SHORTEST
-            and (part > 0.5 or logs[i] - logs[j] <= part * (np.nanmax(logs) - logs[-1]) / 2)
+            and (part > 0.5 or logs[i] - logs[j] <= part * fall / 2)
             and free[i : j + 1].all()
             and level[i] >= np.median(level[i : j + 1]) / 10
         ):

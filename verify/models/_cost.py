@@ -14,7 +14,7 @@ from condensation.verify.models._surgery import as_weight
 from condensation.verify.models._watch import Use
 
 
-def passed_on(probe: Probe, layer: Layer, batch: Batch) -> list[Tensor]:
+def _passed_on(probe: Probe, layer: Layer, batch: Batch) -> list[Tensor]:
     """Return the inputs of the layer that reads this one."""
     found = []
 
@@ -26,10 +26,13 @@ def passed_on(probe: Probe, layer: Layer, batch: Batch) -> list[Tensor]:
     return found
 
 
-def as_neurons(tensor: Tensor, layer: Layer, batch: Batch, width: int) -> Tensor:
-    """Give what a layer passed on, after any pooling or normalisation, a row for each node."""
-    rows = tensor if layer.use.axis == -1 else tensor.reshape(len(tensor), width, -1).transpose(1, 2)
-    return unpadded(rows, batch.mask)
+def received(probe: Probe, layer: Layer, batch: Batch, width: int) -> Tensor:
+    """Return the neurons as the next layer receives them, after any pooling or normalisation, with a row per node."""
+    found = [
+        unpadded(tensor if layer.use.axis == -1 else tensor.reshape(len(tensor), width, -1).mT, batch.mask)
+        for tensor in _passed_on(probe, layer, batch)
+    ]
+    return torch.cat(found) if found else torch.zeros(0, width)
 
 
 def layer_error(probe: Probe, layer: Layer, batches: Batches, spectrum: Spectrum, change: Array) -> tuple[float, float]:
@@ -47,7 +50,7 @@ def layer_error(probe: Probe, layer: Layer, batches: Batches, spectrum: Spectrum
         weights["bias"] = torch.zeros_like(use.module.bias, dtype=torch.float64)
     total, nodes = 0.0, 0
     for batch in batches:
-        for tensor in passed_on(probe, layer, batch):
+        for tensor in _passed_on(probe, layer, batch):
             rows = as_nodes(torch.func.functional_call(use.module, weights, tensor.double()), use, batch.mask)
             total, nodes = total + float(rows.square().sum()), nodes + len(rows)
     return total / nodes, change.shape[1] / len(weight_of(use.module)) * spectrum.n_nodes / nodes

@@ -190,10 +190,8 @@ class Snapshots:
             r, share = left[:, :1] * sizes[0], float((sizes[0] / (length(sizes) or 1)) ** 2) if sizes[0] else 1.0
             term, output_bias = replace(term, value=sp.S.Zero), False
         names = tuple(f"x{k}" for k in range(x.shape[1])), tuple(f"signal{k}" for k in range(r.shape[1]))
-        data, bias = (
-            (Dataset if use is next(iter(self.probe.layers.values())).use else _Hidden)(x, r, *names, EPS),
-            use.module.bias is not None,
-        )
+        kind = Dataset if layer is next(iter(self.probe.layers.values())) else _Hidden
+        data, bias = kind(x, r, *names, EPS), use.module.bias is not None
         return Problem(term, data, bias, output_bias, layer.width, optimizer=self.optimizer), share
 
 

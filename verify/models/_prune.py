@@ -18,7 +18,7 @@ from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum
 from condensation.multiplicity._errors import CondensationWarning, DataError, SettingError, doubt
 from condensation.multiplicity._result import Result, Summary
 from condensation.verify.models._batches import Batch, Batches, Forward
-from condensation.verify.models._cost import as_neurons, layer_error, model_error, passed_on
+from condensation.verify.models._cost import layer_error, model_error, received
 from condensation.verify.models._inspect import GRAM_REACH, skipped_notes
 from condensation.verify.models._probe import Layer, Probe, Selection, as_nodes, neuron_weights, weight_of
 from condensation.verify.models._state import copy_of, undisturbed, unwrap
@@ -168,10 +168,10 @@ class _Job:
 
     def _cut_holds(self, probe: Probe, layer: Layer, kept: Indices, coefficients: Array) -> bool:
         """Cut, and test that the neurons that stay reach the next layer as they did, and that training still runs."""
-        before, trains = _received(probe, layer, self.example, layer.width)[:, kept], _trains(probe, self.example)
+        before, trains = received(probe, layer, self.example, layer.width)[:, kept], _trains(probe, self.example)
         cut(probe, layer, kept, coefficients)
         try:
-            after = _received(probe, layer, self.example, len(kept))
+            after = received(probe, layer, self.example, len(kept))
         except DataError:
             return False
         rounding = max(1e-4, 8 * torch.finfo(before.dtype).eps) * before.abs().max()
@@ -181,7 +181,7 @@ class _Job:
     def _spectrum(self, probe: Probe, layer: Layer, eps: float) -> Spectrum:
         gram = GramAccumulator(precise=eps < GRAM_REACH or layer.width <= 512)
         for batch in self.batches:
-            gram.add(_received(probe, layer, batch, layer.width))
+            gram.add(received(probe, layer, batch, layer.width))
         return gram.spectrum()
 
     def _refit_output(self, probe: Probe, name: str) -> None:
@@ -204,11 +204,6 @@ class _Job:
         matrix, width = gram._scaled(), weight.shape[1]
         change = np.linalg.lstsq(matrix[:width, :width], matrix[:width, width:], rcond=1e-9)[0]
         weight.data += torch.tensor(change.T).to(weight)
-
-
-def _received(probe: Probe, layer: Layer, batch: Batch, width: int) -> Tensor:
-    found = [as_neurons(tensor, layer, batch, width) for tensor in passed_on(probe, layer, batch)]
-    return torch.cat(found) if found else torch.zeros(0, width)
 
 
 def _trains(probe: Probe, batch: Batch) -> bool:

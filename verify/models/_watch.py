@@ -86,9 +86,11 @@ class Node:
 
     def follows(self, other: "Node") -> bool:
         """Tell whether this is a function of ``other`` alone."""
-        parents = [p for p in (*self.args, *self.keywords.values()) if isinstance(p, Node)]
-        parents = [parent for parent in parents if parent.func is not uniform_value]
-        return self is other or (bool(parents) and all(parent.follows(other) for parent in parents))
+        if self is other:
+            return True
+        values = *self.args, *self.keywords.values()
+        parents = [value for value in values if isinstance(value, Node) and value.func is not uniform_value]
+        return bool(parents) and all(parent.follows(other) for parent in parents)
 
     def restored(self, tensor: Tensor) -> Tensor:
         """Undo the rearrangements, by seeing where they take each entry."""

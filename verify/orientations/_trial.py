@@ -157,6 +157,8 @@ def _probe(
     own_values = form.values(centres)
     for _ in range(8):  # and its lobe may be narrower still, beyond which F has the other sign
         crossed = (form.values(centres + 2 * _PROBE_ANGLE * nudge) * own_values).sum(axis=1) < 0
+        if not crossed.any():
+            break
         nudge[crossed] /= 4
     width = plan.width if problem.offset else 1
     w = np.zeros((len(centres), width, centres.shape[1]))

@@ -124,13 +124,14 @@ def judge(
     # A slow drift across a nearly flat landscape looks like rest, so refuting takes growth to match the gap.
     decisive = np.median(neurons.growth[grown]) ** plan.gap >= LEAST_GROWTH
     strays, problem = neurons.elsewhere(nearest), plan.stage.problem
+    # At a maximum the turning dies out as growth^(−gap). One that goes on may be the crossing of a flat shoulder.
+    died_out = neurons.movement < np.maximum(_STILL, 90 * np.maximum(neurons.growth, 1) ** (-2 * plan.gap / 3))
+    resting = strays & (died_out | problem.adam | problem.sharp)
     unlisted = 0.0 if own.complete or not (nearest[grown] > AGREE).any() else own.unlisted_share
     chance = min(1.0, 1.5 * unlisted / max(unlisted + own.shares.sum(), 1e-9) + 0.003) if unlisted else 0.0
     excused = bdtrc(strays.sum() - 1, total, chance) > 1e-4
     if decisive and strays.sum() >= 2 and not excused:
-        # At a maximum the turning dies out as growth^(−gap). One that goes on may be the crossing of a flat shoulder.
-        resting = neurons.movement[strays] < np.maximum(_STILL, 90 * neurons.growth[strays] ** (-2 * plan.gap / 3))
-        if resting.sum() < 2 and not (problem.adam or problem.sharp):
+        if resting.sum() < 2:
             return "inconclusive", (
                 f"{strays.sum()} of the {total} neurons that grew linger where nothing was predicted, still turning."
             )
@@ -139,7 +140,7 @@ def judge(
             f"typically {np.median(nearest[strays]):.3g}° from the nearest prediction."
         )
 
-    listed = grown & ~(strays & excused)
+    listed = grown & ~(resting & excused)
     agree = listed & (nearest <= AGREE)
     on_lines = observed.labels[listed & (observed.labels >= 0)]
     errors = [np.median(nearest[listed & (observed.labels == k)]) for k in np.unique(on_lines)]

@@ -1,0 +1,52 @@
+"""What users stored with a released version still opens whole, and calls keep their meaning."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import condensation as c
+
+STORED = Path(__file__).with_name("0.1.0")
+EXPECTED = json.loads((STORED / "expected.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture
+def sweep_folder(tmp_path):
+    return shutil.copytree(STORED / "sweep", tmp_path / "sweep")
+
+
+def test_a_monitor_history_opens_whole(tmp_path):
+    history = c.Monitor.load(STORED / "monitor.jsonl")
+    found = history.to_dict()
+    assert {name: found[name] for name in EXPECTED["monitor"]} == EXPECTED["monitor"]
+    history.save(tmp_path / "again.jsonl")
+    assert (tmp_path / "again.jsonl").read_text() == (STORED / "monitor.jsonl").read_text()
+
+
+def test_a_saved_staircase_model_opens(fig5):
+    model = torch.load(STORED / "staircase-model.pt", weights_only=False)
+    assert model(torch.tensor(fig5[0])[:, None])[:, 0].tolist() == pytest.approx(EXPECTED["model_output"], rel=1e-12)
+
+
+def test_a_saved_state_fits_a_new_staircase_model(fig5):
+    activations = ["tanh", "gelu", "elu", "softplus", "relu"]
+    model = c.staircase(activations, fig5, width=4, residual=True, output_bias=True, steps=0).model
+    model.load_state_dict(torch.load(STORED / "staircase-state.pt"))
+    assert model(torch.tensor(fig5[0])[:, None])[:, 0].tolist() == pytest.approx(EXPECTED["model_output"], rel=1e-12)
+
+
+def test_each_function_keeps_its_scale_of_lr(fig5):
+    check = c.verify_orientations("tanh", fig5, width=3, n_networks=1, init_std=1e-4, lr=0.3, steps=10)
+    assert check.weights == pytest.approx(np.array(EXPECTED["verify_orientations_weights"]), rel=1e-10)
+
+    run = c.staircase("tanh", fig5, depth=1, width=3, optimizer="gd", lr=0.1, steps=10, every=5)
+    assert run.loss.tolist() == pytest.approx(EXPECTED["staircase_loss"], rel=1e-10)
+
+    model = c.init_small_(nn.Sequential(nn.Linear(1, 3), nn.Tanh(), nn.Linear(3, 1)), std=1e-4, rng=0)
+    growth = c.verify_layers(model, fig5, lr=0.3, steps=10).layers["0"].growth
+    assert growth == pytest.approx(EXPECTED["verify_layers_growth"], rel=1e-10)

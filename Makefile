@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The editable install links files one by one, so it is redone whenever a source folder changes.
-FOLDERS := $(shell find api multiplicity analysis verify -type d -not -name __pycache__)
+FOLDERS := $(shell find api core multiplicity analysis verify -type d -not -name __pycache__)
 
 .PHONY: demo test lint install benchmarks
 
@@ -9,7 +9,7 @@ demo: install
 	$(BIN)/condensation verify "x^2 tanh(x)" sample:fig5 --plot out/demo.png
 
 test: lint
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
 lint: .venv/.dev install
 	$(BIN)/ruff check .

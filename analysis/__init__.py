@@ -1,17 +1,32 @@
 """Theory on arrays: data intake, fixed points, prediction and clustering. Nothing here trains."""
 
-from condensation.analysis.data._dataset import Dataset, read_data
-from condensation.analysis.orientations._fixed_points import FixedPoints, fixed_point_polynomial, fixed_points
-from condensation.analysis.orientations._measure import Measurement, measure_orientations
-from condensation.analysis.orientations._predict import predict_orientations
-from condensation.analysis.orientations._prediction import Prediction
-from condensation.analysis.rank._accumulator import GramAccumulator
-from condensation.analysis.rank._bound import Bound, LossBound, loss_bound, poisson_stability_constant
-from condensation.analysis.rank._compress import Compression, compress
-from condensation.analysis.rank._distances import Distances
-from condensation.analysis.rank._quadrature import Quadrature, quadrature_rule
-from condensation.analysis.rank._rank import Dependence, epsilon_rank, gram_spectrum, linear_dependence
-from condensation.analysis.rank._spectrum import Spectrum
+from condensation.analysis.data import Dataset, read_data
+from condensation.analysis.orientations import (
+    FixedPoints,
+    Measurement,
+    Prediction,
+    fixed_point_polynomial,
+    fixed_points,
+    measure_orientations,
+    predict_orientations,
+)
+from condensation.analysis.rank import (
+    Bound,
+    Compression,
+    Dependence,
+    Distances,
+    GramAccumulator,
+    LossBound,
+    Quadrature,
+    Spectrum,
+    compress,
+    epsilon_rank,
+    gram_spectrum,
+    linear_dependence,
+    loss_bound,
+    poisson_stability_constant,
+    quadrature_rule,
+)
 
 __all__ = [
     "Bound",

@@ -33,15 +33,7 @@ from condensation.analysis import (
     quadrature_rule,
     read_data,
 )
-from condensation.multiplicity import (
-    Activation,
-    LeadingTerm,
-    activation_multiplicity,
-    as_activation,
-    leading_term,
-    taylor,
-)
-from condensation.multiplicity._errors import (
+from condensation.core import (
     ActivationError,
     CondensationError,
     CondensationWarning,
@@ -49,6 +41,14 @@ from condensation.multiplicity._errors import (
     Interrupted,
     SettingError,
     TheoryError,
+)
+from condensation.multiplicity import (
+    Activation,
+    LeadingTerm,
+    activation_multiplicity,
+    as_activation,
+    leading_term,
+    taylor,
 )
 
 if TYPE_CHECKING:

@@ -13,12 +13,17 @@ from typing import Any
 import condensation
 from condensation import _commands
 from condensation._report import write_picture
-from condensation.analysis._checks import check_choice
-from condensation.analysis._files import check_writable
-from condensation.analysis.data._samples import SAMPLES
-from condensation.analysis.orientations._predict import LOSSES
-from condensation.multiplicity._errors import CondensationError, CondensationWarning, Interrupted, SettingError
-from condensation.multiplicity._result import plain
+from condensation.analysis.data import SAMPLES
+from condensation.analysis.orientations import LOSSES
+from condensation.core import (
+    CondensationError,
+    CondensationWarning,
+    Interrupted,
+    SettingError,
+    check_choice,
+    check_writable,
+    plain,
+)
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
 _EXIT_STATUS = {"inconclusive": 3, "refuted": 4}

@@ -6,8 +6,7 @@ from typing import Any
 
 import condensation
 from condensation._report import write_picture, write_report
-from condensation.analysis._files import check_writable
-from condensation.multiplicity._result import Summary
+from condensation.core import Summary, check_writable
 
 
 def as_text(result: Any) -> str:
@@ -26,7 +25,7 @@ def as_text(result: Any) -> str:
 
 
 def reproduce(*, listing: bool = False, out: Path = Path("out/reproduce"), **options: Any) -> Any:
-    from condensation.verify.experiments._reproduce import EXPERIMENTS, seed_count
+    from condensation.verify.experiments import EXPERIMENTS, panels_of, seed_count
 
     if listing:
         return [{"name": one.name, "source": one.source, "claim": one.claim} for one in EXPERIMENTS.values()]
@@ -36,7 +35,7 @@ def reproduce(*, listing: bool = False, out: Path = Path("out/reproduce"), **opt
     def keep(outcome: Any) -> None:
         done.append(outcome)
         print(outcome, end="\n\n", file=sys.stderr)
-        if outcome._panels:
+        if panels_of(outcome):
             write_picture(outcome, out / f"{outcome.name}.png")
 
     try:
@@ -50,7 +49,7 @@ def reproduce(*, listing: bool = False, out: Path = Path("out/reproduce"), **opt
 
 
 def sweep(*, config: Path, csv: Path | None = None, **options: Any) -> Any:
-    from condensation.verify.sweeps._config import read_config, write_csv
+    from condensation.verify.sweeps import read_config, write_csv
 
     settings: dict[str, Any] = {"out": Path("out", config.stem)} | read_config(config) | options
     check_writable(csv := csv or Path(settings["out"]).expanduser() / "sweep.csv")

@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from condensation.analysis._files import written
-from condensation.multiplicity._errors import SettingError
-from condensation.multiplicity._result import Result
+from condensation.core import Result, SettingError, summary_of, written
 
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -51,8 +49,8 @@ def write_report(results: Any, path: str | os.PathLike[str], *, title: str = "Co
         picture = ""
         if type(result).__name__ in PICTURES and PICTURES[type(result).__name__](result):
             overview(result, figure=Figure()).savefig(png := io.BytesIO(), format="png", dpi=80)
-            name, data = html.escape(result._summary().title), base64.b64encode(png.getvalue()).decode()
+            name, data = html.escape(summary_of(result).title), base64.b64encode(png.getvalue()).decode()
             picture = f'<img alt="{name}" src="data:image/png;base64,{data}">'
-        sections.append(f"<section>{result._summary().html(whole=True)}{picture}</section>")
+        sections.append(f"<section>{summary_of(result).html(whole=True)}{picture}</section>")
     with written(path) as temporary:
         temporary.write_text(_PAGE.format(title=html.escape(title), body="\n".join(sections)), encoding="utf-8")

@@ -21,7 +21,7 @@ from sklearn import datasets
 
 import condensation
 from condensation.analysis.orientations._predict import pose
-from condensation.verify.orientations._trial import Trial
+from condensation.verify.checks._trial import Trial
 
 SEED = 2026
 FAMILIES = {

@@ -23,11 +23,11 @@ from torch import nn
 
 import condensation
 from condensation.analysis.data._samples import SAMPLES
-from condensation.analysis.orientations._design import Design
+from condensation.analysis.orientations._input_matrix import InputMatrix
 from condensation.analysis.orientations._predict import pose
 from condensation.multiplicity import _leading
 from condensation.multiplicity._functions import X as SYMBOL
-from condensation.verify.orientations._trial import Trial
+from condensation.verify.checks._trial import Trial
 
 Rows = Iterator[tuple[str, str, float, float]]
 X, Y = SAMPLES["fig3"]()
@@ -136,8 +136,8 @@ def large() -> Rows:
 
         return call
 
-    products = {name: timed(getattr(Design, name)) for name in ("project", "combine", "second_moments")}
-    with mock.patch.multiple(Design, **products):
+    products = {name: timed(getattr(InputMatrix, name)) for name in ("project", "combine", "second_moments")}
+    with mock.patch.multiple(InputMatrix, **products):
         start, found = time.perf_counter(), lines(3)
         total = time.perf_counter() - start
     pull = y * (x @ found[0, :-1] + found[0, -1]) ** 2

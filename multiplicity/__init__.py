@@ -1,6 +1,28 @@
 """An activation, however given, becomes one exact SymPy object and its leading term."""
 
-from condensation.multiplicity._activation import Activation, as_activation
-from condensation.multiplicity._leading import LeadingTerm, activation_multiplicity, leading_term, taylor
+from condensation.multiplicity._activation import Activation, ActivationLike, as_activation, with_slope
+from condensation.multiplicity._functions import X, cancelled, canonical
+from condensation.multiplicity._leading import (
+    LeadingTerm,
+    activation_multiplicity,
+    activation_of,
+    leading_part,
+    leading_term,
+    taylor,
+)
 
-__all__ = ["Activation", "LeadingTerm", "activation_multiplicity", "as_activation", "leading_term", "taylor"]
+__all__ = [
+    "Activation",
+    "ActivationLike",
+    "LeadingTerm",
+    "X",
+    "activation_multiplicity",
+    "activation_of",
+    "as_activation",
+    "cancelled",
+    "canonical",
+    "leading_part",
+    "leading_term",
+    "taylor",
+    "with_slope",
+]

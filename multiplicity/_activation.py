@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import sympy as sp
 
-from condensation.multiplicity._errors import ActivationError
+from condensation.core import ActivationError
 from condensation.multiplicity._functions import X, cancelled, exact
 from condensation.multiplicity._parse import parse
 
@@ -27,9 +27,10 @@ class Activation:
     def __call__(self, z: Tensor) -> Tensor:
         return _compiled(self.expression)(z)
 
-    def _with_slope(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """Return σ(z) and σ′(z), for training that writes out the chain rule."""
-        return _compiled_with_slope(self.expression)(z)
+
+def with_slope(act: Activation, z: Tensor) -> tuple[Tensor, Tensor]:
+    """Return σ(z) and σ′(z), for training that writes out the chain rule."""
+    return _compiled_with_slope(act.expression)(z)
 
 
 ActivationLike: TypeAlias = str | sp.Expr | Activation | Callable[..., Any]
@@ -56,7 +57,7 @@ def as_activation(act: ActivationLike) -> Activation:
             "`act` must be a name, a formula, a SymPy expression, a torch.nn module or a function on "
             f"tensors, not {type(act).__name__}."
         )
-    from condensation.multiplicity._trace import trace
+    from condensation.multiplicity.tracing import trace
 
     return Activation(*trace(act))
 

@@ -9,7 +9,7 @@ import sympy as sp
 import torch
 from torch import Tensor
 
-from condensation.multiplicity._errors import ActivationError
+from condensation.core import ActivationError
 from condensation.multiplicity._functions import X
 
 _Node: TypeAlias = Callable[[Tensor], Any]

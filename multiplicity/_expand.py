@@ -11,7 +11,7 @@ from fractions import Fraction
 
 import sympy as sp
 
-from condensation.multiplicity._errors import ActivationError
+from condensation.core import ActivationError
 from condensation.multiplicity._functions import MOST_EXPONENT, X, at_zero, within_range
 from condensation.multiplicity._series import DIGITS, Series, is_zero
 

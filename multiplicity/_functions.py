@@ -12,7 +12,7 @@ from typing import Any
 
 import sympy as sp
 
-from condensation.multiplicity._errors import ActivationError
+from condensation.core import ActivationError
 
 X = sp.Symbol("x", real=True)
 MOST_EXPONENT = 1000

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
 import sympy as sp
 
+from condensation.core import ActivationError, Array, Result, SettingError, Summary
 from condensation.multiplicity._activation import Activation, ActivationLike, as_activation
-from condensation.multiplicity._errors import ActivationError, SettingError
 from condensation.multiplicity._expand import Expander, Swollen, Undecided, Undefined
 from condensation.multiplicity._functions import X, at_zero
-from condensation.multiplicity._result import Result, Summary
 from condensation.multiplicity._series import DIGITS, Series
 
 MOST_TAYLOR_ORDER = 100
@@ -52,6 +52,21 @@ class LeadingTerm(Result):
         }
         facts |= {"σ(0)": self.value, "left of 0": _term(self.left), "right of 0": _term(self.right)}
         return Summary(f"Leading term of {self.activation}", facts, notes=[self.explanation])
+
+
+def activation_of(term: LeadingTerm) -> Activation:
+    """Return the whole activation that a leading term was taken from."""
+    return term._function
+
+
+def leading_part(term: LeadingTerm, z: Array) -> Array:
+    """Evaluate the leading term, without σ(0), on both sides of 0."""
+    values = np.zeros_like(z)
+    for side, where in ((term.left, z < 0), (term.right, z > 0)):
+        if side is not None:
+            base = z[where] if isinstance(side.order, int) else np.abs(z[where])
+            values[where] = float(side.coefficient) * base ** float(side.order)
+    return values
 
 
 def leading_term(act: ActivationLike) -> LeadingTerm:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import sympy as sp
 from sympy.logic.boolalg import Boolean
 
-from condensation.multiplicity._errors import ActivationError
+from condensation.core import ActivationError
 from condensation.multiplicity._functions import FUNCTIONS, X, apply, canonical, parameters, power, within_range
 
 MOST_LENGTH = 2000

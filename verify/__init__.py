@@ -1,21 +1,25 @@
 """Everything torch: networks, training, and comparing them with the theory."""
 
-from condensation.verify.experiments._outcome import Finding, Outcome, Reproduction
-from condensation.verify.experiments._reproduce import reproduce
-from condensation.verify.models._history import MonitorHistory
-from condensation.verify.models._inspect import Inspection, LayerReport, inspect_model
-from condensation.verify.models._layers import LayerPredictions, predict_layers
-from condensation.verify.models._monitor import Monitor
-from condensation.verify.models._prune import LayerCut, Pruning, prune
-from condensation.verify.models._verify_layers import LayerCheck, LayerVerification, verify_layers
-from condensation.verify.orientations._verification import Verification
-from condensation.verify.orientations._verify import verify_orientations
-from condensation.verify.rank._distances import rank_distances
-from condensation.verify.rank._initialisers import init_grid_, init_small_, init_uniform_density_
-from condensation.verify.rank._random_features import RandomFeatures, random_features
-from condensation.verify.rank._staircase import Staircase, staircase
-from condensation.verify.rank._tasks import Poisson
-from condensation.verify.sweeps._sweep import sweep
+from condensation.verify.checks import Verification, verify_orientations
+from condensation.verify.experiments import Finding, Outcome, Reproduction, reproduce
+from condensation.verify.models import (
+    Inspection,
+    LayerCheck,
+    LayerCut,
+    LayerPredictions,
+    LayerReport,
+    LayerVerification,
+    Monitor,
+    MonitorHistory,
+    Pruning,
+    inspect_model,
+    predict_layers,
+    prune,
+    verify_layers,
+)
+from condensation.verify.rank import RandomFeatures, Staircase, random_features, rank_distances, staircase
+from condensation.verify.sweeps import sweep
+from condensation.verify.training import Poisson, init_grid_, init_small_, init_uniform_density_
 
 __all__ = [
     "Finding",

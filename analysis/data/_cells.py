@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from condensation.analysis._checks import Array
+from condensation.core import Array
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "?", "-"))
 _SIGNS = str.maketrans(dict.fromkeys("−–‐‑﹣－", "-") | dict.fromkeys("\u00a0\u202f\u2009'’", " "))

@@ -9,22 +9,24 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from condensation.analysis._checks import (
+from condensation.analysis.data._formats import read_table
+from condensation.analysis.data._samples import SAMPLES
+from condensation.analysis.data._table import Table, Target, from_frame
+from condensation.core import (
     BLOCK,
     Array,
+    DataError,
+    NotANumberError,
+    Result,
+    Summary,
     as_floats,
     as_inputs,
     check_choice,
+    counted,
     precision_of,
     sample_stride,
     to_numpy,
 )
-from condensation.analysis.data._formats import read_table
-from condensation.analysis.data._samples import SAMPLES
-from condensation.analysis.data._table import Table, from_frame
-from condensation.analysis.data._table import Target as Target
-from condensation.multiplicity._errors import DataError
-from condensation.multiplicity._result import Result, Summary, counted
 
 DataLike: TypeAlias = Any
 
@@ -62,9 +64,20 @@ class Dataset(Result):
             "the inputs, as `read_data(..., standardize=True)` and --standardize do."
         ]
 
-    def _design(self, *, bias: bool) -> Array:
-        """Return the (n, D) inputs, ending in a column of ones if there is a bias."""
-        return np.column_stack([self.x, np.ones(len(self.x))]) if bias else self.x.astype(np.float64, copy=False)
+
+def scale_doubts(data: Dataset) -> list[str]:
+    """Say whether the inputs differ so much in scale that results on them are hard to trust."""
+    return data._doubts()
+
+
+def largest_inputs(data: Dataset) -> Array:
+    """Return the largest absolute value of each input, (d,), from an even sample if there are many rows."""
+    return np.asarray(np.abs(data._ranges).max(axis=0))
+
+
+def input_matrix(x: Array, *, bias: bool) -> Array:
+    """Return the (n, D) inputs in float64, ending in a column of ones if there is a bias."""
+    return np.column_stack([x, np.ones(len(x))]) if bias else x.astype(np.float64, copy=False)
 
 
 def read_data(
@@ -135,7 +148,7 @@ def _chosen(table: Table, target: Target, columns: Target, labels: bool, decimal
 
 
 def _standardised(data: Dataset) -> Dataset:
-    x = data._design(bias=False)
+    x = input_matrix(data.x, bias=False)
     x = x / np.maximum(np.abs(x).max(axis=0), 1e-300)  # so that no square overflows
     constant, notes = (
         np.ptp(x, axis=0) == 0,
@@ -195,9 +208,7 @@ def _pair(x: Any, y: Any, labels: bool, inputs: Sequence[str] = (), outputs: Seq
     else:
         try:
             targets = as_floats("y", y)
-        except DataError as error:
-            if "not a number" not in str(error):
-                raise
+        except NotANumberError as error:
             raise DataError(f"{error} For class labels, use loss='cross_entropy'.") from None
     if features.size == 0 or targets.size == 0:
         raise DataError(f"The data is empty: X has shape {features.shape} and y {targets.shape}. Give it rows.")

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from condensation.analysis._checks import precision_of
 from condensation.analysis.data._layout import lay_out, usual_width
 from condensation.analysis.data._table import Column, Table, from_frame, names_a_target, option
 from condensation.analysis.data._text import read_text
-from condensation.multiplicity._errors import CondensationError, DataError
+from condensation.core import CondensationError, DataError, precision_of
 
 MOST_TEXT_BYTES = 500_000_000  # also for a workbook, once unpacked
 MOST_ARCHIVE_BYTES = 8_000_000_000
@@ -33,9 +32,7 @@ def read_table(
         with path.open("rb") as file:
             start = file.read(6)
             if not start.startswith((b"PK\x03\x04", b"PAR1", b"\x93NUMPY")):
-                for kind in (kind for magic, kind in _REFUSED.items() if start.startswith(magic)):
-                    if kind != _REFUSED[b"\x80"] or start[1:2] in b"\2\3\4\5":
-                        raise DataError(f"{path} is {kind}. Save it as CSV, xlsx, Parquet, .npy or .npz.")
+                _refuse_other_formats(path, start)
                 _check_size(path, path.stat().st_size, MOST_TEXT_BYTES)
                 raw = start + file.read(MOST_TEXT_BYTES)
                 return read_text(str(path), raw, delimiter, header, encoding)
@@ -46,8 +43,18 @@ def read_table(
     except CondensationError:
         raise
     except Exception as error:  # each library has its own errors for a damaged file
-        cause = "it holds Python objects, which are never unpickled" if "bject" in str(error) else error
-        raise DataError(f"Cannot read {path}: {cause}. Save it again, with plain numbers.") from error
+        raise DataError(
+            f"Cannot read {path}: {str(error).rstrip('.')}. "
+            "Save it again with plain numbers; Python objects are never unpickled."
+        ) from error
+
+
+def _refuse_other_formats(path: Path, start: bytes) -> None:
+    if start.startswith(b"\x80") and start[1:2] not in b"\2\3\4\5":
+        return  # a pickle names its protocol in the second byte, so this is text that starts with a euro sign
+    for magic, kind in _REFUSED.items():
+        if start.startswith(magic):
+            raise DataError(f"{path} is {kind}. Save it as CSV, xlsx, Parquet, .npy or .npz.")
 
 
 def _check_size(path: Path, size: int, most: int) -> None:

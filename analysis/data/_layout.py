@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from condensation.analysis.data._cells import MISSING, is_number, numbers
 from condensation.analysis.data._table import Table, option
-from condensation.multiplicity._errors import DataError
+from condensation.core import DataError
 
 Rows: TypeAlias = list[tuple[int, list[str]]]  # each with its line of the file
 

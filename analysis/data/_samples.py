@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from condensation.analysis._checks import Array
+from condensation.core import Array
 
 
 def _fig5() -> tuple[Array, Array]:

@@ -8,10 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from condensation.analysis._checks import EPS, precision_of
 from condensation.analysis.data._cells import MISSING, describe, evidence, numbers
-from condensation.multiplicity._errors import DataError
-from condensation.multiplicity._result import counted
+from condensation.core import EPS, DataError, counted, precision_of
 
 Target: TypeAlias = str | int | Sequence[str | int] | None
 Column: TypeAlias = list[str] | NDArray[Any]
@@ -42,9 +40,11 @@ class Table:
     matrix: NDArray[Any] | None = None  # all the columns, if they came as one array
     groups: dict[str, list[int]] = field(default_factory=dict)  # the columns of each named array
 
+    def row_name(self, row: int) -> str:
+        return f"row {row}" if self.lines is None else f"line {self.lines[row]}"
+
     def place(self, row: int, column: int) -> str:
-        where = f"row {row}" if self.lines is None else f"line {self.lines[row]}"
-        return f"{self.source}, {where}, column {self.names[column] or column + 1!r}"
+        return f"{self.source}, {self.row_name(row)}, column {self.names[column] or column + 1!r}"
 
     def find(self, wanted: object, setting: str) -> int:
         """Match a name exactly, then in any letter case, then as a position."""
@@ -145,7 +145,7 @@ class Table:
             incomplete[bad] = True
             found.append(values)
         if incomplete.any():
-            first = self.place(int(incomplete.argmax()), 0).removeprefix(self.source).split(", ")[1]
+            first = self.row_name(int(incomplete.argmax()))
             self.notes.append(f"Left out {counted(int(incomplete.sum()), 'incomplete row')}, first {first}.")
         return [values[~incomplete] for values in found] if incomplete.any() else found
 

@@ -7,7 +7,7 @@ import re
 from condensation.analysis.data._cells import is_number
 from condensation.analysis.data._layout import SAMPLE, Rows, lay_out, usual_width
 from condensation.analysis.data._table import Table, option
-from condensation.multiplicity._errors import DataError
+from condensation.core import DataError
 
 _MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 _COMMENT = re.compile(r"\s*#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|##)|\s*#+\s*$|%+ ")
@@ -49,11 +49,11 @@ def _decode(source: str, raw: bytes, encoding: str | None) -> tuple[str, list[st
         except (ValueError, LookupError):
             continue
         if not re.search(r"[\x00-\x08\x0e-\x19]", text):
-            guessed = not encoding and name in ("cp1252", "latin-1")
-            return text, [f"The file is not UTF-8, so its names were read as {name}."] * guessed
-    raise DataError(
-        f"{source} is not text{f' in {encoding}' * bool(encoding)}. Save it as CSV, or set {option('encoding')}."
-    )
+            if not encoding and name in ("cp1252", "latin-1"):
+                return text, [f"The file is not UTF-8, so its names were read as {name}."]
+            return text, []
+    kind = f"text in {encoding}" if encoding else "text"
+    raise DataError(f"{source} is not {kind}. Save it as CSV, or set {option('encoding')}.")
 
 
 def _rows(source: str, lines: list[str], delimiter: str) -> Rows:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from condensation.analysis._checks import Array, Mask
-from condensation.analysis.orientations._geometry import length, unit
+from condensation.analysis.geometry import length, unit
+from condensation.core import Array, Mask
 
 RATE = 0.05
 _FIRST_STEP = 1e-6  # short, as no curvature has been met yet
@@ -31,8 +31,8 @@ class Clock:
     On a sharp kink that bound would stall it, so there the angle that it may turn in a step shrinks instead.
     """
 
-    def __init__(self, w: Array, order: int, *, sharp: bool) -> None:
-        self.sharp, self.count = sharp, 0
+    def __init__(self, w: Array, order: int, *, sharp_kink: bool) -> None:
+        self.sharp_kink, self.count = sharp_kink, 0
         self.rate = min(RATE, 0.3 / order)
         # Under a linear form a neuron may pass through w = 0, which steps in proportion to |w| never do.
         self.least = length(w) * (0.1 if order == 1 else 0.0)
@@ -42,7 +42,7 @@ class Clock:
         size = np.maximum(length(w), self.least)
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             steps = self.rate * slowed * np.fmin(size / length(dw), np.hypot(size, length(a)) / length(da))
-            if self.sharp:
+            if self.sharp_kink:
                 across = length(dw - unit(w) * (dw * unit(w)).sum(axis=-1, keepdims=True))
                 steps = np.fmin(steps, self.rate * slowed / np.sqrt(1 + self.count / 5) * size / across)
             elif self.before is None:

@@ -6,19 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import sympy as sp
 
-from condensation.analysis._checks import Array, Mask, Seed, generator
-from condensation.analysis.data._dataset import DataLike, Target
-from condensation.analysis.orientations._binary import binary_roots
-from condensation.analysis.orientations._closed import eigenlines
+from condensation.analysis.data import DataLike, Target
+from condensation.analysis.geometry import length, unit, upright
 from condensation.analysis.orientations._form import Form
-from condensation.analysis.orientations._geometry import length, unit, upright
-from condensation.analysis.orientations._homotopy import all_roots, count_paths
 from condensation.analysis.orientations._landscape import Landscape
 from condensation.analysis.orientations._predict import pose
 from condensation.analysis.orientations._problem import Problem, rescaled
-from condensation.multiplicity._activation import ActivationLike
-from condensation.multiplicity._errors import DataError, TheoryError, doubt
-from condensation.multiplicity._result import Result, Summary, counted
+from condensation.analysis.orientations.solvers._closed_form import eigenlines
+from condensation.analysis.orientations.solvers._homotopy import all_roots, count_paths
+from condensation.analysis.orientations.solvers._plane_smooth import plane_roots
+from condensation.core import Array, DataError, Mask, Result, Seed, Summary, TheoryError, counted, generator, warned
+from condensation.multiplicity import ActivationLike
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,7 +89,7 @@ def fixed_points(
         tuple(map(str, stability[order])),
         attracting[order],
         not roots.doubts,
-        tuple(map(doubt, roots.doubts)),
+        tuple(map(warned, roots.doubts)),
     )
 
 
@@ -121,7 +119,7 @@ def _roots(form: Form, rng: np.random.Generator) -> _Roots:
         peak, pit = (rank == 0) & ~tied, (rank == form.dim - 1) & ~tied
         return _Roots(vectors, peak, pit, tied, (_CONTINUUM,) if tied.any() else ())
     if form.dim == 2:
-        roots = binary_roots(form)
+        roots = plane_roots(form)
         return _Roots(roots.directions, roots.peak, roots.pit, roots.multiplicities > 1) if roots else everywhere
     w = unit(rng.standard_normal((16, form.dim)))
     _, _, slope = Landscape(form, one_sided=True).slope(w)
@@ -177,5 +175,5 @@ def fixed_point_polynomial(
     noise = p * problem.precision * (np.r_[binomials * size[1:], 0] + np.r_[0, binomials * size[:-1]])
     coefficients[np.abs(coefficients) <= noise] = 0
     if not coefficients.any():
-        doubt(_CONTINUUM)
+        warned(_CONTINUUM)
     return sp.Poly(coefficients[::-1].tolist(), sp.Symbol("u"), domain="RR")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from condensation.analysis._checks import BLOCK, EPS, Array
-from condensation.analysis.orientations._design import Design
-from condensation.analysis.orientations._geometry import length, unit
+from condensation.analysis.geometry import length, unit
+from condensation.analysis.orientations._input_matrix import InputMatrix
+from condensation.core import BLOCK, EPS, Array
 
 
 def whole_power(z: Array, k: int) -> Array:
@@ -23,7 +23,7 @@ def whole_power(z: Array, k: int) -> Array:
 class Form:
     """F on rescaled data, with φ(z) = zᵖ, times a factor for each side of a kink. Directions ``w`` are rows."""
 
-    x: Design  # (n, D)
+    x: InputMatrix  # (n, D)
     r: Array  # (n, K), residuals divided by n
     order: int
     rounding: Array  # (n,), how far rounding may have moved each row of r
@@ -39,7 +39,7 @@ class Form:
         return int(self.r.shape[1])
 
     @property
-    def sharp(self) -> bool:
+    def sharp_kink(self) -> bool:
         """Whether the gradient jumps, as ReLU's does."""
         return self.kink is not None and self.order == 1
 
@@ -181,4 +181,4 @@ class Form:
             nodes = unit(np.random.default_rng(0).standard_normal((rows, len(sizes))))
             x = nodes * sizes @ axes
             r = np.linalg.lstsq(self.phi(nodes @ nodes.T), self.values(nodes / sizes @ axes), rcond=1e-11)[0] + 0.0
-        return Form(Design(np.ascontiguousarray(x)), r, self.order, np.zeros(len(x)))
+        return Form(InputMatrix(np.ascontiguousarray(x)), r, self.order, np.zeros(len(x)))

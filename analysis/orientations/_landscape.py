@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from condensation.analysis._checks import Array, Mask
+from condensation.analysis.geometry import unit
 from condensation.analysis.orientations._form import Form
-from condensation.analysis.orientations._geometry import unit
+from condensation.core import Array, Mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +20,8 @@ class Landscape:
 
     form: Form
     one_sided: bool
-    cube: bool = False
+    on_cube: bool = False
+    full: "Landscape | None" = None  # the landscape on all the data, if this one stands in for it
 
     @property
     def symmetric(self) -> bool:
@@ -32,15 +33,15 @@ class Landscape:
         return self.on(self.form.compact, one_sided=self.one_sided)
 
     def on(self, form: Form, *, one_sided: bool) -> "Landscape":
-        other = Landscape(form, one_sided, self.cube)
-        other.__dict__["idle"] = self.idle  # only the full data knows its rounding
-        return other
+        return Landscape(form, one_sided, self.on_cube, full=self)
 
     @functools.cached_property
-    def idle(self) -> Mask:
+    def undetermined(self) -> Mask:
         """(D,), the coordinates that F does not depend on. Adam moves them by what the leading order omits."""
+        if self.full is not None:  # only the full data knows its rounding
+            return self.full.undetermined
         form = self.form
-        if not self.cube:
+        if not self.on_cube:
             return np.zeros(form.dim, dtype=bool)
         if form.order == 1 and not form.kink:
             return np.asarray(~form.moments.any(axis=0))
@@ -52,7 +53,7 @@ class Landscape:
         """Return the output weights a that a neuron settles on, which make a·F the height."""
         if self.one_sided:
             return np.ones_like(values)
-        return np.sign(values) if self.cube or values.shape[1] == 1 else unit(values)
+        return np.sign(values) if self.on_cube or values.shape[1] == 1 else unit(values)
 
     def height(self, w: Array) -> Array:
         values = self.form.values(w)
@@ -60,14 +61,14 @@ class Landscape:
 
     def place(self, w: Array) -> Array:
         """Scale directions onto the set."""
-        if not self.cube:
+        if not self.on_cube:
             return unit(w)
-        w = np.where(self.idle, 0.0, w)
+        w = np.where(self.undetermined, 0.0, w)
         return np.asarray(w / np.maximum(np.abs(w).max(axis=1, keepdims=True, initial=0), 1e-300))
 
     def retract(self, w: Array) -> Array:
         """Return to the set after a step. A coordinate within rounding of a face is on it, or it would jam."""
-        return self.place(np.where(np.abs(w) > 1 - 1e-10, np.sign(w), w) if self.cube else w)
+        return self.place(np.where(np.abs(w) > 1 - 1e-10, np.sign(w), w) if self.on_cube else w)
 
     def slope(self, w: Array) -> tuple[Array, Array, Array]:
         """Return the readout, the height, and the height's gradient along the set."""
@@ -77,15 +78,15 @@ class Landscape:
         if single:
             a = self.readout(values)
             gradient *= a
-        if self.cube:
-            gradient[self.idle | ((np.abs(w) == 1) & (w * gradient > 0))] = 0
+        if self.on_cube:
+            gradient[self.undetermined | ((np.abs(w) == 1) & (w * gradient > 0))] = 0
         else:
             gradient -= w * (gradient * w).sum(axis=1, keepdims=True)
         return a, (a * values).sum(axis=1), gradient
 
     def free(self, w: Array, slope: Array) -> Mask:
         """Tell which coordinates of points on the cube can move."""
-        return np.asarray(~self.idle & ((np.abs(w) < 1) | (slope != 0)))
+        return np.asarray(~self.undetermined & ((np.abs(w) < 1) | (slope != 0)))
 
     def curvature(self, w: Array, a: Array, height: Array, slope: Array) -> tuple[Array, Array]:
         """Return the eigenvalues and eigenvectors of the height's Hessian along the set.
@@ -95,7 +96,7 @@ class Landscape:
         """
         form, identity = self.form, np.eye(self.form.dim)
         hessian, growth = form.hessian(w, a), form.order * height[:, None, None]
-        if self.cube:
+        if self.on_cube:
             free = self.free(w, slope)
             hessian = hessian * free[:, :, None] * free[:, None] - np.abs(growth) * identity * ~free[:, None]
         else:

@@ -5,10 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from condensation.analysis._checks import Array, Indices, as_floats, check_positive
-from condensation.analysis.orientations._geometry import degrees, length, unit, upright
-from condensation.multiplicity._errors import DataError, SettingError
-from condensation.multiplicity._result import Result, Summary, counted
+from condensation.analysis.geometry import degrees, length, unit, upright
+from condensation.core import (
+    Array,
+    DataError,
+    Indices,
+    Result,
+    SettingError,
+    Summary,
+    as_floats,
+    check_positive,
+    counted,
+)
 
 MOST_NEURONS = 50_000
 _CHANCE = 1e-3
@@ -97,6 +105,11 @@ def measure_orientations(
         () if stable else (f"The count of lines is {counts[0]} at half the angle and {counts[1]} at twice it.",),
         u,
     )
+
+
+def neuron_directions(measurement: Measurement) -> Array:
+    """Return the (m, D) unit directions of the neurons that were clustered."""
+    return measurement._directions
 
 
 def check_angle(angle: float) -> None:

@@ -1,8 +1,9 @@
 """What a prediction says about itself: doubts, which are also warned of, and plain remarks."""
 
-from condensation.analysis._checks import Array
+from condensation.analysis.data import scale_doubts
 from condensation.analysis.orientations._landscape import Landscape, Maxima
 from condensation.analysis.orientations._problem import Problem
+from condensation.core import Array, some_of
 
 _SLOW_GAP = 0.05
 _SMALL_OFFSET = 0.05  # of the leading coefficient
@@ -22,13 +23,13 @@ def doubts(problem: Problem, landscape: Landscape, maxima: Maxima, vanishes: boo
         )
     elif not len(gap):
         found.append("No neuron grows: the offset gives all output weights a sign for which a·F is never positive.")
-    if landscape.idle.any() and not vanishes:
-        names = [name for name, idle in zip(problem.coordinates, landscape.idle, strict=True) if idle]
+    if landscape.undetermined.any() and not vanishes:
+        names = [name for name, unused in zip(problem.coordinates, landscape.undetermined, strict=True) if unused]
         found.append(
-            f"F does not depend on {', '.join(names[:5])}{' and more' * (len(names) > 5)}, so the leading order "
+            f"F does not depend on {some_of(names, 5)}, so the leading order "
             "does not decide how Adam moves there. Such coordinates are given as 0, and each line may split along them."
         )
-    found += problem.data._doubts()
+    found += scale_doubts(problem.data)
     if problem.adam_fits_mean_early:
         found.append("At this `init_std` Adam fits the mean before the neurons have turned, which changes F. Lower it.")
     if len(gap) and gap.min() < _SLOW_GAP and not problem.adam:
@@ -36,10 +37,11 @@ def doubts(problem: Problem, landscape: Landscape, maxima: Maxima, vanishes: boo
             f"Line {gap.argmin() + 1} has a small gap ({gap.min():.2g}), so neurons align with it slowly: "
             "their angle to it falls only as growth^(−gap)."
         )
-    if problem.jolt > 0.01:
+    if problem.drift_while_fitting_mean > 0.01:
         found.append(
             f"At width {problem.width}, fitting the mean in small steps moves the pre-activations by about "
-            f"{problem.jolt:.1g}, which bends the lines. Centre or scale down the targets, or widen the layer."
+            f"{problem.drift_while_fitting_mean:.1g}, which bends the lines. "
+            "Centre or scale down the targets, or widen the layer."
         )
     elif problem.shift.any() and problem.width is None and abs(problem.offset) < _SMALL_OFFSET * problem.size:
         found.append(
@@ -55,7 +57,7 @@ def remarks(problem: Problem, maxima: Maxima, count: int) -> list[str]:
         found.append("These lines come from a search, so one that attracts very few neurons may be missing.")
     if problem.adam:
         found.append("This holds for steps about as long as the initial scale, and Adam's `eps` below the gradients.")
-    if problem.adam and problem.sharp:
+    if problem.adam and problem.sharp_kink:
         found.append("Adam can rest on a kink that is no maximum of F. Such lines are simulated, to about 1°.")
     if problem.fits_mean:
         found.append("The network fits the mean of the targets first, so the residuals are centred.")

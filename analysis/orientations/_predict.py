@@ -2,26 +2,24 @@
 
 import numpy as np
 
-from condensation.analysis._checks import Seed, check_choice, check_count, check_positive, generator
-from condensation.analysis.data._dataset import DataLike, Target, read_data
-from condensation.analysis.orientations._arcs import arc_maxima
-from condensation.analysis.orientations._binary import binary_maxima
-from condensation.analysis.orientations._climb import gaps
-from condensation.analysis.orientations._closed import (
+from condensation.analysis.data import DataLike, Target, read_data
+from condensation.analysis.geometry import length, representatives, unit, upright
+from condensation.analysis.orientations._landscape import Landscape, Maxima
+from condensation.analysis.orientations._notes import doubts, remarks
+from condensation.analysis.orientations._prediction import Prediction
+from condensation.analysis.orientations._problem import Problem, rescaled
+from condensation.analysis.orientations.solvers._climb import gaps
+from condensation.analysis.orientations.solvers._closed_form import (
     MOST_LISTED_OUTPUTS,
     corner_maxima,
     linear_maxima,
     quadratic_maxima,
 )
-from condensation.analysis.orientations._geometry import length, representatives, unit, upright
-from condensation.analysis.orientations._landscape import Landscape, Maxima
-from condensation.analysis.orientations._notes import doubts, remarks
-from condensation.analysis.orientations._prediction import Prediction
-from condensation.analysis.orientations._problem import Problem, rescaled
-from condensation.analysis.orientations._search import SAME, search_maxima, simulated_maxima
-from condensation.multiplicity import leading_term
-from condensation.multiplicity._activation import ActivationLike
-from condensation.multiplicity._errors import doubt
+from condensation.analysis.orientations.solvers._plane_piecewise import arc_maxima
+from condensation.analysis.orientations.solvers._plane_smooth import polynomial_maxima
+from condensation.analysis.orientations.solvers._search import SAME, search_maxima, simulated_maxima
+from condensation.core import Seed, check_choice, check_count, check_positive, generator, warned
+from condensation.multiplicity import ActivationLike, leading_term
 
 OPTIMIZERS, LOSSES = ("gd", "adam"), ("mse", "cross_entropy")
 
@@ -90,7 +88,7 @@ def predict(problem: Problem, rng: np.random.Generator) -> Prediction:
     _, heights, slopes = (landscape.compact if form.order <= 2 and maxima.complete else landscape).slope(maxima.points)
     gap = (
         np.ones(len(heights))
-        if form.sharp
+        if form.sharp_kink
         else gaps(landscape, maxima.points)[0]
         if maxima.gaps is None
         else maxima.gaps
@@ -115,12 +113,12 @@ def predict(problem: Problem, rng: np.random.Generator) -> Prediction:
         orientations=both if landscape.symmetric else directions,
         strengths=rescaled(heights[order], log_factor),
         gaps=gap,
-        residuals=np.full(len(lines), np.nan) if form.sharp else residuals,
+        residuals=np.full(len(lines), np.nan) if form.sharp_kink else residuals,
         status="degenerate" if degenerate else "exact" if maxima.complete else "search",
         method=maxima.method,
         complete=maxima.complete and not degenerate,
-        undetermined=() if vanishes else tuple(map(int, np.flatnonzero(landscape.idle))),
-        notes=(*map(doubt, doubts(problem, landscape, maxima, vanishes, gap)), *remarks(problem, maxima, len(lines))),
+        undetermined=() if vanishes else tuple(map(int, np.flatnonzero(landscape.undetermined))),
+        notes=(*map(warned, doubts(problem, landscape, maxima, vanishes, gap)), *remarks(problem, maxima, len(lines))),
         _landscape=landscape,
         _seed=int(rng.integers(2**63)),
     )
@@ -128,19 +126,19 @@ def predict(problem: Problem, rng: np.random.Generator) -> Prediction:
 
 def _solve(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     form = landscape.form
-    if form.order == 1 and not form.kink and (not landscape.cube or form.outputs <= MOST_LISTED_OUTPUTS):
-        return corner_maxima(landscape) if landscape.cube else linear_maxima(landscape)
-    if (~landscape.idle).sum() <= 1:
-        ends = np.outer([1.0] if landscape.symmetric else [1.0, -1.0], ~landscape.idle)
+    if form.order == 1 and not form.kink and (not landscape.on_cube or form.outputs <= MOST_LISTED_OUTPUTS):
+        return corner_maxima(landscape) if landscape.on_cube else linear_maxima(landscape)
+    if (~landscape.undetermined).sum() <= 1:
+        ends = np.outer([1.0] if landscape.symmetric else [1.0, -1.0], ~landscape.undetermined)
         return Maxima(ends[landscape.height(ends) > form.noise(ends)], "the only line", complete=True)
-    polynomial = not (form.kink or landscape.cube or form.outputs > 1)
+    polynomial = not (form.kink or landscape.on_cube or form.outputs > 1)
     if polynomial and form.order == 2:
         return quadratic_maxima(landscape)
-    if form.dim == 2 and form.sharp and landscape.cube:
+    if form.dim == 2 and form.sharp_kink and landscape.on_cube:
         return simulated_maxima(landscape, rng, arc_maxima(landscape))
     if form.dim == 2:
-        return binary_maxima(landscape) if polynomial else arc_maxima(landscape)
-    return simulated_maxima(landscape, rng) if form.sharp else search_maxima(landscape, rng)
+        return polynomial_maxima(landscape) if polynomial else arc_maxima(landscape)
+    return simulated_maxima(landscape, rng) if form.sharp_kink else search_maxima(landscape, rng)
 
 
 def _vanishes(landscape: Landscape, rng: np.random.Generator) -> bool:

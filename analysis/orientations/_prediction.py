@@ -6,12 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from condensation.analysis._checks import Array
-from condensation.analysis.orientations._climb import KINK_ANGLE
-from condensation.analysis.orientations._flow import destinations
-from condensation.analysis.orientations._geometry import unit
+from condensation.analysis.geometry import unit
 from condensation.analysis.orientations._landscape import Landscape
-from condensation.multiplicity._result import Result, Summary, counted
+from condensation.analysis.orientations.solvers._climb import KINK_ANGLE
+from condensation.analysis.orientations.solvers._simulation import destinations
+from condensation.core import Array, Result, Summary, counted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,7 +76,7 @@ class Prediction(Result):
         """Return the unit directions in which growing neurons at the rows of ``w`` move."""
         u, landscape = unit(np.asarray(w, dtype=float)), self._landscape
         gradient = landscape.form.field(u, landscape.readout(landscape.form.values(u)))[1]
-        return unit(np.sign(gradient) * ~landscape.idle if landscape.cube else gradient)
+        return unit(np.sign(gradient) * ~landscape.undetermined if landscape.on_cube else gradient)
 
     @functools.cached_property
     def _tally(self) -> Array:
@@ -86,7 +85,7 @@ class Prediction(Result):
             return np.zeros(1)
         form = self._landscape.compact.form
         ends, count = destinations(self._landscape, np.random.default_rng(self._seed))
-        mark, near = (unit, KINK_ANGLE) if form.sharp else (form.fingerprint, 0.005)
+        mark, near = (unit, KINK_ANGLE) if form.sharp_kink else (form.fingerprint, 0.005)
         cosines = mark(ends) @ mark(self.orientations).T
         # With every maximum listed, a neuron that has not quite arrived still belongs to one.
         unlisted = -1.0 if self.complete else np.cos(near)

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condensation.analysis._checks import EPS, Array
-from condensation.analysis.data._dataset import Dataset
-from condensation.analysis.orientations._design import Design
+from condensation.analysis.data import Dataset, largest_inputs
+from condensation.analysis.geometry import length
 from condensation.analysis.orientations._form import Form
-from condensation.analysis.orientations._geometry import length
+from condensation.analysis.orientations._input_matrix import InputMatrix
 from condensation.analysis.orientations._landscape import Landscape
+from condensation.core import EPS, Array, DataError, TheoryError
 from condensation.multiplicity import LeadingTerm
-from condensation.multiplicity._errors import DataError, TheoryError
 
 MOST_ORDER = 64
 MOST_INPUTS = 16_384  # where D × D matrices are needed
@@ -71,7 +70,7 @@ class Problem:
         return left, right
 
     @property
-    def sharp(self) -> bool:
+    def sharp_kink(self) -> bool:
         return self.order == 1 and self.term.kind == "kink"
 
     @property
@@ -144,7 +143,7 @@ class Problem:
         return delta > largest and lasts
 
     @property
-    def jolt(self) -> float:
+    def drift_while_fitting_mean(self) -> float:
         """How far gradient flow moves the pre-activations while it fits the mean, at a given width.
 
         As a rises from 0 to δ, dw/da = a·c·mean(x)/σ(0), so w moves by δ²·c·mean(x)/2σ(0).
@@ -165,21 +164,21 @@ class Problem:
 
     def landscape(self) -> tuple[Landscape, float]:
         """Return the landscape on data scaled to size 1, and the logarithm of the factor that F lost."""
-        x, r, y = Design(self.data.x, self.bias), self.residual, self.data.y
-        columns = np.r_[np.abs(self.data._ranges).max(axis=0), [1.0] * self.bias]
+        x, r, y = InputMatrix(self.data.x, self.bias), self.residual, self.data.y
+        columns = np.r_[largest_inputs(self.data), [1.0] * self.bias]
         self._check_scales(columns)
         if self.one_sided:
             r = r @ (np.sign(self.shift) if self.adam else self.shift / length(self.shift))[:, None]
         x_size, y_size = float(columns.max()) or 1.0, float(np.abs(y).max()) or 1.0
-        x = Design(self.data.x, self.bias, x_size)
+        x = InputMatrix(self.data.x, self.bias, x_size)
         left, right = self.factors
         c = right if abs(right) >= abs(left) else left
         rounding = self.precision * (np.abs(y).sum(axis=1) + np.abs(r).sum(axis=1)) / y_size / len(x)
         r = r / (math.copysign(y_size, c) * len(x))
         kink = None if left == right else (left / c, right / c)
-        form = Form(Design(x.dense()) if x.stride == 1 else x, r, self.order, rounding, kink)
+        form = Form(InputMatrix(x.dense()) if x.stride == 1 else x, r, self.order, rounding, kink)
         log_factor = math.log(abs(c)) + math.log(y_size) + self.order * math.log(x_size)
-        return Landscape(form, self.one_sided, cube=self.adam), log_factor
+        return Landscape(form, self.one_sided, on_cube=self.adam), log_factor
 
     @property
     def coordinates(self) -> tuple[str, ...]:
@@ -189,7 +188,11 @@ class Problem:
         large, small = columns.argmax(), np.where(columns > 0, columns, np.inf).argmin()
         if self.adam and len(columns) > 2:
             return
-        if (self.order > 1 or self.sharp) and columns[small] < columns[large] / MOST_SCALE_RATIO and columns[small] > 0:
+        if (
+            (self.order > 1 or self.sharp_kink)
+            and columns[small] < columns[large] / MOST_SCALE_RATIO
+            and columns[small] > 0
+        ):
             raise DataError(
                 f"The scales of {self.coordinates[large]!r} ({columns[large]:.1g}) and {self.coordinates[small]!r} "
                 f"({columns[small]:.1g}) differ by more than {MOST_SCALE_RATIO:g}, so float64 cannot resolve the "

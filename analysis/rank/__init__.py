@@ -1,1 +1,61 @@
 """The ε-rank of a layer, and what it bounds."""
+
+from condensation.analysis.rank._accumulator import (
+    MOST_WIDTH,
+    GramAccumulator,
+    accumulated,
+    check_width,
+    eigenvalue_spectrum,
+)
+from condensation.analysis.rank._bound import Bound, LossBound, loss_bound, poisson_stability_constant
+from condensation.analysis.rank._compress import Compression, compress
+from condensation.analysis.rank._distances import Distances, rigorous_distances
+from condensation.analysis.rank._quadrature import Quadrature, as_box, node_weights, quadrature_rule
+from condensation.analysis.rank._rank import Dependence, epsilon_rank, gram_spectrum, linear_dependence, spectrum_for
+from condensation.analysis.rank._spectrum import (
+    DEFAULT_EPS,
+    Spectrum,
+    count_above,
+    decides,
+    gram_factor,
+    rank_doubts,
+    squared_norm,
+    warn_of_rank,
+)
+from condensation.analysis.rank._stairs import Stretch, find_jumps, find_plateaus
+
+__all__ = [
+    "DEFAULT_EPS",
+    "MOST_WIDTH",
+    "Bound",
+    "Compression",
+    "Dependence",
+    "Distances",
+    "GramAccumulator",
+    "LossBound",
+    "Quadrature",
+    "Spectrum",
+    "Stretch",
+    "accumulated",
+    "as_box",
+    "check_width",
+    "compress",
+    "count_above",
+    "decides",
+    "eigenvalue_spectrum",
+    "epsilon_rank",
+    "find_jumps",
+    "find_plateaus",
+    "gram_factor",
+    "gram_spectrum",
+    "linear_dependence",
+    "loss_bound",
+    "node_weights",
+    "poisson_stability_constant",
+    "quadrature_rule",
+    "rank_doubts",
+    "rigorous_distances",
+    "spectrum_for",
+    "squared_norm",
+    "warn_of_rank",
+]

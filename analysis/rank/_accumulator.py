@@ -1,13 +1,13 @@
 """Build a Gram matrix from chunks of nodes, in memory that does not grow with their number."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
-from condensation.analysis._checks import EPS, Array, as_floats, precision_of, to_numpy
 from condensation.analysis.rank._quadrature import node_weights
 from condensation.analysis.rank._spectrum import Spectrum, decompose
-from condensation.multiplicity._errors import DataError, SettingError
+from condensation.core import EPS, Array, DataError, SettingError, as_floats, precision_of, to_numpy
 
 MOST_WIDTH = 16_384
 _BLOCK = 2**17  # numbers converted to float64 at a time, so that they stay in the cache
@@ -84,14 +84,7 @@ class GramAccumulator:
 
     def spectrum(self) -> Spectrum:
         """Return the spectrum of what has been added so far."""
-        return decompose(self._scaled(), is_factor=self._precise, n_nodes=self._nodes, precision=self._precision)
-
-    def _scaled(self) -> Array:
-        """Return M, or its triangular factor if precise."""
-        if self._matrix is None or not self._nodes:
-            raise DataError("There are no nodes with a positive weight. Add features, with weights above 0.")
-        total = 1 if self._weighted else self._nodes
-        return np.asarray(self._matrix / (np.sqrt(total) if self._precise else total))
+        return decompose(accumulated(self), is_factor=self._precise, n_nodes=self._nodes, precision=self._precision)
 
     def _reduce(self, block: Any, roots: Array | None, first_row: int) -> Array:
         if hasattr(block, "detach") and block.is_cpu:
@@ -118,3 +111,34 @@ class GramAccumulator:
         self._matrix, self._weighted = self._join(self._matrix, matrix), weighted
         self._nodes, self._precision = self._nodes + nodes, max(self._precision, precision)
         return self
+
+
+def accumulated(gram: GramAccumulator) -> Array:
+    """Return M, or its triangular factor if the accumulator is precise."""
+    if gram._matrix is None or not gram._nodes:
+        raise DataError("There are no nodes with a positive weight. Add features, with weights above 0.")
+    total = 1 if gram._weighted else gram._nodes
+    return np.asarray(gram._matrix / (np.sqrt(total) if gram._precise else total))
+
+
+def eigenvalue_spectrum(
+    gram: GramAccumulator | None, width: int, add_up: Callable[[Array], Array] | None = None
+) -> Spectrum | None:
+    """Return the spectrum of unweighted nodes, without eigenvectors where that saves time.
+
+    ``None`` stands, as the argument and as the result, for features that were not finite or had no nodes.
+    ``add_up`` sums an array over the processes of a distributed run, whose accumulators must not be precise.
+    """
+    if gram is not None and gram._precise:
+        return gram.spectrum()
+    if gram is None:
+        matrix, nodes, precision = np.full((width, width), np.nan), 0, EPS
+    else:
+        matrix = np.zeros((width, width)) if gram._matrix is None else gram._matrix
+        nodes, precision = gram._nodes, gram._precision
+    if add_up is not None:
+        matrix = add_up(matrix)
+        nodes = int(add_up(np.array([float(nodes)]))[0])
+    if not nodes or not np.isfinite(matrix.trace()):
+        return None
+    return decompose(matrix / nodes, is_factor=False, n_nodes=nodes, precision=precision, with_vectors=False)

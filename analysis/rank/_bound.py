@@ -7,14 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from condensation.analysis._checks import Array, as_floats, check_positive, precision_of
-from condensation.analysis.rank._accumulator import GramAccumulator, as_features, row_blocks
+from condensation.analysis.rank._accumulator import GramAccumulator, accumulated, as_features, row_blocks
 from condensation.analysis.rank._compress import as_readout
 from condensation.analysis.rank._distances import Distances, paper_slack
 from condensation.analysis.rank._quadrature import as_box, node_weights
-from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, decompose
-from condensation.multiplicity._errors import DataError, doubt
-from condensation.multiplicity._result import Result, Summary
+from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, count_above, decompose, warn_of_rank
+from condensation.core import Array, DataError, Result, Summary, as_floats, check_positive, precision_of, warned
 
 _THESE_FEATURES = "these features, with any readout of at most this norm"
 
@@ -92,7 +90,7 @@ def loss_bound(
         joint.add(np.hstack([block, y[rows]]), quadrature=weights[rows])
         loss += float(weights[rows] @ ((block @ readout - y[rows]) ** 2).sum(axis=1))
 
-    factor = joint._scaled()  # of [Φ y], so its last columns hold y in an orthonormal basis
+    factor = accumulated(joint)  # of [Φ y], so its last columns hold y in an orthonormal basis
     own = decompose(factor[:, :width], is_factor=True, n_nodes=joint._nodes, precision=precision)
     along = ((np.linalg.svd(factor[:, :width])[0].T @ factor[:, width:]) ** 2).sum(axis=1)
     values, norm = np.r_[own.eigenvalues, np.zeros(len(along))][: len(along)], float(np.linalg.norm(readout))
@@ -105,7 +103,7 @@ def loss_bound(
     lower = max(bound.value for bound in bounds)
 
     neurons = spectrum or own
-    rank, notes = neurons._count(eps), [*map(doubt, neurons._doubts(eps))]
+    rank, notes = count_above(neurons, eps), list(warn_of_rank(neurons, eps))
     slack, gap = paper_slack(norm, rank, width, max(eps, neurons.precision_floor)), None
     if distance is None:
         notes.append("Eq. 10 needs dist(u*, F_p). Pass `distance=rank_distances(act, data)`.")
@@ -115,7 +113,7 @@ def loss_bound(
         bounds.append(_theorem(distance, (max(gap - slack, 0) / stability_constant) ** 2))
         if bounds[-1].value > loss * (1 + 1e-9):
             notes.append(
-                doubt("Eq. 10 exceeds the loss, so `distance` is too large or `stability_constant` too small.")
+                warned("Eq. 10 exceeds the loss, so `distance` is too large or `stability_constant` too small.")
             )
     return LossBound(loss, lower, tuple(bounds), rank, width, eps, norm, slack, gap, stability_constant, tuple(notes))
 

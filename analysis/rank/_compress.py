@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from condensation.analysis._checks import Array, Indices, as_floats, check_count
 from condensation.analysis.rank._rank import gram_spectrum
-from condensation.analysis.rank._spectrum import DEFAULT_EPS
-from condensation.multiplicity._errors import DataError, SettingError, doubt
-from condensation.multiplicity._result import Result, Summary
+from condensation.analysis.rank._spectrum import DEFAULT_EPS, count_above, warn_of_rank
+from condensation.core import Array, DataError, Indices, Result, SettingError, Summary, as_floats, check_count
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +50,7 @@ def compress(
     if rank is not None and rank > width:
         raise SettingError(f"`rank` must be at most the {width} neurons, not {rank}.")
     eps = spectrum._threshold(eps) if rank is None else float(np.r_[values, 0][rank])
-    p = spectrum._count(eps) if rank is None else rank
+    p = count_above(spectrum, eps) if rank is None else rank
     readout, kept = given.reshape(width, -1), well_conditioned_rows(vectors[:, :p])
 
     # The proof's coefficients match f along the top p eigenvectors, which leaves z along the others.
@@ -74,7 +72,7 @@ def compress(
         bound,
         paper_bound,
         eps,
-        tuple(map(doubt, spectrum._doubts(eps))) if rank is None else (),
+        warn_of_rank(spectrum, eps) if rank is None else (),
     )
 
 

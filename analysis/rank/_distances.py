@@ -7,13 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import sympy as sp
 
-from condensation.analysis._checks import Array, check_count, check_positive
-from condensation.analysis.rank._accumulator import GramAccumulator, row_blocks
+from condensation.analysis.rank._accumulator import GramAccumulator, accumulated, row_blocks
 from condensation.analysis.rank._spectrum import DEFAULT_EPS
-from condensation.multiplicity import Activation
-from condensation.multiplicity._errors import SettingError
-from condensation.multiplicity._functions import X
-from condensation.multiplicity._result import Result, Summary
+from condensation.core import Array, Result, SettingError, Summary, check_count, check_positive
+from condensation.multiplicity import Activation, X
 
 _MOST_CELLS = 1500
 _MOST_MONOMIALS = 3000
@@ -115,7 +112,7 @@ def _polynomial_distance(x: Array, y: Array, weights: Array, degree: int) -> flo
         axes = np.polynomial.legendre.legvander(scaled[rows], degree)
         basis = math.prod(axes[:, k, powers[:, k]] for k in range(dim))
         joint.add(np.column_stack([basis, y[rows]]), quadrature=weights[rows])
-    return float(np.linalg.norm(joint._scaled()[len(powers) :, len(powers) :]))
+    return float(np.linalg.norm(accumulated(joint)[len(powers) :, len(powers) :]))
 
 
 def _segmented_squares(x: Array, y: Array, weights: Array, most: int) -> Array:

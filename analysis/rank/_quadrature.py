@@ -5,9 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from condensation.analysis._checks import Array, Seed, as_floats, check_choice, check_count, generator
-from condensation.multiplicity._errors import DataError, SettingError
-from condensation.multiplicity._result import Result, Summary, counted
+from condensation.core import (
+    Array,
+    DataError,
+    Result,
+    Seed,
+    SettingError,
+    Summary,
+    as_floats,
+    check_choice,
+    check_count,
+    counted,
+    generator,
+)
 
 MOST_COORDINATES = 100_000_000  # nodes × dimension
 

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from condensation.analysis._checks import Array, check_positive
-from condensation.analysis.orientations._geometry import upright
+from condensation.analysis.geometry import upright
 from condensation.analysis.rank._accumulator import GramAccumulator
-from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum
-from condensation.multiplicity._errors import SettingError, doubt
-from condensation.multiplicity._result import Result
+from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, count_above, decides, warn_of_rank
+from condensation.core import Array, Result, SettingError, check_positive
 
 
 def gram_spectrum(features: Any, *, quadrature: Any = None) -> Spectrum:
@@ -38,7 +36,7 @@ def _cheapest(features: Any, quadrature: Any, suffices: Callable[[Spectrum], boo
 def spectrum_for(features: Any, quadrature: Any, eps: float, relative: bool = False) -> Spectrum:
     """Return the cheapest spectrum that tells on which side of ε each eigenvalue lies."""
     check_positive("eps", eps, or_zero=True)
-    return _cheapest(features, quadrature, lambda quick: quick._decides(eps, relative))
+    return _cheapest(features, quadrature, lambda quick: decides(quick, quick._threshold(eps, relative)))
 
 
 def epsilon_rank(features: Any, *, quadrature: Any = None, eps: float = DEFAULT_EPS, relative: bool = False) -> int:
@@ -76,9 +74,9 @@ def linear_dependence(features: Any, *, quadrature: Any = None, eps: float = DEF
     spectrum = gram_spectrum(features, quadrature=quadrature)
     threshold = spectrum._threshold(eps)
     return Dependence(
-        spectrum._count(threshold) < len(spectrum.eigenvalues),
+        count_above(spectrum, threshold) < len(spectrum.eigenvalues),
         upright(spectrum._basis()[:, -1:].T)[0],
         float(spectrum.eigenvalues[-1]),
         threshold,
-        tuple(map(doubt, spectrum._doubts(threshold))),
+        warn_of_rank(spectrum, threshold),
     )

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condensation.analysis._checks import EPS, Array, check_positive
-from condensation.multiplicity._errors import DataError, doubt
-from condensation.multiplicity._result import Result, Summary, counted
+from condensation.core import EPS, Array, DataError, Result, Summary, check_positive, counted, warned
 
 DEFAULT_EPS = 1e-6
 
@@ -25,45 +23,17 @@ class Spectrum(Result):
     def rank(self, eps: float = DEFAULT_EPS, *, relative: bool = False) -> int:
         """Count the eigenvalues above ε, or above ε·λ₁ if ``relative``. Warns where the count is in doubt."""
         threshold = self._threshold(eps, relative)
-        for message in self._doubts(threshold):
-            doubt(message)
-        return self._count(threshold)
+        warn_of_rank(self, threshold)
+        return count_above(self, threshold)
 
     def _basis(self) -> Array:
         if not self._vectors.size:
             raise DataError("This spectrum has no eigenvectors. Pass the features, or use `prune` on the model.")
         return self._vectors
 
-    def _squared_norm(self, readout: Array) -> float:
-        """Return ‖Φβ‖², summed over the columns of β."""
-        return float(self.eigenvalues @ ((self._basis().T @ readout) ** 2).sum(axis=1))
-
     def _threshold(self, eps: float, relative: bool = False) -> float:
         check_positive("eps", eps, or_zero=True)
         return float(eps * self.eigenvalues[0] if relative else eps)
-
-    def _count(self, threshold: float) -> int:
-        return int((self.eigenvalues > max(threshold, self.precision_floor)).sum())
-
-    def _decides(self, eps: float, relative: bool = False) -> bool:
-        """Tell whether rounding could not move any eigenvalue across ε."""
-        return bool(np.abs(self.eigenvalues - self._threshold(eps, relative)).min() > 2 * self.precision_floor)
-
-    def _doubts(self, threshold: float) -> list[str]:
-        rank, width, doubts = self._count(threshold), len(self.eigenvalues), []
-        if threshold < self.precision_floor and rank < min(width, self.n_nodes):
-            remedy = "Raise ε" + (", or accumulate with precise=True" if self.method == "gram" else "")
-            doubts.append(
-                f"ε is below the precision floor, so only eigenvalues above {self.precision_floor:.1g} count. {remedy}."
-            )
-        if rank > self._count(max(threshold, self.noise_floor)):
-            doubts.append(
-                f"Rounding in the features can make eigenvalues up to {self.noise_floor:.1g}, so the rank may be too "
-                "high. Compute the features in a wider number type, or raise ε."
-            )
-        if self.n_nodes <= rank < width:
-            doubts.append(f"The rank is capped by the {counted(self.n_nodes, 'node')}. Use more nodes than neurons.")
-        return doubts
 
     def _summary(self) -> Summary:
         thresholds = [t for t in (1e-2, 1e-4, 1e-6, 1e-9, 1e-12, 1e-15) if t >= self.precision_floor]
@@ -73,7 +43,55 @@ class Spectrum(Result):
             "noise floor": self.noise_floor,
         }
         title = f"Spectrum of {counted(len(self.eigenvalues), 'neuron')} on {counted(self.n_nodes, 'node')}"
-        return Summary(title, facts, {"ε": thresholds, "rank": [self._count(t) for t in thresholds]})
+        return Summary(title, facts, {"ε": thresholds, "rank": [count_above(self, t) for t in thresholds]})
+
+
+def count_above(spectrum: Spectrum, threshold: float) -> int:
+    """Return the rank at an absolute threshold, without any warning."""
+    return int((spectrum.eigenvalues > max(threshold, spectrum.precision_floor)).sum())
+
+
+def decides(spectrum: Spectrum, threshold: float) -> bool:
+    """Tell whether rounding could not move any eigenvalue across the threshold.
+
+    This is the one rule for when the Gram matrix itself will do, and when the slower QR factor is needed.
+    """
+    return bool(np.abs(spectrum.eigenvalues - threshold).min() > 2 * spectrum.precision_floor)
+
+
+def rank_doubts(spectrum: Spectrum, threshold: float) -> dict[str, str]:
+    """Return a message for each kind of reason to distrust the rank at this threshold."""
+    rank = count_above(spectrum, threshold)
+    width = len(spectrum.eigenvalues)
+    doubts = {}
+    if threshold < spectrum.precision_floor and rank < min(width, spectrum.n_nodes):
+        remedy = "Raise ε, or accumulate with precise=True" if spectrum.method == "gram" else "Raise ε"
+        doubts["precision"] = (
+            f"ε is below the precision floor, so only eigenvalues above {spectrum.precision_floor:.1g} count. {remedy}."
+        )
+    if rank > count_above(spectrum, max(threshold, spectrum.noise_floor)):
+        doubts["noise"] = (
+            f"Rounding in the features can make eigenvalues up to {spectrum.noise_floor:.1g}, so the rank may be too "
+            "high. Compute the features in a wider number type, or raise ε."
+        )
+    if spectrum.n_nodes <= rank < width:
+        doubts["nodes"] = f"The rank is capped by the {counted(spectrum.n_nodes, 'node')}. Use more nodes than neurons."
+    return doubts
+
+
+def warn_of_rank(spectrum: Spectrum, threshold: float, prefix: str = "") -> tuple[str, ...]:
+    """Warn of each doubt about the rank, and return the messages for a result's notes."""
+    return tuple(warned(prefix + message) for message in rank_doubts(spectrum, threshold).values())
+
+
+def gram_factor(spectrum: Spectrum) -> Array:
+    """Return a square matrix R with RᵀR = M, so that ‖Rβ‖ is the norm of the neurons combined by β."""
+    return np.asarray(np.sqrt(spectrum.eigenvalues)[:, None] * spectrum._basis().T)
+
+
+def squared_norm(spectrum: Spectrum, readout: Array) -> float:
+    """Return ‖Φβ‖², summed over the columns of β."""
+    return float(spectrum.eigenvalues @ ((spectrum._basis().T @ readout) ** 2).sum(axis=1))
 
 
 def decompose(matrix: Array, *, is_factor: bool, n_nodes: int, precision: float, with_vectors: bool = True) -> Spectrum:

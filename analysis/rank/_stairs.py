@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condensation.analysis._checks import Array, Indices
-from condensation.multiplicity._result import Result
+from condensation.core import Array, Indices, Result
 
 _LEVEL = 0.9  # a plateau ends when the best loss so far falls below this part of its first value
 _SHORTEST = 0.05  # of the run

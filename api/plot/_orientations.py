@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from condensation.analysis import Measurement, Prediction
-from condensation.multiplicity import LeadingTerm
-from condensation.multiplicity._errors import SettingError
+from condensation.analysis.orientations import neuron_directions
+from condensation.core import SettingError
+from condensation.multiplicity import LeadingTerm, activation_of, leading_part
 from condensation.plot._style import COLOURS, GREY, axes, colour, literal, require
 
 if TYPE_CHECKING:
@@ -24,13 +25,9 @@ def activation(term: LeadingTerm, *, ax: Axes | None = None) -> Axes:
 
     require(term, "LeadingTerm")
     ax, z = axes(ax), np.linspace(-2, 2, 401)
-    ax.plot(z, term._function(torch.tensor(z)).numpy(), color=colour(0), label=literal(term.activation))
-    limits, leading = ax.get_ylim(), np.full_like(z, float(term.value))
-    for side, where in ((term.left, z < 0), (term.right, z > 0)):
-        if side is not None:
-            base = z if isinstance(side.order, int) else np.abs(z)
-            leading[where] += float(side.coefficient) * base[where] ** float(side.order)
-    ax.plot(z, leading, "--", color=colour(1), label="leading term")
+    ax.plot(z, activation_of(term)(torch.tensor(z)).numpy(), color=colour(0), label=literal(term.activation))
+    limits = ax.get_ylim()
+    ax.plot(z, float(term.value) + leading_part(term, z), "--", color=colour(1), label="leading term")
     ax.set(xlabel="x", ylim=limits, title="Activation and leading term")
     ax.legend()
     return ax
@@ -40,7 +37,7 @@ def cosine_map(result: Measurement | Verification, *, ax: Axes | None = None) ->
     """Draw the cosines between neurons, sorted by line and side. Unassigned neurons come last."""
     require(result, "Measurement", "Verification")
     found = result if isinstance(result, Measurement) else result.observed
-    u, labels = found._directions, np.where(found.labels < 0, found.n_lines, found.labels)
+    u, labels = neuron_directions(found), np.where(found.labels < 0, found.n_lines, found.labels)
     along = (u * np.vstack([found.lines, u[:1]])[labels]).sum(axis=1)
     order = np.lexsort((-along, labels))[:: len(u) // _MOST_NEURONS + 1]
     order = order[u[order].any(axis=1)] if u[order].any() else order
@@ -70,7 +67,7 @@ def direction_field(result: Prediction | Verification, *, ax: Axes | None = None
         ax.plot(*np.outer(direction, [0, 2]), color=colour(k), label=f"line {k + 1}" if named else None)
     if observed is not None:
         # Neurons on one line would hide each other, so their distance from 0 is only their number.
-        points = observed._directions * np.linspace(0.25, 1.1, len(observed.labels))[:, None]
+        points = neuron_directions(observed) * np.linspace(0.25, 1.1, len(observed.labels))[:, None]
         ax.plot(*points[observed.labels >= 0].T, ".", color="black", label="neurons")
         if len(rest := points[(observed.labels < 0) & points.any(axis=1)]):
             ax.plot(*rest.T, ".", color=GREY, label="unassigned")

@@ -6,6 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from condensation.core import summary_of
 from condensation.plot import _models as models
 from condensation.plot import _orientations as orientations
 from condensation.plot import _rank as rank
@@ -19,23 +20,33 @@ def _directions(prediction: Any) -> _Picture:
     return orientations.direction_field if len(prediction.coordinates) == 2 else orientations.lines
 
 
+def _experiment_panels(outcome: Any) -> list[_Picture]:
+    from condensation.verify.experiments import panels_of
+
+    return [lambda _, ax, panel=panel: draw_panel(panel, ax) for panel in panels_of(outcome)]
+
+
+def _check_pictures(check: Any) -> list[_Picture]:
+    pictures = [_directions(check.predicted), orientations.cosine_map, orientations.alignment]
+    if check.curve is not None:
+        pictures.append(orientations.output_fit)
+    return pictures
+
+
 PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
     "LeadingTerm": lambda _: [orientations.activation],
     "Spectrum": lambda _: [rank.spectrum],
     "Staircase": lambda _: [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history],
     "MonitorHistory": lambda _: [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history],
     "Inspection": lambda _: [models.layer_sizes, models.layer_spectra],
-    "Outcome": lambda result: [lambda _, ax, panel=panel: draw_panel(panel, ax) for panel in result._panels],
+    "Outcome": _experiment_panels,
     "DataFrame": lambda frame: [
         lambda _, ax, rows=rows: phase_diagram(rows, ax=ax)
         for _, rows in frame.groupby(["data", "optimizer", "activation"], sort=False)
     ],
     "Measurement": lambda _: [orientations.cosine_map],
     "Prediction": lambda result: [_directions(result)],
-    "Verification": lambda result: (
-        [_directions(result.predicted), orientations.cosine_map, orientations.alignment]
-        + [orientations.output_fit] * (result.curve is not None)
-    ),
+    "Verification": _check_pictures,
 }
 
 
@@ -55,5 +66,5 @@ def overview(result: Any, *, figure: Figure | None = None) -> Figure:
     for k, picture in enumerate(pictures):
         picture(result, ax=figure.add_subplot(rows, columns, k + 1))
     if not hasattr(result, "columns"):
-        figure.suptitle(literal(result._summary().title))
+        figure.suptitle(literal(summary_of(result).title))
     return figure

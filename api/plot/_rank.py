@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator
 
 from condensation.analysis import Spectrum
-from condensation.analysis.rank._spectrum import DEFAULT_EPS
+from condensation.analysis.rank import DEFAULT_EPS
 from condensation.plot._style import GREY, axes, colour, literal, require
 
 if TYPE_CHECKING:

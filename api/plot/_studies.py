@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from matplotlib.axes import Axes
 
-from condensation.multiplicity._errors import SettingError
+from condensation.core import SettingError
 from condensation.plot import _orientations, _rank
 from condensation.plot._style import axes, colour, literal
 
 if TYPE_CHECKING:
-    from condensation.verify.experiments._outcome import Panel
+    from condensation.verify.experiments import Panel
 
 
 def phase_diagram(frame: Any, *, value: str = "share_on_lines", ax: Axes | None = None) -> Axes:

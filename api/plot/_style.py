@@ -2,7 +2,7 @@
 
 from matplotlib.axes import Axes
 
-from condensation.multiplicity._errors import SettingError
+from condensation.core import SettingError
 
 # The Okabe–Ito palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")

@@ -133,6 +133,6 @@ def test_the_poisson_constant_covers_every_polynomial():
     mass, edge = value.T * w @ value * half, ends.T @ ends
     laplacian = np.kron(bend, value) + np.kron(value, bend)
     loss = laplacian.T * np.kron(w, w) @ laplacian * half**2 + np.kron(mass, edge) + np.kron(edge, mass)
-    sharp = np.sqrt(eigh(np.kron(mass, mass), loss)[0][-1])
-    assert sharp == pytest.approx(1.046, abs=2e-3)
-    assert sharp < c.poisson_stability_constant([(-half, half)] * 2) < 1.1 * sharp
+    sharp_kink = np.sqrt(eigh(np.kron(mass, mass), loss)[0][-1])
+    assert sharp_kink == pytest.approx(1.046, abs=2e-3)
+    assert sharp_kink < c.poisson_stability_constant([(-half, half)] * 2) < 1.1 * sharp_kink

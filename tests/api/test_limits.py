@@ -8,7 +8,7 @@ import pytest
 
 from condensation import Interrupted, staircase, verify_orientations
 from condensation._cli import main
-from condensation.verify.orientations._networks import Networks
+from condensation.verify.checks._networks import Networks
 
 CAPPED = """
 import resource, numpy as np, condensation as c

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = {"api": "", "multiplicity": "multiplicity/", "analysis": "analysis/", "verify": "verify/"}
+FOLDERS = {"api": "", "core": "core/", "multiplicity": "multiplicity/", "analysis": "analysis/", "verify": "verify/"}
 
 
 def run(*words, **keywords):

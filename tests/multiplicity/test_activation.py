@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from condensation import ActivationError, as_activation, leading_term
+from condensation.multiplicity import with_slope
 
 MODULES = (
     "CELU ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh Identity LeakyReLU LogSigmoid Mish PReLU RReLU ReLU "
@@ -104,4 +105,4 @@ def test_a_rounded_constant_leaves_no_offset(act):
 def test_the_written_out_slope_is_autograds(act):
     activation, z = as_activation(act), GRID.clone().requires_grad_()
     expected = activation(z).detach(), *torch.autograd.grad(activation(z).sum(), z)
-    torch.testing.assert_close(activation._with_slope(GRID), expected, rtol=1e-12, atol=1e-14)
+    torch.testing.assert_close(with_slope(activation, GRID), expected, rtol=1e-12, atol=1e-14)

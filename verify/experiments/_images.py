@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from condensation.multiplicity._errors import DataError
+from condensation.core import DataError
 from condensation.verify.experiments._outcome import NotRun
 
 _MNIST_BEGINS = [5, 0, 4, 1, 9, 2, 1, 3]  # its first labels, which tell it from others in its format

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from condensation.analysis._checks import Array
-from condensation.analysis.data._samples import SAMPLES
+from condensation.analysis.data import SAMPLES
+from condensation.core import Array
 from condensation.verify.experiments._images import load_images
 from condensation.verify.experiments._outcome import Context
-from condensation.verify.models._probe import neuron_weights
-from condensation.verify.rank._staircase import Staircase, staircase
+from condensation.verify.models import neuron_weights
+from condensation.verify.rank import Staircase, staircase
 
 _QUICK_IMAGES = 2000
 
@@ -52,7 +52,7 @@ class Net:
         steps = self.quick_steps if context.quick and self.quick_steps else self.steps
         lr = self.lr * (self.steps / steps if self.std else 1)
         if steps < self.steps:
-            setting += f" Reduced: {steps} steps{', at the same lr × steps' * bool(self.std)}."
+            setting += f" Reduced: {steps} steps, at the same lr × steps." if self.std else f" Reduced: {steps} steps."
         weights, outputs = {}, {}
 
         def keep(step: int, model: Any) -> None:

@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from condensation.analysis._checks import Mask
-from condensation.multiplicity._result import Result, Summary
+from condensation.core import Mask, Result, Summary
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,3 +118,8 @@ class Reproduction(Result):
 
 def first_step(steps: Any, reached: Mask) -> float:
     return float(steps[np.argmax(reached)]) if reached.any() else np.inf
+
+
+def panels_of(outcome: Outcome) -> tuple[Panel, ...]:
+    """Return what there is to draw of an experiment."""
+    return outcome._panels

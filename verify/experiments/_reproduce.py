@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from condensation.analysis._checks import check_choice, check_count
-from condensation.multiplicity._errors import CondensationWarning, Interrupted
-from condensation.verify._runtime import as_device
-from condensation.verify.experiments import _yang, _zhou
+from condensation.core import CondensationWarning, Interrupted, check_choice, check_count
 from condensation.verify.experiments._images import load_images
 from condensation.verify.experiments._outcome import Context, Experiment, Finding, NotRun, Outcome, Panel, Reproduction
+from condensation.verify.experiments._yang import RANK_EXPERIMENTS
+from condensation.verify.experiments._zhou import CONDENSATION_EXPERIMENTS
+from condensation.verify.training import as_device
 
-EXPERIMENTS = {experiment.name: experiment for experiment in (*_zhou.EXPERIMENTS, *_yang.EXPERIMENTS)}
+EXPERIMENTS = {experiment.name: experiment for experiment in (*CONDENSATION_EXPERIMENTS, *RANK_EXPERIMENTS)}
 
 
 def seed_count(seeds: int | None, quick: bool) -> int:

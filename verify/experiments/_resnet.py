@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from condensation.analysis._checks import Array
+from condensation.core import Array
 from condensation.multiplicity import as_activation
-from condensation.verify._runtime import progress
 from condensation.verify.experiments._images import Images, load_images
 from condensation.verify.experiments._outcome import Context
-from condensation.verify.models._probe import neuron_weights
+from condensation.verify.models import neuron_weights
+from condensation.verify.training import progress
 
 _BATCH, _HEAD, _PAPER_STEPS_PER_EPOCH = 128, 1024, 391
 _QUICK_STEPS, _QUICK_CHANNELS, _QUICK_TEST = 150, 8, 2000

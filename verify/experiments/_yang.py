@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from condensation.analysis._checks import Array
+from condensation.core import Array
 from condensation.verify.experiments._nets import Net
 from condensation.verify.experiments._outcome import Context, Experiment, Finding, Panel, finding, first_step
-from condensation.verify.rank._random_features import random_features
-from condensation.verify.rank._staircase import Staircase
+from condensation.verify.rank import Staircase, random_features
 
 _TRAINING = "The paper states no training settings. Ours: full-batch Adam, lr 1e-3, torch's default start, ε = 1e-6."
 _DEEP = Net(("tanh",) * 4, "three-cosines", 50, 10_000)
@@ -147,7 +146,7 @@ _CLAIMS = {
         lambda c: _race(c, "ResNet", replace(_DEEP, residual=True), _DEEP),
     ),
 }
-EXPERIMENTS = [
+RANK_EXPERIMENTS = [
     *(Experiment(f"example{name}", f"Yang et al., Example {name}", *rest) for name, rest in _CLAIMS.items()),
     Experiment(
         "conjecture",

@@ -6,14 +6,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from condensation.analysis import Measurement, measure_orientations, predict_orientations
-from condensation.analysis._checks import Array
+from condensation.analysis.orientations import Measurement, measure_orientations, predict_orientations
+from condensation.core import Array, CondensationError, counted
 from condensation.multiplicity import leading_term
-from condensation.multiplicity._errors import CondensationError
 from condensation.verify.experiments._nets import Net, Sines, Trained
 from condensation.verify.experiments._outcome import Context, Experiment, Finding, Panel, finding
 from condensation.verify.experiments._resnet import VARIANCES, Classifier
-from condensation.verify.models._layers import predict_layers
+from condensation.verify.models import predict_layers
 
 Steps: TypeAlias = Iterator[Finding | Panel | str]
 
@@ -66,7 +65,7 @@ def _lines(case: str, weights: Sequence[tuple[Array, Array]], counts: range, pre
     """Test that a layer is condensed, on a number of lines within ``counts``. Weights are (first, last)."""
     found = [_measured(last) for _, last in weights]
     growth = [np.linalg.norm(last) / np.linalg.norm(first) for first, last in weights]
-    claimed = f"{counts[0]} to {counts[-1]} lines" if len(counts) > 1 else f"{counts[0]} line{'s' * (counts[0] > 1)}"
+    claimed = f"{counts[0]} to {counts[-1]} lines" if len(counts) > 1 else counted(counts[0], "line")
     values = [(one.n_lines, _share(one), grown) for one, grown in zip(found, growth, strict=True)]
     yield finding(case, claimed, values, lambda v: v[0] in counts and v[1] >= 0.5, "{} ({:.0%}, {:.1f}×)", predicted)
     yield Panel(case, "cosine_map", found[0])
@@ -188,7 +187,7 @@ def _experiment(name: str, where: str, claim: str, run: Callable[..., Steps], **
 
 _P_LINES, _AT_MOST = "Each layer condenses on p lines.", "Each layer condenses on at most p lines."
 _STAGE, _GRADUAL = "The pictures are taken while the loss is above 70% of its start.", "Condensation builds up early."
-EXPERIMENTS = [
+CONDENSATION_EXPERIMENTS = [
     _experiment("fig2", "Fig. 2", "A ResNet's first dense layer condenses on p lines.", _resnets, nets=FIG2),
     _experiment("fig3", "Fig. 3", _P_LINES, _layers, nets=FIG3, exact=True),
     _experiment("fig4", "Fig. 4", _P_LINES, _layers, nets=[FIG4], exact=True, epochs=_FIG4_EPOCHS),

@@ -1,1 +1,26 @@
 """Work on a user's own torch model."""
+
+from condensation.verify.models._history import MonitorHistory
+from condensation.verify.models._inspect import Inspection, LayerReport, inspect_model
+from condensation.verify.models._monitor import Monitor
+from condensation.verify.models._predict_layers import LayerPredictions, predict_layers
+from condensation.verify.models._verify_layers import LayerCheck, LayerVerification, verify_layers
+from condensation.verify.models.editing._prune import LayerCut, Pruning, prune
+from condensation.verify.models.tracing._traced_model import neuron_weights
+
+__all__ = [
+    "Inspection",
+    "LayerCheck",
+    "LayerCut",
+    "LayerPredictions",
+    "LayerReport",
+    "LayerVerification",
+    "Monitor",
+    "MonitorHistory",
+    "Pruning",
+    "inspect_model",
+    "neuron_weights",
+    "predict_layers",
+    "prune",
+    "verify_layers",
+]

@@ -9,11 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from condensation.analysis._checks import Array, Indices
-from condensation.analysis._files import written
-from condensation.analysis.rank._stairs import Stretch, find_jumps, find_plateaus
-from condensation.multiplicity._errors import DataError, doubt
-from condensation.multiplicity._result import Result, Summary, counted
+from condensation.analysis.rank import Stretch, find_jumps, find_plateaus
+from condensation.core import Array, DataError, Indices, Result, Summary, counted, warned, written
 from condensation.verify.models._inspect import skipped_notes
 
 FORMAT, VERSION = "condensation-monitor", 1
@@ -128,7 +125,7 @@ def read_history(path: str | os.PathLike[str]) -> MonitorHistory:
         try:
             lines += [last] if last and json.loads(last) else []
         except ValueError:
-            notes = [doubt("The file's last record was cut off, and is left out.")] if lines else []
+            notes = [warned("The file's last record was cut off, and is left out.")] if lines else []
         header, *records = (json.loads(line) for line in lines if line.strip())
         if header["format"] != FORMAT:
             raise ValueError("it has another format")

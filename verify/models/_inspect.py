@@ -1,26 +1,19 @@
 """The ε-rank and the condensed lines of each layer of a model."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from condensation.analysis._checks import check_positive
-from condensation.analysis.data._dataset import DataLike, Target
-from condensation.analysis.orientations._measure import Measurement, measure_orientations
-from condensation.analysis.rank._accumulator import GramAccumulator
-from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, decompose
-from condensation.multiplicity._errors import DataError, doubt
-from condensation.multiplicity._result import Result, Summary, counted
-from condensation.verify.models._batches import Batches, Forward
-from condensation.verify.models._probe import Probe, Selection, neuron_weights
-from condensation.verify.models._state import unwrap
-
-_ROWS = 4096
-GRAM_REACH = 1e-10  # a smaller ε needs the QR factor
+from condensation.analysis.data import DataLike, Target
+from condensation.analysis.orientations import Measurement, measure_orientations
+from condensation.analysis.rank import DEFAULT_EPS, Spectrum, count_above, warn_of_rank
+from condensation.core import DataError, Result, Summary, check_positive, counted
+from condensation.verify.models._spectra import process_group, read_spectra
+from condensation.verify.models.tracing._batches import Batches, Forward
+from condensation.verify.models.tracing._preserve import unwrap
+from condensation.verify.models.tracing._traced_model import Selection, TracedModel, neuron_weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,50 +65,6 @@ def skipped_notes(skipped: dict[str, str], verb: str = "Skipped") -> list[str]:
     return [f"{verb} {', '.join(names)}: {reason.rstrip('.')}." for reason, names in by_reason.items()]
 
 
-class Grams:
-    """A float64 Gram matrix for each layer, on its device, and summed over the ranks of a distributed model."""
-
-    def __init__(self, group: Any, widths: dict[str, int], eps: float, device: torch.device) -> None:
-        self.group, self.device, self.types = group, device, dict.fromkeys(widths, torch.float64)
-        self.factors = {name: GramAccumulator() for name in widths if eps < GRAM_REACH and group is None}
-        self.sums = {name: torch.zeros(n, n, dtype=torch.float64, device=device) for name, n in widths.items()}
-        self.nodes = dict.fromkeys(widths, 0)
-
-    def add(self, name: str, features: Tensor) -> None:
-        self.types[name], count = features.dtype, features.shape[0]
-        self.nodes[name] += count
-        for start in range(0, count, _ROWS):
-            block = (features if count <= _ROWS else features[start : start + _ROWS]).to(self.device, torch.float64)
-            self.sums[name].addmm_(block.T, block)
-        if name in self.factors and count and self.sums[name].trace().isfinite():
-            self.factors[name].add(features)
-
-    def spectra(self) -> dict[str, Spectrum]:
-        """Return the spectra of the layers whose values were finite."""
-        found = {}
-        for name, total in self.sums.items():
-            nodes = self.nodes[name]
-            if self.group is not None:
-                for part in (total, count := torch.tensor(nodes, device=self.device)):
-                    torch.distributed.all_reduce(part, group=self.group)
-                nodes = int(count)
-            matrix, precision = total.cpu().numpy(), torch.finfo(self.types[name]).eps
-            if nodes and math.isfinite(matrix.trace()):
-                found[name] = (
-                    self.factors[name].spectrum()
-                    if name in self.factors
-                    else decompose(
-                        matrix / nodes, is_factor=False, n_nodes=nodes, precision=precision, with_vectors=False
-                    )
-                )
-        return found
-
-
-def process_group(model: nn.Module) -> Any:
-    model = getattr(model, "_orig_mod", model)
-    return model.process_group if isinstance(model, nn.parallel.DistributedDataParallel) else None
-
-
 def inspect_model(
     model: nn.Module,
     data: DataLike,
@@ -133,6 +82,7 @@ def inspect_model(
     ``forward(model, batch)`` calls a model that takes its batches in some other way. The model runs in
     evaluation mode, and is left as it was.
 
+    >>> import torch
     >>> model = nn.Sequential(nn.Linear(1, 8), nn.ReLU(), nn.Linear(8, 1))
     >>> _ = nn.init.ones_(model[0].weight), nn.init.zeros_(model[0].bias)
     >>> report = inspect_model(model, torch.linspace(-1, 1, 50)).layers["0"]
@@ -141,26 +91,27 @@ def inspect_model(
     """
     check_positive("eps", eps, or_zero=True)
     batches = Batches(unwrap(model), data, target, forward)
-    probe = Probe(model, batches.first())
-    chosen, skipped = probe.select(layers)
-    grams = Grams(process_group(model), {name: layer.width for name, layer in chosen.items()}, eps, probe.device)
-    probe.read(batches, chosen, grams.add)
-    spectra = grams.spectra()
-    for name in (name for name in chosen if name not in spectra):
-        raise DataError(f"Layer {name!r} gives no finite values. Check the model's weights and the scale of the data.")
+    traced = TracedModel(model, batches.first())
+    chosen, skipped = traced.select(layers)
+    spectra = read_spectra(traced, batches, chosen, eps, process_group(model)).spectra
+    unusable = [name for name in chosen if name not in spectra]
+    if unusable:
+        raise DataError(
+            f"Layer {unusable[0]!r} gives no finite values. Check the model's weights and the scale of the data."
+        )
     reports, notes = {}, [*batches.notes]
     for name, layer in chosen.items():
-        found, spectrum = measure_orientations(neuron_weights(layer.use.module), angle=angle), spectra[name]
+        found, spectrum = measure_orientations(neuron_weights(layer.call.module), angle=angle), spectra[name]
         multiplicity = layer.term.multiplicity if layer.term else None
-        facts = name, type(layer.use.module).__name__, layer.width, layer.activation, multiplicity
+        facts = name, type(layer.call.module).__name__, layer.width, layer.activation, multiplicity
         reports[name] = LayerReport(
-            *facts, spectrum._count(eps), found.n_lines, (*found.counts.tolist(),), spectrum, found
+            *facts, count_above(spectrum, eps), found.n_lines, (*found.counts.tolist(),), spectrum, found
         )
-        notes += [doubt(f"Layer {name!r}: {message}") for message in spectrum._doubts(eps)]
+        notes += warn_of_rank(spectrum, eps, f"Layer {name!r}: ")
         if layer.activation == "unknown":
-            notes.append(f"Layer {name!r} feeds {layer.use.lost_at}, so its rank is taken before any activation.")
-        if layer.use.branches:
+            notes.append(f"Layer {name!r} feeds {layer.call.lost_at}, so its rank is taken before any activation.")
+        if layer.call.branches:
             notes.append(f"Layer {name!r} is read through several functions, and its rank is that of the first.")
-        if layer.calls > 1:
-            notes.append(f"Layer {name!r} runs {layer.calls} times in a pass, and all its outputs are pooled.")
+        if layer.n_calls > 1:
+            notes.append(f"Layer {name!r} runs {layer.n_calls} times in a pass, and all its outputs are pooled.")
     return Inspection(reports, skipped, eps, tuple(notes))

@@ -10,18 +10,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from condensation.analysis._checks import check_count, check_positive
-from condensation.analysis._files import written
-from condensation.analysis.data._dataset import DataLike, Target
-from condensation.analysis.orientations._measure import check_angle, line_sizes
-from condensation.analysis.rank._spectrum import DEFAULT_EPS
-from condensation.multiplicity._errors import SettingError, doubt
-from condensation.verify.models._batches import Batches, Forward, tensors_in
+from condensation.analysis.data import DataLike, Target
+from condensation.analysis.orientations import check_angle, line_sizes
+from condensation.analysis.rank import DEFAULT_EPS, count_above, rank_doubts
+from condensation.core import SettingError, check_count, check_positive, warned, written
 from condensation.verify.models._history import FORMAT, VERSION, MonitorHistory, as_line, build_history, read_history
-from condensation.verify.models._inspect import Grams, process_group
-from condensation.verify.models._probe import STAGE_DRIFT, Probe, Selection, neuron_weights
-from condensation.verify.models._state import unwrap
-from condensation.verify.models._watch import Use
+from condensation.verify.models._spectra import process_group, read_spectra
+from condensation.verify.models.tracing._batches import Batches, Forward, tensors_in
+from condensation.verify.models.tracing._forward_trace import LayerCall
+from condensation.verify.models.tracing._preserve import unwrap
+from condensation.verify.models.tracing._traced_model import STAGE_DRIFT, Selection, TracedModel, neuron_weights
 
 
 class Monitor:
@@ -68,14 +66,13 @@ class Monitor:
             raise SettingError(f"`tensorboard` must be a folder or a SummaryWriter, not {tensorboard!r}.")
         batches = Batches(unwrap(model), data, target, forward, max_samples)
         self._batches, self._notes = list(batches), batches.notes
-        self._probe = Probe(model, self._batches[0])
-        self._layers, skipped = self._probe.select(layers)
-        self._widths = {name: layer.width for name, layer in self._layers.items()}
+        self._traced = TracedModel(model, self._batches[0])
+        self._layers, skipped = self._traced.select(layers)
         self._header = {
             "format": FORMAT,
             "version": VERSION,
             "layers": list(self._layers),
-            "widths": list(self._widths.values()),
+            "widths": [layer.width for layer in self._layers.values()],
             "activations": [layer.activation for layer in self._layers.values()],
             "multiplicities": [layer.term.multiplicity if layer.term else None for layer in self._layers.values()],
             "skipped": skipped,
@@ -93,7 +90,7 @@ class Monitor:
         self._records: list[dict[str, Any]] = []
         self._count, self._initial_stage = 0, True
         self._loss: Any = None
-        self._doubted: set[str] = set()
+        self._warned_of: set[tuple[str, str]] = set()  # each kind of doubt is given once for a layer
         self._record()
 
     def __enter__(self) -> Self:
@@ -147,12 +144,12 @@ class Monitor:
             loss = math.nan if self._loss is None else float(self._loss)
         except (TypeError, ValueError, RuntimeError) as error:
             raise SettingError(f"`loss` must be one number ({error}). Take its mean first.") from error
-        grams = Grams(self._group, self._widths, self._eps, self._probe.device)
-        output, uses = self._probe.read(self._batches, self._layers, grams.add, keep=self._initial_stage)
-        spectra = grams.spectra()
-        over = not self._initial_stage or self._past_initial_stage(output, uses, loss)
+        spectra, output, calls = read_spectra(
+            self._traced, self._batches, self._layers, self._eps, self._group, keep=self._initial_stage
+        )
+        over = not self._initial_stage or self._past_initial_stage(output, calls, loss)
         if self._group is not None:
-            shared = torch.tensor([loss, over], dtype=torch.float64, device=self._probe.device)
+            shared = torch.tensor([loss, over], dtype=torch.float64, device=self._traced.device)
             torch.distributed.all_reduce(shared, group=self._group)
             loss, over = float(shared[0]) / torch.distributed.get_world_size(self._group), bool(shared[1])
         self._initial_stage = not over
@@ -161,20 +158,23 @@ class Monitor:
         record["notes"], self._notes = self._notes, []
         for name, layer in self._layers.items():
             spectrum = spectra.get(name)
-            record["ranks"].append(spectrum._count(self._eps) if spectrum else -1)
-            record["line_sizes"].append(line_sizes(neuron_weights(layer.use.module), self._angle) if spectrum else [])
+            record["ranks"].append(count_above(spectrum, self._eps) if spectrum else -1)
+            record["line_sizes"].append(line_sizes(neuron_weights(layer.call.module), self._angle) if spectrum else [])
             record["eigenvalues"].append(spectrum.eigenvalues if spectrum else np.empty(0))
-            for message in spectrum._doubts(self._eps) if spectrum else ["Its values are not finite."]:
-                if (kind := name + message[:16]) not in self._doubted:
-                    self._doubted.add(kind)
-                    record["notes"].append(doubt(f"Layer {name!r}, from step {self._count}: {message}"))
+            doubts = rank_doubts(spectrum, self._eps) if spectrum else {"not finite": "Its values are not finite."}
+            for kind, message in doubts.items():
+                if (name, kind) not in self._warned_of:
+                    self._warned_of.add((name, kind))
+                    record["notes"].append(warned(f"Layer {name!r}, from step {self._count}: {message}"))
         self._records.append(record)
         self._publish(record)
 
-    def _past_initial_stage(self, output: Any, uses: list[Use], loss: float) -> bool:
+    def _past_initial_stage(self, output: Any, calls: list[LayerCall], loss: float) -> bool:
         """The stage lasts while the leading terms hold, and the output varies too little to change the residuals."""
         if any(
-            self._probe.layers[use.name].taylor_error(use) > STAGE_DRIFT for use in uses if use.name in self._layers
+            self._traced.layers[call.name].taylor_error(call) > STAGE_DRIFT
+            for call in calls
+            if call.name in self._layers
         ):
             return True
         outputs = [tensor.double() for tensor in tensors_in(output)[:1] if tensor.ndim and len(tensor) > 1]
@@ -187,7 +187,7 @@ class Monitor:
                 with self._path.open("a", encoding="utf-8") as file:
                     file.write(as_line(record))
             except OSError as error:  # training is worth more than its log
-                record["notes"].append(doubt(f"Cannot write {self._path}: {error.strerror}. Call `save` later."))
+                record["notes"].append(warned(f"Cannot write {self._path}: {error.strerror}. Call `save` later."))
                 self._path = None
         if self._callback is None and self._writer is None:
             return

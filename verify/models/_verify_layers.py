@@ -6,19 +6,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from condensation.analysis._checks import Array, Seed, check_count, check_positive, generator
-from condensation.analysis.data._dataset import DataLike, Target
-from condensation.analysis.orientations._geometry import length
-from condensation.analysis.orientations._measure import Measurement, measure_orientations
-from condensation.analysis.orientations._prediction import Prediction
-from condensation.multiplicity._result import Result, Summary
-from condensation.verify._runtime import progress
-from condensation.verify.models._batches import Forward
+from condensation.analysis.data import DataLike, Target
+from condensation.analysis.geometry import length
+from condensation.analysis.orientations import Measurement, Prediction, measure_orientations
+from condensation.core import Array, Result, Seed, Summary, check_count, check_positive, generator
+from condensation.verify.checks import LEAST_GROWTH, TINY_EPS, Claim, Verdict
 from condensation.verify.models._inspect import skipped_notes
-from condensation.verify.models._layers import LayerPredictions, Snapshots
-from condensation.verify.models._probe import Selection, neuron_weights
-from condensation.verify.orientations._adam import TINY_EPS
-from condensation.verify.orientations._judge import LEAST_GROWTH, Claim, Verdict
+from condensation.verify.models._predict_layers import LayerPredictions, Snapshots
+from condensation.verify.models.tracing._batches import Forward
+from condensation.verify.models.tracing._traced_model import Selection, neuron_weights
+from condensation.verify.training import progress
 
 _ALIGNED, _ASTRAY = 0.99, 0.9  # |cos|
 _GD_PACE = 0.02
@@ -82,13 +79,13 @@ def verify_layers(
     check_count("steps", steps, optional=True)
     run, random = Snapshots(model, data, optimizer, loss, target, forward), generator(rng)
     first = run.predict(layers, random)
-    initial = {name: neuron_weights(run.probe.modules[name]) for name in first}
+    initial = {name: neuron_weights(run.traced.modules[name]) for name in first}
     scale = float(np.median([np.sqrt(np.mean(w**2)) for w in initial.values()]))
     done = _train(run, lr or (scale if optimizer == "adam" else None), steps)
     last = run.predict(layers, random, trained=True)
     checks = {}
     for name in (name for name in first if name in last):
-        w = neuron_weights(run.probe.modules[name])
+        w = neuron_weights(run.traced.modules[name])
         growth = length(w) / np.maximum(length(initial[name]), 1e-300)
         grown = w[growth >= min(LEAST_GROWTH, np.median(growth))]
         observed, alignment = measure_orientations(w), _alignment(last[name], grown)
@@ -122,14 +119,14 @@ def _train(run: Snapshots, lr: float | None, steps: int | None) -> int:
     """Return the steps taken. Without ``lr``, gradient descent changes the fastest layer by 2% a step."""
     parameters = run.trained
     optimizer = torch.optim.Adam(parameters, eps=TINY_EPS) if run.optimizer == "adam" else torch.optim.SGD(parameters)
-    width, kept = max(layer.width for layer in run.probe.layers.values()), (0, run.model.state_dict())
-    offsets = max(float(layer.term.value) ** 2 if layer.term else 0 for layer in run.probe.layers.values())
+    width, kept = max(layer.width for layer in run.traced.layers.values()), (0, run.model.state_dict())
+    offsets = max(float(layer.term.value) ** 2 if layer.term else 0 for layer in run.traced.layers.values())
     for step in progress(steps or 2000, "training"):
         with torch.enable_grad():
             output = run.output()
         if step % 5 == 0:
-            uses = run.probe.run(run.batches[0], lambda *_: None, keep=True)[1]
-            if not output.isfinite().all() or (steps is None and not run.is_small(output, uses)):
+            calls = run.traced.run(run.batches[0], lambda *_: None, keep=True)[1]
+            if not output.isfinite().all() or (steps is None and not run.is_small(output, calls)):
                 run.model.load_state_dict(kept[1])
                 return kept[0]
             kept = step, {name: tensor.clone() for name, tensor in run.model.state_dict().items()}

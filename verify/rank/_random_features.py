@@ -6,17 +6,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from condensation.analysis._checks import Array, Seed, as_floats, check_count, check_positive, generator
-from condensation.analysis.data._dataset import DataLike, Target, read_data
-from condensation.analysis.rank._accumulator import check_width
-from condensation.analysis.rank._quadrature import node_weights
-from condensation.analysis.rank._rank import spectrum_for
-from condensation.analysis.rank._spectrum import DEFAULT_EPS
-from condensation.multiplicity import Activation, as_activation
-from condensation.multiplicity._activation import ActivationLike
-from condensation.multiplicity._errors import DataError, SettingError, doubt
-from condensation.multiplicity._result import Result, Summary, counted
-from condensation.verify._runtime import check_size
+from condensation.analysis.data import DataLike, Target, read_data
+from condensation.analysis.rank import DEFAULT_EPS, check_width, count_above, node_weights, spectrum_for, warn_of_rank
+from condensation.core import (
+    Array,
+    DataError,
+    Result,
+    Seed,
+    SettingError,
+    Summary,
+    as_floats,
+    check_count,
+    check_positive,
+    counted,
+    generator,
+)
+from condensation.multiplicity import Activation, ActivationLike, as_activation
+from condensation.verify.training import check_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,5 +105,5 @@ def random_features(
     spectrum, roots = spectrum_for(features, weights, eps), np.sqrt(weights)[:, None]
     coefficients = np.asarray(np.linalg.lstsq(roots * features, roots * found.y, rcond=1e-15)[0], dtype=float)
     error = np.linalg.norm(roots * (features @ coefficients - found.y)) / (np.linalg.norm(roots * found.y) or 1)
-    notes = tuple(map(doubt, spectrum._doubts(eps)))
-    return RandomFeatures(patches, spectrum._count(eps), eps, float(error), coefficients, notes, basis)
+    notes = warn_of_rank(spectrum, eps)
+    return RandomFeatures(patches, count_above(spectrum, eps), eps, float(error), coefficients, notes, basis)

@@ -9,22 +9,47 @@ from typing import Any
 import numpy as np
 import torch
 
-from condensation.analysis._checks import Array, Indices, Seed, check_choice, check_count, check_positive, generator
-from condensation.analysis.data._dataset import DataLike, Target
-from condensation.analysis.orientations._predict import LOSSES, OPTIMIZERS
-from condensation.analysis.rank._accumulator import check_width
-from condensation.analysis.rank._bound import loss_bound
-from condensation.analysis.rank._rank import spectrum_for
-from condensation.analysis.rank._spectrum import DEFAULT_EPS
-from condensation.analysis.rank._stairs import Stretch, find_jumps, find_plateaus
-from condensation.multiplicity import as_activation
-from condensation.multiplicity._activation import ActivationLike
-from condensation.multiplicity._errors import CondensationWarning, Interrupted, SettingError, doubt
-from condensation.multiplicity._result import Result, Summary
+from condensation.analysis.data import DataLike, Target
+from condensation.analysis.orientations import LOSSES, OPTIMIZERS
+from condensation.analysis.rank import (
+    DEFAULT_EPS,
+    Stretch,
+    check_width,
+    count_above,
+    find_jumps,
+    find_plateaus,
+    loss_bound,
+    rank_doubts,
+    spectrum_for,
+)
+from condensation.core import (
+    Array,
+    CondensationWarning,
+    Indices,
+    Interrupted,
+    Result,
+    Seed,
+    SettingError,
+    Summary,
+    check_choice,
+    check_count,
+    check_positive,
+    generator,
+    warned,
+)
+from condensation.multiplicity import ActivationLike, as_activation
 from condensation.verify._mlp import MLP
-from condensation.verify._runtime import MOST_STEPS, as_device, check_size, progress
-from condensation.verify.rank._initialisers import init_grid_, init_small_, init_uniform_density_
-from condensation.verify.rank._tasks import Task, as_task
+from condensation.verify.training import (
+    MOST_STEPS,
+    Task,
+    as_device,
+    as_task,
+    check_size,
+    init_grid_,
+    init_small_,
+    init_uniform_density_,
+    progress,
+)
 
 _RECORDS = 100
 _DIVERGED = 1e100
@@ -158,7 +183,7 @@ def staircase(
             if not value.item() < _DIVERGED:
                 if step == 0:
                     raise SettingError("The loss is not finite at the start. Standardise the data, or start smaller.")
-                return log.result(doubt(f"Training diverged at step {step}. Lower `lr`, or standardise the data."))
+                return log.result(warned(f"Training diverged at step {step}. Lower `lr`, or standardise the data."))
             if step % every == 0 or step == steps:
                 log.record(step, value.item())
                 if callback:
@@ -193,8 +218,8 @@ class _Log:
             warnings.simplefilter("ignore", CondensationWarning)
             lower = loss_bound(features, beta, task.target, quadrature=task.weights).lower
         lower = np.nan if task.classifies else lower
-        self.doubts = spectra[-1]._doubts(self.eps) or self.doubts
-        ranks = [spectrum._count(self.eps) for spectrum in spectra]
+        self.doubts = list(rank_doubts(spectra[-1], self.eps).values()) or self.doubts
+        ranks = [count_above(spectrum, self.eps) for spectrum in spectra]
         error = task.relative_error(model)
         self.rows.append((step, loss, lower, error if math.isfinite(error) else np.nan, ranks, spectra[-1].eigenvalues))
 
@@ -202,5 +227,5 @@ class _Log:
         steps, loss, lower, error, ranks, eigenvalues = map(np.array, zip(*self.rows, strict=True))
         stairs = find_plateaus(steps, loss, ranks[:, -1]), find_jumps(steps, loss, ranks[:, -1])
         name = ", ".join(dict.fromkeys(act.name for act in self.model.acts))
-        notes = (*notes, *map(doubt, self.doubts), *self.task.notes)
+        notes = (*notes, *map(warned, self.doubts), *self.task.notes)
         return Staircase(name, self.eps, steps, loss, lower, error, ranks, eigenvalues, *stairs, notes, self.model)

@@ -5,9 +5,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from condensation.analysis._files import written
-from condensation.analysis.data._dataset import read_data
-from condensation.multiplicity._errors import SettingError
+from condensation.analysis.data import read_data
+from condensation.core import SettingError, written
 from condensation.verify.sweeps._sweep import sweep
 
 VERSION = 1
@@ -25,10 +24,12 @@ def read_config(path: Path) -> dict[str, Any]:
         raise SettingError(f"{path} has format version {version}, but this release reads {VERSION}. Upgrade.")
     reading = [name for name in inspect.signature(read_data).parameters if name not in ("data", "labels")]
     known = list(dict.fromkeys([*inspect.signature(sweep).parameters, *reading]))
-    for name in (name for name in settings if name not in known):
-        raise SettingError(f"{path} sets {name!r}, which is no setting of a sweep. Choose from {', '.join(known)}.")
-    for name in (name for name in ("activations", "data") if name not in settings):
-        raise SettingError(f"{path} does not set {name!r}. Add it.")
+    for name in settings:
+        if name not in known:
+            raise SettingError(f"{path} sets {name!r}, which is no setting of a sweep. Choose from {', '.join(known)}.")
+    for name in ("activations", "data"):
+        if name not in settings:
+            raise SettingError(f"{path} does not set {name!r}. Add it.")
 
     def located(name: object) -> str:
         if not isinstance(name, str):

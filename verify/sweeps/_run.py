@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from condensation.analysis._files import written
-from condensation.analysis.data._dataset import Dataset
-from condensation.analysis.orientations._geometry import length
+from condensation.analysis.data import Dataset
+from condensation.analysis.geometry import length
+from condensation.core import CondensationWarning, DataError, warned, written
 from condensation.multiplicity import Activation
-from condensation.multiplicity._errors import CondensationWarning, DataError, doubt
-from condensation.verify.orientations._judge import Claim
-from condensation.verify.orientations._verify import verify_orientations
+from condensation.verify.checks import Claim, verify_orientations
 
 FORMAT, VERSION = "condensation-sweep-run", 1
 RESULTS = (
@@ -80,7 +78,7 @@ class Run:
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError):
-            doubt(f"{path} is damaged, so its run is done again.")
+            warned(f"{path} is damaged, so its run is done again.")
             return None
         raise DataError(f"{path} has format version {stored['version']}, but this release reads {VERSION}. Upgrade.")
 

@@ -10,13 +10,20 @@ from typing import Any
 
 from tqdm import tqdm
 
-from condensation.analysis._checks import check_choice, check_count, check_positive
-from condensation.analysis._files import check_writable
-from condensation.analysis.data._dataset import Target, read_data
-from condensation.analysis.orientations._predict import LOSSES, OPTIMIZERS
+from condensation.analysis.data import Target, read_data, scale_doubts
+from condensation.analysis.orientations import LOSSES, OPTIMIZERS
+from condensation.core import (
+    CondensationError,
+    Interrupted,
+    SettingError,
+    check_choice,
+    check_count,
+    check_positive,
+    check_writable,
+    warned,
+)
 from condensation.multiplicity import as_activation
-from condensation.multiplicity._errors import CondensationError, Interrupted, SettingError, doubt
-from condensation.verify.orientations._plan import PROTOCOLS
+from condensation.verify.checks import PROTOCOLS
 from condensation.verify.sweeps._run import RESULTS, Run, digest, execute, failure
 
 MOST_RUNS = 1_000_000
@@ -76,8 +83,8 @@ def sweep(
     functions = [_attempt(as_activation, act) for act in acts]
     tables = {name: _attempt(read_data, one, target=target, labels=loss != "mse") for name, one in problems.items()}
     digests = {name: digest(table) for name, table in tables.items() if not isinstance(table, Exception)}
-    for message in (f"{name}: {text}" for name in digests for text in tables[name]._doubts()):
-        doubt(message)
+    for message in (f"{name}: {text}" for name in digests for text in scale_doubts(tables[name])):
+        warned(message)
     rows: list[dict[str, Any]] = []
     runs: dict[int, Run] = {}
     for k, name, optimizer, width, std, repeat in itertools.product(

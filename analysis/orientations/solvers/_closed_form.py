@@ -1,0 +1,73 @@
+"""The cases that linear algebra settles in any dimension: p = 1, and p = 2 under gradient descent."""
+
+import itertools
+
+import numpy as np
+
+from condensation.analysis.geometry import length, upright
+from condensation.analysis.orientations._form import Form
+from condensation.analysis.orientations._landscape import Landscape, Maxima
+from condensation.core import EPS, Array, Mask
+
+MOST_LISTED_OUTPUTS = 12
+
+
+def linear_maxima(landscape: Landscape) -> Maxima:
+    """For p = 1, F(w) = Mw with M = Σ rᵢxᵢᵀ, and neurons take M's top singular vector."""
+    form = landscape.form
+    matrix = form.moments
+    if form.outputs == 1 or not matrix.any():
+        points = landscape.place(matrix[length(matrix) > 0])
+        return Maxima(points, "the mean of r·x", complete=True, gaps=np.ones(len(points)))
+    _, values, vectors = np.linalg.svd(matrix, full_matrices=False)
+    gap = 1 - np.r_[values, 0][1:2] / values[0]
+    isolated = gap > 4 * length(form.column_noise) / values[0]
+    return Maxima(vectors[:1][isolated], "the top singular vector", True, not isolated[0], gaps=gap[isolated])
+
+
+def corner_maxima(landscape: Landscape) -> Maxima:
+    """For p = 1 under Adam, try each readout a of signs: w = sign(aM) is a maximum if a = sign(Mw)."""
+    form = landscape.form
+    matrix = form.moments[form.moments.any(axis=1)]
+    if not len(matrix):
+        return Maxima(matrix, "the signs of the mean of r·x", complete=True)
+    a = np.array([(1.0, *signs) for signs in itertools.product((1, -1), repeat=len(matrix) - 1)])
+    pull = a @ matrix
+    w = np.sign(pull) * (np.abs(pull) > form.column_noise)
+    level = (w == 0) & ~landscape.undetermined
+    # Where a coordinate is level, a whole edge is as high, and it is a maximum only if a holds all along it.
+    holds = (a * (w @ matrix.T) > level @ np.abs(matrix).T + form.column_noise.sum()).all(axis=1) | (len(matrix) == 1)
+    points = w[holds & ~level.any(axis=1)]
+    points = upright(points) if landscape.symmetric else points
+    degenerate = bool((holds & level.any(axis=1)).any())
+    return Maxima(points, "the signs of the mean of r·x", True, degenerate, gaps=np.ones(len(points)))
+
+
+def eigenlines(form: Form, which: list[int] | slice = slice(None)) -> tuple[Array, Array, Mask]:
+    """Return eigenvalues of Σ rᵢxᵢxᵢᵀ from the largest down (0 if noise), unit rows, and which are tied."""
+    values, vectors = form.eigen
+    noise = np.maximum(form.noise(vectors[which]), 8 * EPS * np.abs(values).max())
+    values, vectors = values[which], vectors[which]
+    close = -np.diff(values) <= noise[1:] + noise[:-1]
+    return np.where(np.abs(values) > noise, values, 0.0), vectors, np.r_[close, False] | np.r_[False, close]
+
+
+def quadratic_maxima(landscape: Landscape) -> Maxima:
+    """For p = 2, only the largest positive and the most negative eigenvalue attract."""
+    form = landscape.form
+    values, vectors, tied = eigenlines(form, sorted({0, 1, form.dim - 2, form.dim - 1}))
+    ends = [(0, 1)] if landscape.one_sided else [(0, 1), (-1, -1)]
+    found = [(end, sign) for end, sign in ends if sign * values[end] > 0]
+    doubts = []
+    if len(found) < len(ends):
+        # Whitening keeps the signs of the eigenvalues (Sylvester) and brings tiny ones into view.
+        sizes, axes = form.whitening
+        white = axes.T / sizes
+        blocks = ((x.dense() @ white, form.r[rows]) for rows, x in form.x.pieces(form.dim))
+        signs, directions = np.linalg.eigh(sum(x.T @ (x * r) for x, r in blocks))
+        signs = np.sign(signs[np.abs(signs) > form.noise(directions.T @ white.T)])
+        if any(sign in signs for end, sign in ends if (end, sign) not in found):
+            doubts = ["A further line is too weak for float64 to locate. Standardise the inputs to see it."]
+    isolated = [end for end, _ in found if not tied[end]]
+    gaps = np.array([1 - values[end + sign] / values[end] for end, sign in found if not tied[end]])
+    return Maxima(vectors[isolated], "eigenvectors", not doubts, len(isolated) < len(found), doubts, gaps)

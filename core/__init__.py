@@ -1,0 +1,63 @@
+"""What every layer needs: errors, results, checks of arguments, and safe writing of files. No mathematics."""
+
+from condensation.core._arrays import (
+    BLOCK,
+    EPS,
+    Array,
+    Indices,
+    Mask,
+    as_floats,
+    as_inputs,
+    precision_of,
+    sample_stride,
+    to_numpy,
+)
+from condensation.core._checks import Seed, check_choice, check_count, check_positive, generator
+from condensation.core._errors import (
+    ActivationError,
+    CondensationError,
+    CondensationWarning,
+    DataError,
+    Interrupted,
+    NotANumberError,
+    SettingError,
+    TheoryError,
+    warned,
+)
+from condensation.core._files import check_writable, written
+from condensation.core._result import Result, Summary, counted, plain, some_of, summary_of
+
+__all__ = [
+    "BLOCK",
+    "EPS",
+    "ActivationError",
+    "Array",
+    "CondensationError",
+    "CondensationWarning",
+    "DataError",
+    "Indices",
+    "Interrupted",
+    "Mask",
+    "NotANumberError",
+    "Result",
+    "Seed",
+    "SettingError",
+    "Summary",
+    "TheoryError",
+    "as_floats",
+    "as_inputs",
+    "check_choice",
+    "check_count",
+    "check_positive",
+    "check_writable",
+    "counted",
+    "generator",
+    "plain",
+    "precision_of",
+    "sample_stride",
+    "some_of",
+    "summary_of",
+    "to_numpy",
+    "warned",
+    "written",
+]

@@ -1,0 +1,1 @@
+"""Change a model: take out the neurons that do not count."""

@@ -1,0 +1,1 @@
+"""Run a model on its data, and find its layers and their activations from the calls that it makes."""

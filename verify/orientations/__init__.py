@@ -1,1 +1,0 @@
-"""Check predicted orientations by training."""

@@ -1,0 +1,93 @@
+"""dist(u*, F_p), bounded where that is possible and estimated by trained fits elsewhere."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from condensation.analysis.data import DataLike, Target, read_data
+from condensation.analysis.rank import Distances, node_weights, rigorous_distances
+from condensation.core import Seed, SettingError, check_count, generator
+from condensation.multiplicity import ActivationLike, as_activation
+from condensation.verify._mlp import MLP
+from condensation.verify.training import as_device, check_size, init_uniform_density_, progress
+
+MOST_RANK = 1000
+_ITERATIONS = 150
+
+
+def rank_distances(
+    act: ActivationLike,
+    data: DataLike,
+    *,
+    target: Target = None,
+    quadrature: Any = None,
+    depth: int = 1,
+    width: int = 50,
+    max_rank: int | None = None,
+    device: str | torch.device | None = None,
+    rng: Seed = 0,
+) -> Distances:
+    """Return dist(u*, F_p), the distance in Theorem 3.2, for p = 0, …, ``max_rank``.
+
+    ``data`` holds the nodes and u* at them. The distances are rigorous lower bounds for shallow one-input
+    networks of ReLU, leaky ReLU or |x|, and for polynomial activations (``max_rank`` 128 by default).
+    Otherwise they are the errors of trained fits, whose earlier layers have ``width`` neurons
+    (``max_rank`` 24). A fit only estimates an infimum from above, and the result says so.
+
+    >>> rank_distances("relu", "sample:three-cosines").rank_needed(1e-2).rank
+    19
+    """
+    check_count("depth", depth)
+    check_count("width", width)
+    check_count("max_rank", max_rank, optional=True)
+    if max_rank and max_rank > MOST_RANK:
+        raise SettingError(f"`max_rank` is limited to {MOST_RANK}, not {max_rank}.")
+    activation, found = as_activation(act), read_data(data, target=target)
+    weights = node_weights(quadrature, len(found.x))
+    if proven := rigorous_distances(activation, found.x, found.y, weights, depth, max_rank or 128):
+        return proven
+    check_size(max(width, max_rank or 0), depth, max(*found.x.shape, width), "depth")
+    place, random, spread = as_device(device), generator(rng), np.ptp(found.x, axis=0)
+    x = torch.tensor(2 * (found.x - found.x.min(axis=0)) / np.where(spread > 0, spread, 1) - 1, device=place)
+    roots, y = (
+        torch.tensor(np.sqrt(weights / weights.sum())[:, None], device=place),
+        torch.tensor(found.y, device=place),
+    )
+    size, errors = float((roots * y).square().sum().sqrt()), [1.0]
+    for k in progress(max_rank or 24, "fitting"):
+        sizes = [x.shape[1], *[width] * (depth - 1), k + 1, y.shape[1]]
+        model = MLP([activation] * depth, sizes, random)
+        init_uniform_density_(model.hidden[0], gamma=max(1, sizes[1] ** (1 / sizes[0]) / 3), rng=random)  # type: ignore[arg-type]
+        errors.append(min(errors[-1], _fit(model.to(place), x, roots, roots * y / (size or 1))))
+    scope = "nothing: a better fit may exist, so this is no bound"
+    return Distances(np.array(errors) * size * np.sqrt(weights.sum()), False, "trained fits", scope)
+
+
+def _fit(model: MLP, x: Tensor, roots: Tensor, y: Tensor) -> float:
+    """Train the hidden layers by L-BFGS, with the best readout at each step, and return the least error seen."""
+    trainer = torch.optim.LBFGS(
+        model.hidden.parameters(), max_iter=_ITERATIONS, history_size=20, line_search_fn="strong_wolfe"
+    )
+    seen = [1.0]
+
+    def closure() -> Tensor:
+        trainer.zero_grad()
+        features = roots * model.layers(x)[-1]
+        with torch.no_grad():
+            gram = features.T @ features
+            ridge = (1e-13 * gram.trace() + 1e-300) * torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+            readout = torch.linalg.solve_ex(gram + ridge, features.T @ y)[0]
+        loss = (features @ readout - y).square().sum()
+        if not loss.isfinite():
+            raise FloatingPointError
+        seen.append(loss.item())
+        objective: Tensor = (loss + 1e-30).log()
+        torch.autograd.backward(objective)
+        return objective
+
+    with contextlib.suppress(FloatingPointError):
+        trainer.step(closure)  # type: ignore[no-untyped-call]
+    return float(np.sqrt(min(seen)))

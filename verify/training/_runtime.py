@@ -1,0 +1,37 @@
+"""What every training run needs: a device and a progress bar."""
+
+from collections.abc import Iterator
+
+import torch
+from tqdm import tqdm
+
+from condensation.analysis.orientations import MOST_NEURONS
+from condensation.core import SettingError
+
+MOST_STEPS = 10_000_000
+MOST_ACTIVATIONS = 200_000_000  # neurons × rows
+
+
+def check_size(width: int, count: int, rows: int, name: str) -> None:
+    """Refuse ``count`` layers or networks that would not fit in memory, before any is built."""
+    if int(width) * int(count) > MOST_NEURONS or int(width) * int(count) * rows > MOST_ACTIVATIONS:
+        raise SettingError(
+            f"{count} × {width} neurons on {rows} rows pass the limit of {MOST_NEURONS:,} neurons or "
+            f"{MOST_ACTIVATIONS:,} activations. Lower `width` or `{name}`, or use fewer rows."
+        )
+
+
+def as_device(device: str | torch.device | None) -> torch.device:
+    try:
+        probe = torch.zeros(1, dtype=torch.float64, device=device or "cpu")
+        probe.item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise SettingError(f"Cannot compute in float64 on device {device!r}: {reason}. Use 'cpu'.") from error
+    return probe.device
+
+
+def progress(count: int, label: str) -> Iterator[int]:
+    """Count steps, with a bar on standard error once a run has lasted three seconds."""
+    with tqdm(range(count), desc=label, delay=3, mininterval=0.5, leave=False, unit="step") as bar:
+        yield from bar

@@ -1,0 +1,144 @@
+"""What a network can be trained to do: fit data, or solve a Poisson problem."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy as sp
+import torch
+from torch import Tensor
+
+from condensation.analysis.data import DataLike, Target, read_data, scale_doubts
+from condensation.analysis.rank import as_box, node_weights, quadrature_rule
+from condensation.core import Array, DataError, SettingError, TheoryError, as_floats, check_count, some_of, warned
+from condensation.multiplicity import Activation, X
+from condensation.verify._mlp import MLP
+
+_MOST_NODES = 1_000_000
+
+
+def _bump(x: Array) -> Array:
+    return np.asarray(np.sin(2 * x).prod(axis=1))
+
+
+@dataclass(frozen=True, eq=False)
+class Poisson:
+    """−Δu = source in a box, u = 0 on its boundary, with the loss ‖Δu + source‖² + ‖u‖²_∂Ω (Yang et al., Eq. 14).
+
+    ``source`` and the exact ``solution``, if known, map (N, d) arrays to (N,). The integrals use
+    ``n_nodes`` Gauss–Legendre nodes on each axis. ``"sample:poisson"`` is the paper's Example 4.2.
+    """
+
+    domain: Any
+    source: Callable[[Array], Any]
+    solution: Callable[[Array], Any] | None = None
+    n_nodes: int = 20
+
+
+_EXAMPLE = Poisson([(-np.pi / 2, np.pi / 2)] * 2, lambda x: 8 * _bump(x), _bump)
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """The loss Σ weights·(features @ β − target)², whose first ``inside`` nodes also measure the rank."""
+
+    x: Tensor
+    target: Tensor  # (N, K)
+    weights: Tensor
+    inside: int
+    box: Array
+    is_poisson: bool = False
+    exact: Tensor | None = None  # the solution at the inside nodes
+    classifies: bool = False  # the loss is the cross-entropy instead
+    notes: tuple[str, ...] = ()
+
+    def features(self, model: MLP) -> Tensor:
+        if not self.is_poisson:
+            return model.layers(self.x)[-1]
+        values, laplacians = _with_laplacians(model, self.x)
+        return torch.cat([-laplacians[: self.inside], values[self.inside :]])
+
+    def loss(self, model: MLP) -> Tensor:
+        output = model.readout.forward(self.features(model))
+        losses = -self.target * output.log_softmax(dim=1) if self.classifies else (output - self.target).square()
+        return (self.weights @ losses).sum()
+
+    def relative_error(self, model: MLP) -> float:
+        if self.exact is None:
+            return np.nan
+        weights, misfit = self.weights[: self.inside], model(self.x[: self.inside]) - self.exact
+        return float(((weights @ misfit.square()).sum() / (weights @ self.exact.square()).sum()).sqrt())
+
+
+def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.device, labels: bool = False) -> Task:
+    tensor = functools.partial(torch.tensor, dtype=torch.float64, device=device)
+    data = _EXAMPLE if isinstance(data, str) and data == "sample:poisson" else data
+    if not isinstance(data, Poisson):
+        found = read_data(data, target=target, labels=labels)
+        box, y = np.column_stack([found.x.min(axis=0), found.x.max(axis=0)]), tensor(found.y)
+        weights = tensor(node_weights(quadrature, len(y)))
+        inputs = some_of(found.inputs, 12)
+        notes = (
+            f"Inputs: {inputs}. Target: {', '.join(found.outputs)}.",
+            *found.notes,
+            *map(warned, scale_doubts(found)),
+        )
+        return Task(
+            tensor(found.x), y, weights, len(y), box, exact=None if labels else y, classifies=labels, notes=notes
+        )
+    if target is not None or quadrature is not None or labels:
+        raise DataError("A Poisson problem brings its own nodes. Leave out `target`, `quadrature` and `loss`.")
+    check_count("n_nodes", data.n_nodes)
+    box = as_box(data.domain)
+    if int(data.n_nodes) ** len(box) > _MOST_NODES:
+        raise SettingError(f"{data.n_nodes}^{len(box)} nodes pass the limit of {_MOST_NODES:,}. Lower `n_nodes`.")
+    rule = quadrature_rule(box, data.n_nodes)
+    nodes, parts = [rule.nodes], [rule.weights]
+    for axis, ends in enumerate(box):
+        face = quadrature_rule(np.delete(box, axis, axis=0), data.n_nodes) if len(box) > 1 else None
+        nodes += [np.insert(face.nodes if face else np.empty((1, 0)), axis, end, axis=1) for end in ends]
+        parts += [face.weights if face else np.ones(1)] * 2
+    x, right = np.vstack(nodes), _evaluate("source", data.source, rule.nodes)
+    exact = tensor(_evaluate("solution", data.solution, rule.nodes)) if data.solution else None
+    padded = np.vstack([right, np.zeros((len(x) - len(right), 1))])
+    return Task(tensor(x), tensor(padded), tensor(np.concatenate(parts)), len(right), box, True, exact)
+
+
+def _evaluate(name: str, function: Callable[[Array], Any], nodes: Array) -> Array:
+    try:
+        given = function(nodes) if callable(function) else function
+    except Exception as error:  # the user's own code ran, and may raise anything
+        raise DataError(
+            f"`{name}` failed: {error}. Write it for one (N, d) numpy array, as in np.sin(x[:, 0])."
+        ) from error
+    values = as_floats(f"`{name}`", given)
+    if values.ndim and values.size != len(nodes):
+        raise DataError(f"`{name}` must map (N, d) nodes to (N,) values, but gave shape {values.shape}.")
+    return np.broadcast_to(values.reshape(-1, 1), (len(nodes), 1))
+
+
+@functools.lru_cache(maxsize=32)
+def _derivatives(act: Activation) -> tuple[Activation, Activation]:
+    second, spike = act.expression.diff(X, 2), sp.Dummy()
+    weighted = second.subs(sp.DiracDelta(X), spike)
+    if weighted.diff(spike).subs(X, 0) == 0:  # as for relu³, whose spike at 0 has no weight
+        second = weighted.subs(spike, 0)
+    if second.has(sp.DiracDelta, sp.Derivative) or second == 0:
+        raise TheoryError(f"The Laplacian needs a second derivative, which {act.name} lacks. Use tanh or sin.")
+    return Activation(act.name, act.expression.diff(X)), Activation(act.name, second)
+
+
+def _with_laplacians(model: MLP, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Carry each neuron's gradient and Laplacian forward: Δσ(z) = σ″|∇z|² + σ′Δz."""
+    values, laplacians = x, torch.zeros_like(x)
+    gradients = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)[:, None]
+    for linear, act, shortcut in zip(model.hidden, model.acts, model.shortcuts, strict=True):
+        assert isinstance(linear, torch.nn.Linear)
+        z, dz = linear(values), gradients @ linear.weight.T
+        slope, bend = (derivative(z) for derivative in _derivatives(act))
+        new = act(z), slope * dz, bend * dz.square().sum(dim=0) + slope * (laplacians @ linear.weight.T)
+        old = values, gradients, laplacians
+        values, gradients, laplacians = (a + b for a, b in zip(old, new, strict=True)) if shortcut else new
+    return values, laplacians

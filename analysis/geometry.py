@@ -48,3 +48,8 @@ def representatives(rows: Array, tolerance: float, *, signed: bool) -> Indices:
         first[waiting[same]] = waiting[0]
         waiting = waiting[~same]
     return first
+
+
+def without_coordinates(v: Array, coordinates: tuple[int, ...]) -> Array:
+    """Set these coordinates to 0, and scale what is left to length 1."""
+    return unit(v * ~np.isin(np.arange(v.shape[-1]), coordinates))

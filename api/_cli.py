@@ -14,7 +14,7 @@ import condensation
 from condensation import _commands
 from condensation._report import write_picture
 from condensation.analysis.data import SAMPLES
-from condensation.analysis.orientations import LOSSES
+from condensation.analysis.run import LOSSES
 from condensation.core import (
     CondensationError,
     CondensationWarning,

@@ -1,14 +1,18 @@
-"""How often does training confirm the prediction?
+"""How often does training confirm the prediction, and does it ever confirm a planted fault?
 
-Usage: python benchmarks/agreement.py [--start N] [--count N] [NUMBER ...]
+Usage: python benchmarks/agreement.py [--start N] [--count N] [--criteria] [NUMBER ...]
 
-Every problem is drawn from one seed, and is trained once. Three claims are tested against that run: ours, the
-paper's literal recipe, and a deliberately wrong one.
+Every problem is drawn from one seed, and is trained once. Against that run are judged our prediction, the paper's
+literal recipe, and our prediction with each of four faults planted in it. With --criteria, ours and the faulty ones
+are judged again with each of the judge's criteria halved and doubled.
 """
 
 import argparse
+import dataclasses
+import functools
 import json
 import multiprocessing
+import os
 import sys
 import time
 import warnings
@@ -20,8 +24,12 @@ import torch
 from sklearn import datasets
 
 import condensation
-from condensation.analysis.orientations._predict import pose
-from condensation.verify.checks._trial import Trial
+from condensation.analysis.run import Setup, read_setup
+from condensation.verify.checks._criteria import CRITERIA, Criteria
+from condensation.verify.checks._further_runs import FurtherRuns, decide
+from condensation.verify.checks._read_claim import read_claim
+from condensation.verify.checks._verify import predict_and_plan
+from condensation.verify.training import HIDDEN, draw_weights, train_networks
 
 SEED = 2026
 FAMILIES = {
@@ -59,42 +67,126 @@ def draw(number: int) -> tuple[dict[str, Any], tuple[Any, Any]]:
     return facts | {"outputs": "several" if several else "one", "scale": ("raw", "standardised")[standardised]}, (x, y)
 
 
-def literal(trial: Trial) -> Any:
+def literal(setup: Setup) -> Any:
     """The paper's recipe: every real root of Eq. 9 on the raw targets, summed over the outputs."""
-    problem = trial.networks.problem
-    if problem.term.multiplicity is None:
+    if setup.term.multiplicity is None:
         return None
     try:
-        roots = condensation.fixed_points(f"x^{problem.order}", (problem.data.x, problem.first_residual.sum(axis=1)))
+        roots = condensation.fixed_points(f"x^{setup.order}", (setup.data.x, setup.first_residual.sum(axis=1)))
     except condensation.CondensationError:
         return None
     return roots.directions if len(roots.directions) else None
 
 
-def wrong(trial: Trial, rng: np.random.Generator) -> Any:
-    """Our lines, each turned by 10° in a random direction."""
-    lines = trial.own.lines
-    aside = rng.standard_normal(lines.shape)
-    aside[:, list(trial.own.undetermined)] = 0
-    aside -= lines * (aside * lines).sum(axis=1, keepdims=True)
+def with_lines(ours: condensation.Prediction, lines: Any, kept: Any) -> dict[str, Any]:
+    """Put new lines in the place of the kept ones, on the same sides. Whatever is lost counts as unlisted."""
+    sides = [
+        np.sign(ours.orientations @ ours.lines[k])[np.abs(ours.orientations @ ours.lines[k]) > 1 - 1e-12] for k in kept
+    ]
+    return ours.to_dict() | {
+        "lines": lines,
+        "orientations": [side * line for line, signs in zip(lines, sides, strict=True) for side in signs],
+        "shares": ours.shares[kept],
+        "unlisted_share": ours.unlisted_share + np.delete(ours.shares, kept).sum(),
+        "complete": False,
+    }
+
+
+def random_across(ours: condensation.Prediction, count: int, rng: np.random.Generator) -> Any:
+    rows = rng.standard_normal((count, len(ours.coordinates)))
+    rows[:, list(ours.undetermined)] = 0
+    return rows
+
+
+def dropped(ours: condensation.Prediction, _: np.random.Generator) -> Any:
+    """The fullest line is missing, and the claim excuses its neurons as unlisted."""
+    kept = np.delete(np.arange(ours.n_lines), ours.shares.argmax())
+    return with_lines(ours, ours.lines[kept], kept)
+
+
+def added(ours: condensation.Prediction, rng: np.random.Generator) -> Any:
+    """A random line, at least 5° from the others, is listed with a share of 0."""
+    for line in random_across(ours, 100, rng):
+        line /= np.linalg.norm(line)
+        if np.abs(ours.lines @ line).max() < np.cos(np.radians(5)):
+            extra = {"lines": [*ours.lines, line], "orientations": [*ours.orientations, line]}
+            return ours.to_dict() | extra | {"shares": [*ours.shares, 0.0]}
+    return None
+
+
+def turned(ours: condensation.Prediction, rng: np.random.Generator) -> Any:
+    """Each line is turned by 5° in a random direction."""
+    aside = random_across(ours, ours.n_lines, rng)
+    aside -= ours.lines * (aside * ours.lines).sum(axis=1, keepdims=True)
     size = np.linalg.norm(aside, axis=1, keepdims=True)
-    return lines + np.tan(np.radians(10)) * aside / size if len(lines) and size.min() > 1e-9 else None
+    if size.min() < 1e-9:
+        return None
+    return with_lines(ours, ours.lines + np.tan(np.radians(5)) * aside / size, np.arange(ours.n_lines))
 
 
-def study(number: int) -> dict[str, Any]:
+def swapped(ours: condensation.Prediction, _: np.random.Generator) -> Any:
+    """The fullest and the emptiest line change shares, if these differ by 0.2, which 256 neurons can show."""
+    shares = ours.shares.copy()
+    ends = [shares.argmax(), shares.argmin()]
+    shares[ends] = shares[ends[::-1]]
+    return ours.to_dict() | {"shares": shares} if np.ptp(shares) >= 0.2 else None
+
+
+FAULTS = {"dropped": dropped, "added": added, "turned": turned, "swapped": swapped}
+COLUMNS = {
+    "ours": "Ours",
+    "literal": "Literal recipe",
+    "dropped": "Line dropped",
+    "added": "Line added",
+    "turned": "Lines turned",
+    "swapped": "Shares swapped",
+}
+
+
+def varied_criteria() -> dict[str, Criteria]:
+    return {
+        f"{name} × {factor:g}": dataclasses.replace(CRITERIA, **{name: value * factor})
+        for name, value in dataclasses.asdict(CRITERIA).items()
+        for factor in (0.5, 2)
+    }
+
+
+def study(number: int, vary: bool = False) -> dict[str, Any]:
+    """Do what ``verify_orientations`` does, but keep the trajectory so that several claims can be judged by it."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", condensation.CondensationWarning)
-    (facts, data), start, rng = draw(number), time.perf_counter(), np.random.default_rng(0)
+    facts, data = draw(number)
+    facts |= dict.fromkeys(COLUMNS, "no answer")
+    start = time.perf_counter()
+    rng = np.random.default_rng(0)
     try:
-        problem = pose(facts["act"], data, optimizer=facts["optimizer"], loss=facts["loss"])
-        trial = Trial(condensation.as_activation(facts["act"]), problem, rng, torch.device("cpu"))
+        ours, plan = predict_and_plan(
+            read_setup(facts["act"], data, optimizer=facts["optimizer"], loss=facts["loss"]), rng
+        )
     except condensation.CondensationError as error:
-        return facts | dict.fromkeys(("ours", "literal", "wrong"), "no answer") | {"reason": str(error)}
-    check = trial.test()
-    facts |= {"ours": check.verdict, "reason": check.reason, "lines": check.predicted.n_lines}
-    facts["seconds"] = round(time.perf_counter() - start, 1)
-    for name, lines in (("literal", literal(trial)), ("wrong", wrong(trial, rng))):
-        facts[name] = "no answer" if lines is None else trial.test(lines).verdict
+        return facts | {"reason": str(error)}
+    trajectory = train_networks(plan, *draw_weights(plan, rng), torch.device("cpu"))
+    runs = FurtherRuns(plan.setup, ours, torch.device("cpu"), rng)
+
+    def judged(given: Any, criteria: Criteria = CRITERIA) -> Any:
+        nonlocal trajectory
+        judgement, trajectory = decide(read_claim(given, ours, plan.setup)[0], trajectory, HIDDEN, runs, criteria)
+        return judgement
+
+    judgement = judged(ours)
+    facts |= {"ours": judgement.verdict, "reason": judgement.reason, "coverage": round(judgement.coverage, 3)}
+    facts |= {"lines": ours.n_lines, "untested": len(judgement.untested), "protocol": plan.protocol}
+    facts |= {"init_std": float(f"{plan.init_std:.2g}"), "seconds": round(time.perf_counter() - start, 1)}
+    claims = {name: fault(ours, np.random.default_rng(number)) for name, fault in FAULTS.items() if ours.n_lines}
+    claims = {name: claim for name, claim in claims.items() if claim is not None}
+    facts |= {name: judged(claim).verdict for name, claim in claims.items()}
+    if vary:
+        facts["varied"] = {
+            label: {name: judged(claim, criteria).verdict for name, claim in ({"ours": ours} | claims).items()}
+            for label, criteria in varied_criteria().items()
+        }
+    elif (recipe := literal(plan.setup)) is not None:
+        facts["literal"] = judged(recipe).verdict
     return facts
 
 
@@ -102,29 +194,53 @@ def table(rows: list[dict[str, Any]]) -> str:
     groups = {"all": rows}
     for key in ("family", "optimizer", "loss", "outputs", "scale"):
         for value in sorted({row[key] for row in rows}):
-            groups[{"one": "one output", "several": "several outputs"}.get(value, value)] = [
-                row for row in rows if row[key] == value
-            ]
+            name = {"one": "one output", "several": "several outputs"}.get(value, value)
+            groups[name] = [row for row in rows if row[key] == value]
     groups["real tables"] = [row for row in rows if row["source"] != "synthetic"]
-    lines = ["| Problems | Count | Ours | Literal recipe | Turned by 10° |", "|---|---|---|---|---|"]
-    for name, group in groups.items():
-        counts = [Counter(row[claim] for row in group) for claim in ("ours", "literal", "wrong")]
-        cells = [" / ".join(str(count[verdict]) for verdict in VERDICTS) for count in counts]
-        lines.append(f"| {name} | {len(group)} | {' | '.join(cells)} |")
-    return "\n".join([" / ".join(VERDICTS), "", *lines])
+
+    def tally(group: list[dict[str, Any]], claim: str) -> str:
+        counts = Counter(row[claim] for row in group)
+        return " / ".join(str(counts[verdict]) for verdict in VERDICTS)
+
+    lines = [" / ".join(VERDICTS), "", "| Claim | Verdicts |", "|---|---|"]
+    lines += [f"| {title} | {tally(rows, claim)} |" for claim, title in COLUMNS.items()]
+    lines += ["", "| Problems | Count | Ours | Literal recipe |", "|---|---|---|---|"]
+    lines += [f"| {name} | {len(g)} | {tally(g, 'ours')} | {tally(g, 'literal')} |" for name, g in groups.items()]
+    scales = np.quantile([row["init_std"] for row in rows if "init_std" in row], [0.05, 0.5, 0.95], method="nearest")
+    protocols = Counter(f"{row['optimizer']} {row['protocol']}" for row in rows if "protocol" in row)
+    return "\n".join([*lines, "", f"init_std at 5%, 50% and 95%: {scales}", f"protocols: {dict(protocols)}"])
+
+
+def criteria_table(rows: list[dict[str, Any]]) -> str:
+    rows = [row for row in rows if "varied" in row]
+    lines = [
+        f"{len(rows)} predictions, {sum(row['ours'] == 'confirmed' for row in rows)} confirmed; "
+        f"{sum(row[name] != 'no answer' for row in rows for name in FAULTS)} faulty claims",
+        "",
+        "| Criterion | Verdicts of ours that change | Ours refuted | Faults confirmed |",
+        "|---|---|---|---|",
+    ]
+    for label in varied_criteria():
+        changed = sum(row["varied"][label]["ours"] != row["ours"] for row in rows)
+        refuted = sum(row["varied"][label]["ours"] == "refuted" for row in rows)
+        missed = sum(row["varied"][label].get(name) == "confirmed" for row in rows for name in FAULTS)
+        lines.append(f"| {label} | {changed} | {refuted} | {missed} |")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("numbers", type=int, nargs="*", help="run only these problems")
-    parser.add_argument("--start", type=int, default=0, help="the number of the first problem")
+    parser.add_argument("--start", type=int, default=10_000, help="the number of the first problem")
     parser.add_argument("--count", type=int, default=600)
+    parser.add_argument("--criteria", action="store_true", help="halve and double each criterion")
     parser.add_argument("--jobs", type=int, default=2)
-    options, results = parser.parse_args(), []
+    options = parser.parse_args()
+    numbers = options.numbers or range(options.start, options.start + options.count)
+    results = []
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # the workers share the cores
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for result in pool.imap_unordered(
-            study, options.numbers or range(options.start, options.start + options.count)
-        ):
+        for result in pool.imap_unordered(functools.partial(study, vary=options.criteria), numbers):
             print(json.dumps(result, ensure_ascii=False), file=sys.stderr, flush=True)
             results.append(result)
-    print(table(results))
+    print(criteria_table(results) if options.criteria else table(results))

@@ -4,6 +4,7 @@ Usage: python benchmarks/speed.py [ROW ...]. The two sides take turns, and the m
 """
 
 import contextlib
+import dataclasses
 import functools
 import runpy
 import subprocess
@@ -24,10 +25,11 @@ from torch import nn
 import condensation
 from condensation.analysis.data._samples import SAMPLES
 from condensation.analysis.orientations._input_matrix import InputMatrix
-from condensation.analysis.orientations._predict import pose
+from condensation.analysis.run import read_setup
 from condensation.multiplicity import _leading
 from condensation.multiplicity._functions import X as SYMBOL
-from condensation.verify.checks._trial import Trial
+from condensation.verify.checks._verify import predict_and_plan
+from condensation.verify.training import HIDDEN, draw_weights, train_networks
 
 Rows = Iterator[tuple[str, str, float, float]]
 X, Y = SAMPLES["fig3"]()
@@ -147,9 +149,14 @@ def large() -> Rows:
 
 def training() -> Rows:
     steps, act = 300, condensation.as_activation("x tanh(x)")
-    problem = pose(act, (X, Y), optimizer="adam", width=50, init_std=1e-6)
-    trials = [Trial(act, problem, np.random.default_rng(0), CPU, n_networks=16, lr=1e-6, steps=steps) for _ in range(8)]
-    (w0, a0), x, y = trials[0].networks.weights(), torch.tensor(X1), torch.tensor(Y)[:, None]
+    setup = read_setup(act, (X, Y), optimizer="adam", width=50, init_std=1e-6)
+    rng = np.random.default_rng(0)
+    plan = predict_and_plan(dataclasses.replace(setup, n_networks=16, lr=1e-6, steps=steps), rng)[1]
+    w0, a0 = draw_weights(plan, rng)
+    x, y = torch.tensor(X1), torch.tensor(Y)[:, None]
+
+    def ours() -> Any:
+        return train_networks(plan, w0, a0, CPU).layers[HIDDEN].final.reshape(w0.shape)
 
     def loop() -> Any:
         finals = []
@@ -164,7 +171,7 @@ def training() -> Rows:
             finals.append(w.detach().numpy())
         return np.array(finals)
 
-    times = race(lambda: trials.pop().record.final, loop, lambda u, v: np.median(np.abs(u / v - 1)) < 1e-9)
+    times = race(ours, loop, lambda u, v: np.median(np.abs(u / v - 1)) < 1e-9)
     yield "A step of 16 networks, 5-50-1", "a plain torch loop", times[0] / steps, times[1] / steps
 
 

@@ -1,4 +1,7 @@
-"""Find the exact expression of a torch module or a function on tensors, by watching it run."""
+"""Find the exact expression of a torch module or a function on tensors, by watching it run.
+
+It imports torch, so the package's ``__init__`` does not load it.
+"""
 
 import copy
 import numbers

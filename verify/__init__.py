@@ -18,7 +18,7 @@ from condensation.verify.models import (
     verify_layers,
 )
 from condensation.verify.rank import RandomFeatures, Staircase, random_features, rank_distances, staircase
-from condensation.verify.sweeps import sweep
+from condensation.verify.sweeps import load_sweep, sweep
 from condensation.verify.training import Poisson, init_grid_, init_small_, init_uniform_density_
 
 __all__ = [
@@ -42,6 +42,7 @@ __all__ = [
     "init_small_",
     "init_uniform_density_",
     "inspect_model",
+    "load_sweep",
     "predict_layers",
     "prune",
     "random_features",

@@ -10,11 +10,11 @@ from condensation.analysis.data import DataLike, Target
 from condensation.analysis.geometry import length, unit, upright
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._landscape import Landscape
-from condensation.analysis.orientations._predict import pose
-from condensation.analysis.orientations._problem import Problem, rescaled
+from condensation.analysis.orientations._scaling import landscape_of, rescaled
 from condensation.analysis.orientations.solvers._closed_form import eigenlines
 from condensation.analysis.orientations.solvers._homotopy import all_roots, count_paths
 from condensation.analysis.orientations.solvers._plane_smooth import plane_roots
+from condensation.analysis.run import Setup, is_one_sided, read_setup, readout_shift
 from condensation.core import Array, DataError, Mask, Result, Seed, Summary, TheoryError, counted, generator, warned
 from condensation.multiplicity import ActivationLike
 
@@ -66,17 +66,17 @@ def fixed_points(
     >>> points.stability, points.attracting.tolist()
     (('max', 'saddle', 'min'), [True, False, True])
     """
-    problem = _polynomial(pose(act, data, target, bias=bias, output_bias=output_bias))
-    if problem.order > 2 and len(problem.coordinates) > 2:
-        count_paths(problem.order, len(problem.coordinates))
-    landscape, log_factor = problem.landscape()
+    setup = _polynomial(read_setup(act, data, target=target, bias=bias, output_bias=output_bias))
+    if setup.order > 2 and len(setup.coordinates) > 2:
+        count_paths(setup.order, len(setup.coordinates))
+    landscape, log_factor = landscape_of(setup)
     form = landscape.form
     roots = _roots(form, generator(rng))
     u, values = roots.directions, form.values(roots.directions)[:, 0]
     values[np.abs(values) <= form.noise(u)] = 0
     # The landscape carries the sign of δ, and F does not.
-    sign = float(np.sign(problem.shift[0])) if problem.one_sided else 1.0
-    grows_down = form.order % 2 == 1 or not problem.one_sided
+    sign = float(np.sign(readout_shift(setup)[0])) if is_one_sided(setup) else 1.0
+    grows_down = form.order % 2 == 1 or not is_one_sided(setup)
     attracting = (roots.peak & (values > 0)) | (roots.pit & (values < 0) & grows_down)
     side = np.where((sign * values < 0) & (form.order % 2 == 1), -1.0, 1.0)
     values, u = sign * side * values + 0.0, u * side[:, None] + 0.0 if form.order % 2 else upright(u)
@@ -93,14 +93,14 @@ def fixed_points(
     )
 
 
-def _polynomial(problem: Problem) -> Problem:
-    if problem.term.kind != "smooth" or problem.data.y.shape[1] > 1:
-        cause = "several outputs" if problem.term.kind == "smooth" else "a kink"
+def _polynomial(setup: Setup) -> Setup:
+    if setup.term.kind != "smooth" or setup.data.y.shape[1] > 1:
+        cause = "several outputs" if setup.term.kind == "smooth" else "a kink"
         raise TheoryError(
             f"With {cause} the fixed points are not the roots of one form. Use `predict_orientations` for "
             "those that attract."
         )
-    return problem
+    return setup
 
 
 def _roots(form: Form, rng: np.random.Generator) -> _Roots:
@@ -161,18 +161,18 @@ def fixed_point_polynomial(
     >>> fixed_point_polynomial("tanh", ([1.0, 3.0], [1.0, 1.0])).all_coeffs()
     [-1.00000000000000, 2.00000000000000]
     """
-    problem = _polynomial(pose(act, data, target, output_bias=output_bias))
-    if problem.data.x.shape[1] != 1:
-        raise DataError(f"The polynomial needs one input, not {problem.data.x.shape[1]}. Use `fixed_points`.")
-    p, r, y = problem.order, problem.residual[:, 0], problem.data.y[:, 0]
+    setup = _polynomial(read_setup(act, data, target=target, output_bias=output_bias))
+    if setup.data.x.shape[1] != 1:
+        raise DataError(f"The polynomial needs one input, not {setup.data.x.shape[1]}. Use `fixed_points`.")
+    p, r, y = setup.order, setup.residual[:, 0], setup.data.y[:, 0]
     with np.errstate(over="ignore", invalid="ignore"):
-        powers = problem.data.x ** np.arange(p + 1)
+        powers = setup.data.x ** np.arange(p + 1)
         moment, size = r @ powers / len(r), (np.abs(r) + np.abs(y)) @ np.abs(powers) / len(r)
-    if not np.isfinite(size).all() or (problem.data.x.any() and np.abs(y).max() > 0 and size.min() < 1e-300):
+    if not np.isfinite(size).all() or (setup.data.x.any() and np.abs(y).max() > 0 and size.min() < 1e-300):
         raise DataError(f"The powers of x up to {p} fall outside float64. Standardise the input.")
     binomials = np.array([float(math.comb(p - 1, k)) for k in range(p)])
     coefficients = np.r_[binomials * moment[1:], 0] - np.r_[0, binomials * moment[:-1]]
-    noise = p * problem.precision * (np.r_[binomials * size[1:], 0] + np.r_[0, binomials * size[:-1]])
+    noise = p * setup.precision * (np.r_[binomials * size[1:], 0] + np.r_[0, binomials * size[:-1]])
     coefficients[np.abs(coefficients) <= noise] = 0
     if not coefficients.any():
         warned(_CONTINUUM)

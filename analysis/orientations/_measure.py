@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from condensation.analysis.geometry import degrees, length, unit, upright
+from condensation.analysis.run import MOST_NEURONS
 from condensation.core import (
     Array,
     DataError,
@@ -18,7 +19,6 @@ from condensation.core import (
     counted,
 )
 
-MOST_NEURONS = 50_000
 _CHANCE = 1e-3
 
 

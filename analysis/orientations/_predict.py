@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from condensation.analysis.data import DataLike, Target, read_data
+from condensation.analysis.data import DataLike, Target
 from condensation.analysis.geometry import length, representatives, unit, upright
 from condensation.analysis.orientations._landscape import Landscape, Maxima
 from condensation.analysis.orientations._notes import doubts, remarks
 from condensation.analysis.orientations._prediction import Prediction
-from condensation.analysis.orientations._problem import Problem, rescaled
+from condensation.analysis.orientations._scaling import landscape_of, rescaled
 from condensation.analysis.orientations.solvers._climb import gaps
 from condensation.analysis.orientations.solvers._closed_form import (
     MOST_LISTED_OUTPUTS,
@@ -18,10 +18,9 @@ from condensation.analysis.orientations.solvers._closed_form import (
 from condensation.analysis.orientations.solvers._plane_piecewise import arc_maxima
 from condensation.analysis.orientations.solvers._plane_smooth import polynomial_maxima
 from condensation.analysis.orientations.solvers._search import SAME, search_maxima, simulated_maxima
-from condensation.core import Seed, check_choice, check_count, check_positive, generator, warned
-from condensation.multiplicity import ActivationLike, leading_term
-
-OPTIMIZERS, LOSSES = ("gd", "adam"), ("mse", "cross_entropy")
+from condensation.analysis.run import Setup, read_setup
+from condensation.core import Seed, generator, warned
+from condensation.multiplicity import ActivationLike
 
 
 def predict_orientations(
@@ -56,59 +55,48 @@ def predict_orientations(
            [ 0.9669,  0.255 ],
            [ 0.4095,  0.9123]])
     """
-    return predict(pose(act, data, target, optimizer, loss, bias, output_bias, width, init_std), generator(rng))
+    setup = read_setup(
+        act,
+        data,
+        target=target,
+        optimizer=optimizer,
+        loss=loss,
+        bias=bias,
+        output_bias=output_bias,
+        width=width,
+        init_std=init_std,
+    )
+    return predict(setup, generator(rng))
 
 
-def pose(
-    act: ActivationLike,
-    data: DataLike,
-    target: Target = None,
-    optimizer: str = "gd",
-    loss: str = "mse",
-    bias: bool = True,
-    output_bias: bool = False,
-    width: int | None = None,
-    init_std: float | None = None,
-) -> Problem:
-    """Check the arguments that prediction and verification share."""
-    check_choice("optimizer", optimizer, OPTIMIZERS)
-    check_choice("loss", loss, LOSSES)
-    check_count("width", width, optional=True)
-    check_positive("init_std", init_std, optional=True)
-    term = leading_term(act)
-    dataset = read_data(data, target=target, labels=loss == "cross_entropy")
-    return Problem(term, dataset, bool(bias), bool(output_bias), width, init_std, optimizer, loss)
-
-
-def predict(problem: Problem, rng: np.random.Generator) -> Prediction:
-    landscape, log_factor = problem.landscape()
+def predict(setup: Setup, rng: np.random.Generator) -> Prediction:
+    landscape, log_factor = landscape_of(setup)
     maxima = _solve(landscape, rng)
     form = landscape.form
     # For p ≤ 2 the compact form is exact, and spares a pass over the data.
     _, heights, slopes = (landscape.compact if form.order <= 2 and maxima.complete else landscape).slope(maxima.points)
-    gap = (
-        np.ones(len(heights))
-        if form.sharp_kink
-        else gaps(landscape, maxima.points)[0]
-        if maxima.gaps is None
-        else maxima.gaps
-    )
+    if form.sharp_kink:
+        gap = np.ones(len(heights))
+    else:
+        gap = gaps(landscape, maxima.points)[0] if maxima.gaps is None else maxima.gaps
     order = np.argsort(-heights, kind="stable")
     directions = unit(maxima.points[order]) + 0.0
     # Both sides of a line can be maxima of different heights. The line has the higher one's figures.
     first = np.unique(representatives(directions, SAME / 100, signed=False))
-    lines, order = upright(directions[first]) if landscape.symmetric else directions[first], order[first]
+    lines = upright(directions[first]) if landscape.symmetric else directions[first]
+    order = order[first]
     both = np.stack([lines, -lines + 0.0], axis=1).reshape(-1, form.dim)
-    gap, residuals = np.clip(gap[order], 0, 1), length(slopes[order]) / (problem.order * heights[order])
+    gap = np.clip(gap[order], 0, 1)
+    residuals = length(slopes[order]) / (setup.order * heights[order])
     vanishes = not len(lines) and not maxima.degenerate and _vanishes(landscape, rng)
     degenerate = maxima.degenerate or vanishes
     return Prediction(
-        activation=problem.term.activation,
-        multiplicity=problem.term.multiplicity,
-        optimizer=problem.optimizer,
-        loss=problem.loss,
-        coordinates=problem.coordinates,
-        outputs=problem.data.outputs,
+        activation=setup.term.activation,
+        multiplicity=setup.term.multiplicity,
+        optimizer=setup.optimizer,
+        loss=setup.loss,
+        coordinates=setup.coordinates,
+        outputs=setup.data.outputs,
         lines=lines,
         orientations=both if landscape.symmetric else directions,
         strengths=rescaled(heights[order], log_factor),
@@ -118,7 +106,7 @@ def predict(problem: Problem, rng: np.random.Generator) -> Prediction:
         method=maxima.method,
         complete=maxima.complete and not degenerate,
         undetermined=() if vanishes else tuple(map(int, np.flatnonzero(landscape.undetermined))),
-        notes=(*map(warned, doubts(problem, landscape, maxima, vanishes, gap)), *remarks(problem, maxima, len(lines))),
+        notes=(*map(warned, doubts(setup, landscape, maxima, vanishes, gap)), *remarks(setup, maxima, len(lines))),
         _landscape=landscape,
         _seed=int(rng.integers(2**63)),
     )

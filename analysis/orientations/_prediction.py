@@ -1,7 +1,7 @@
 """The result of ``predict_orientations``."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,6 +11,17 @@ from condensation.analysis.orientations._landscape import Landscape
 from condensation.analysis.orientations.solvers._climb import KINK_ANGLE
 from condensation.analysis.orientations.solvers._simulation import destinations
 from condensation.core import Array, Result, Summary, counted
+
+_SAME_END = 0.005  # radians within which a simulated neuron has ended on a listed direction
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """Where simulated neurons ended, as parts of all that set out."""
+
+    shares: Array  # (k,), on each listed line
+    unlisted: float
+    count: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,8 +46,17 @@ class Prediction(Result):
     notes: tuple[str, ...]
     _landscape: Landscape
     _seed: int
+    _given_tally: Tally | None = None  # stands in for the simulation
 
-    _derived = ("shares", "unlisted_share", "dead_share", "n_lines", "n_orientations", "paper_max_orientations")
+    _derived = (
+        "shares",
+        "unlisted_share",
+        "dead_share",
+        "n_simulated",
+        "n_lines",
+        "n_orientations",
+        "paper_max_orientations",
+    )
 
     @property
     def n_lines(self) -> int:
@@ -57,20 +77,22 @@ class Prediction(Result):
 
         Neurons that shrink count for no line, so the shares may sum to less than 1.
         """
-        if not self.n_lines:
-            return np.zeros(0)
-        line = np.abs(self.orientations @ self.lines.T).argmax(axis=1)
-        return np.bincount(line, self._tally[:-1], self.n_lines).astype(float)
+        return self._tally.shares
 
     @property
     def unlisted_share(self) -> float:
         """The part of all neurons that grows, but on no listed line."""
-        return float(self._tally[-1])
+        return self._tally.unlisted
 
     @property
     def dead_share(self) -> float:
         """The part of all neurons that shrinks, or stops for want of a gradient."""
-        return max(0.0, round(1 - float(self._tally.sum()), 12))
+        return max(0.0, round(1 - float(self.shares.sum()) - self.unlisted_share, 12))
+
+    @property
+    def n_simulated(self) -> int:
+        """How many neurons the shares were counted from, which sets their sampling error."""
+        return self._tally.count
 
     def field(self, w: Array) -> Array:
         """Return the unit directions in which growing neurons at the rows of ``w`` move."""
@@ -79,18 +101,22 @@ class Prediction(Result):
         return unit(np.sign(gradient) * ~landscape.undetermined if landscape.on_cube else gradient)
 
     @functools.cached_property
-    def _tally(self) -> Array:
-        """The share of each orientation, and then that of all unlisted ones."""
+    def _tally(self) -> Tally:
+        if self._given_tally is not None:
+            return self._given_tally
         if not self.n_lines and self.complete:
-            return np.zeros(1)
+            return Tally(np.zeros(0), 0.0, 0)
         form = self._landscape.compact.form
         ends, count = destinations(self._landscape, np.random.default_rng(self._seed))
-        mark, near = (unit, KINK_ANGLE) if form.sharp_kink else (form.fingerprint, 0.005)
+        if not self.n_lines:
+            return Tally(np.zeros(0), len(ends) / count, count)
+        mark, near = (unit, KINK_ANGLE) if form.sharp_kink else (form.fingerprint, _SAME_END)
         cosines = mark(ends) @ mark(self.orientations).T
         # With every maximum listed, a neuron that has not quite arrived still belongs to one.
-        unlisted = -1.0 if self.complete else np.cos(near)
-        nearest = np.column_stack([cosines, np.full(len(ends), unlisted)]).argmax(axis=1)
-        return np.bincount(nearest, minlength=self.n_orientations + 1) / count
+        listed = self.complete | (cosines.max(axis=1) >= np.cos(near))
+        line_of_orientation = np.abs(self.orientations @ self.lines.T).argmax(axis=1)
+        counts = np.bincount(line_of_orientation[cosines[listed].argmax(axis=1)], minlength=self.n_lines)
+        return Tally(counts / count, float(np.sum(~listed)) / count, count)
 
     def _summary(self) -> Summary:
         rule = f" (the paper's 2p rule allows {self.paper_max_orientations})" if self.multiplicity else ""
@@ -111,3 +137,21 @@ class Prediction(Result):
         }
         title = f"Prediction for {self.activation}: {counted(self.n_lines, 'line')}"
         return Summary(title, facts, table, self.notes)
+
+
+def given_prediction(like: Prediction, lines: Array, orientations: Array, tally: Tally | None) -> Prediction:
+    """Return a prediction for the same problem as ``like``, with the caller's lines and, if given, shares."""
+    unknown = np.full(len(lines), np.nan)
+    return replace(
+        like,
+        lines=lines,
+        orientations=orientations,
+        strengths=unknown,
+        gaps=unknown,
+        residuals=unknown,
+        status="given",
+        method="the caller",
+        complete=False,
+        notes=(),
+        _given_tally=tally,
+    )

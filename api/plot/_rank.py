@@ -32,15 +32,19 @@ def spectrum(result: Spectrum, *, eps: float = DEFAULT_EPS, ax: Axes | None = No
 
 def loss_and_rank(result: Staircase | MonitorHistory, *, ax: Axes | None = None) -> Axes:
     """Draw the loss with its bound and its plateaus, and the last hidden layer's ε-rank on a second axis."""
+    from condensation.verify import Staircase
+
     require(result, "Staircase", "MonitorHistory")
     ax = axes(ax)
     ax.plot(result.steps, result.loss, color="black", label="loss")
     ax.set_yscale("log" if (result.loss > 0).any() and not (result.loss < 0).any() else "linear")
     limits = ax.get_ylim()
-    if np.isfinite(lower := getattr(result, "lower", np.nan)).any():
-        ax.plot(result.steps, np.where(lower > 0, lower, np.nan), "--", color=colour(1), label="bound")
-    if end := getattr(result, "stage_end", None):
-        ax.axvline(end, color=colour(2), linestyle=":", label="stage ends")
+    if isinstance(result, Staircase):
+        if np.isfinite(result.lower).any():
+            bound = np.where(result.lower > 0, result.lower, np.nan)
+            ax.plot(result.steps, bound, "--", color=colour(1), label="bound")
+    elif result.stage_end:
+        ax.axvline(result.stage_end, color=colour(2), linestyle=":", label="stage ends")
     for k, plateau in enumerate(result.plateaus):
         ax.axvspan(plateau.start, plateau.end, color="0.92", label=None if k else "plateau")
     ax.plot([], [], color=colour(0), label="ε-rank")
@@ -56,9 +60,11 @@ def loss_and_rank(result: Staircase | MonitorHistory, *, ax: Axes | None = None)
 
 def layer_ranks(result: Staircase | MonitorHistory, *, ax: Axes | None = None) -> Axes:
     """Draw the ε-rank of every hidden layer over the steps."""
+    from condensation.verify import Staircase
+
     require(result, "Staircase", "MonitorHistory")
     ax = axes(ax)
-    names = getattr(result, "layers", range(1, result.ranks.shape[1] + 1))
+    names = range(1, result.ranks.shape[1] + 1) if isinstance(result, Staircase) else result.layers
     for k, ranks in enumerate(result.ranks.T):
         ax.step(result.steps, ranks, where="post", color=colour(k), label=literal(f"layer {names[k]}"))
     ax.yaxis.set_major_locator(MaxNLocator(integer=True))

@@ -168,32 +168,48 @@ def test_raw_scales_are_warned_of_and_can_be_standardised():
     assert "standardised" in predict_orientations("tanh", read_data(frame, standardize=True)).notes[0]
 
 
-@settings(max_examples=150)
-@given(
-    st.lists(st.lists(st.floats(-1e9, 1e9), min_size=3, max_size=3), min_size=1, max_size=5),
-    st.sampled_from([",.", ";,", ";.", "\t.", "\t,", " ."]),
-    st.booleans(),
-    st.booleans(),
-)
-def test_any_table_is_read_right_or_refused(tmp_path, rows, marks, header, index):
-    frame = pd.DataFrame(rows, columns=["a", "b", "y"])
-    frame.to_csv(tmp_path / "t.csv", sep=marks[0], decimal=marks[1], header=header, index=index and header)
-    try:
-        found = read_data(tmp_path / "t.csv")
-    except DataError:
-        return
-    assert np.column_stack([found.x, found.y]).tolist() == rows
+def test_any_table_is_read_right_and_few_are_refused(tmp_path):
+    accepted = []
+
+    @settings(max_examples=150)
+    @given(
+        st.lists(st.lists(st.floats(-1e9, 1e9), min_size=3, max_size=3), min_size=1, max_size=5),
+        st.sampled_from([",.", ";,", ";.", "\t.", "\t,", " ."]),
+        st.booleans(),
+        st.booleans(),
+    )
+    def read_back(rows, marks, header, index):
+        frame = pd.DataFrame(rows, columns=["a", "b", "y"])
+        frame.to_csv(tmp_path / "t.csv", sep=marks[0], decimal=marks[1], header=header, index=index and header)
+        try:
+            found = read_data(tmp_path / "t.csv")
+        except DataError:
+            accepted.append(False)
+            return
+        accepted.append(True)
+        assert np.column_stack([found.x, found.y]).tolist() == rows
+
+    read_back()
+    assert np.mean(accepted) > 0.9
 
 
-@settings(max_examples=300)
-@given(st.binary(max_size=60) | st.text('0123.,;\t\n "#-eay', max_size=40).map(str.encode))
-def test_any_bytes_give_finite_numbers_or_our_error(tmp_path, raw):
-    (tmp_path / "t.csv").write_bytes(raw)
-    try:
-        found = read_data(tmp_path / "t.csv")
-    except CondensationError:
-        return
-    assert np.isfinite(np.column_stack([found.x, found.y])).all()
+def test_any_bytes_give_finite_numbers_or_our_error(tmp_path):
+    accepted = []
+    noise = st.binary(max_size=60) | st.text('0123.,;\t\n "#-eay', max_size=40).map(str.encode)
+
+    @settings(max_examples=300)
+    @given(noise, st.sampled_from([b"", b"a,y\n1,2\n3,4\n"]), st.booleans())
+    def read(raw, table, noise_first):
+        (tmp_path / "t.csv").write_bytes(raw + b"\n" + table if noise_first else table + raw)
+        try:
+            found = read_data(tmp_path / "t.csv")
+        except CondensationError:
+            return
+        accepted.append(raw)
+        assert np.isfinite(np.column_stack([found.x, found.y])).all()
+
+    read()
+    assert len(accepted) >= 20
 
 
 def test_tables_that_could_be_misread(tmp_path):

@@ -1,14 +1,17 @@
 """Past a limit the answer is an error, before any allocation; and a run that is stopped ends cleanly."""
 
+import itertools
 import json
 import subprocess
 import sys
 
 import pytest
+import torch
 
-from condensation import Interrupted, staircase, verify_orientations
+from condensation import Interrupted, init_small_, staircase, verify_layers, verify_orientations
 from condensation._cli import main
-from condensation.verify.checks._networks import Networks
+
+MODEL = torch.nn.Sequential(torch.nn.Linear(1, 9), torch.nn.Tanh(), torch.nn.Linear(9, 1))
 
 CAPPED = """
 import resource, numpy as np, condensation as c
@@ -55,12 +58,15 @@ def test_ctrl_c_keeps_what_was_finished(monkeypatch, capsys):
         staircase("tanh", "sample:fig5", every=10, callback=stop)
     assert caught.value.partial.steps.tolist() == [0, 10, 20]
 
-    steps = iter(range(10**6))
-    monkeypatch.setattr(Networks, "descend", lambda *_: stop(next(steps), None))
-    with pytest.raises(Interrupted):
-        verify_orientations("tanh", "sample:fig5")
-    steps = iter(range(10**6))
-    assert main(["verify", "tanh", "sample:fig5", "--json"]) == 130
+    steps = itertools.cycle(range(21))
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda _: stop(next(steps), None))
+    with pytest.raises(Interrupted) as caught:
+        verify_orientations("tanh", "sample:fig5", optimizer="adam")
+    assert caught.value.partial.verdict == "inconclusive"
+    with pytest.raises(Interrupted) as caught:
+        verify_layers(init_small_(MODEL, std=1e-8, rng=0), "sample:fig5", optimizer="adam")
+    assert (caught.value.partial.verdict, caught.value.partial.steps) == ("inconclusive", 20)
+    assert main(["verify", "tanh", "sample:fig5", "--optimizer", "adam", "--json"]) == 130
     assert json.loads(capsys.readouterr().out)["steps"] == 20
 
 

@@ -1,3 +1,4 @@
+import re
 import runpy
 import shutil
 import subprocess
@@ -57,11 +58,19 @@ def test_predicting_loads_no_heavy_library():
     assert not {"torch", "matplotlib", "pandas"} & set(run(sys.executable, "-c", script).split())
 
 
+EXPECTED = {  # a pattern for what each example is there to show
+    "monitor_and_prune.py": r"loss before pruning \S+, after \S+ \([+-]0\.\d%\)",
+    "prune_digits.py": r"unpruned test error [0-4]\.\d%(?s:.*)\n0\.01 .* [0-4]\.\d% ",
+    "six_lines.py": r"confirmed(?s:.*)12 orientations in training, against 2p = 6",
+    "two_p_rule.py": r"2 lines for p = 2, confirmed\n.*4 lines for p = 2, confirmed\n.*6 lines for p = 3, confirmed",
+    "two_papers.py": r"(\n\d+ +\d +\S+ +(0\.9[5-9]\d|1\.000)){3}",
+}
+
+
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
-def test_example_runs(script, tmp_path, monkeypatch, capsys):
+def test_an_example_shows_what_it_says(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(script), "300"])  # steps, for those that train for long
     runpy.run_path(str(script), run_name="__main__")
     out = capsys.readouterr().out
-    assert out
-    assert "refuted" not in out
+    assert re.search(EXPECTED[script.name], out), out

@@ -50,9 +50,12 @@ def test_the_api_page_names_everything():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_runs_and_its_links_resolve(page, tmp_path, monkeypatch):
+def test_a_page_prints_what_it_says_and_its_links_resolve(page, tmp_path, monkeypatch, capsys):
     text = page.read_text(encoding="utf-8")
     assert [link for link in re.findall(r"\]\(([^)#]+)\)", text) if not (page.parent / link).exists()] == []
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    exec(code, {})
+    printed = capsys.readouterr().out
+    assert [promise for promise in re.findall(r"# → (.*)", code) if promise not in printed] == []
     plt.close("all")

@@ -129,14 +129,32 @@ TOKENS = [
 ]
 
 
-@settings(max_examples=400)
-@given(st.text(max_size=12) | st.lists(st.sampled_from(TOKENS), max_size=9).map("".join))
-def test_any_text_gives_the_right_term_or_our_error(text):
-    try:
-        term = leading_term(text)
-    except ActivationError:
-        return
-    if term.kind == "smooth":
-        expression, tiny = as_activation(text).expression, sp.Rational(1, 10**30)
-        rise = expression.subs(dict.fromkeys(expression.free_symbols, tiny)) - term.value
-        assert float((rise / tiny**term.multiplicity).evalf(30, maxn=2000)) == pytest.approx(float(term.coefficient))
+def test_any_text_gives_the_right_term_or_our_error():
+    compared = set()
+    tokens = st.lists(st.sampled_from(TOKENS), max_size=9).map("".join)
+    formulas = st.recursive(
+        st.sampled_from(["x", "2", ".5"]),
+        lambda part: (
+            st.builds("({}{}{})".format, part, st.sampled_from("+-*/"), part)
+            | st.builds("{}({})".format, st.sampled_from(["tanh", "exp", "sin"]), part)
+        ),
+        max_leaves=4,
+    )
+
+    @settings(max_examples=500)
+    @given(st.text(max_size=12) | tokens | formulas)
+    def expand(text):
+        try:
+            term = leading_term(text)
+        except ActivationError:
+            return
+        if term.kind == "smooth":
+            expression, tiny = as_activation(text).expression, sp.Rational(1, 10**30)
+            rise = expression.subs(dict.fromkeys(expression.free_symbols, tiny)) - term.value
+            assert float((rise / tiny**term.multiplicity).evalf(30, maxn=2000)) == pytest.approx(
+                float(term.coefficient)
+            )
+            compared.add(text)
+
+    expand()
+    assert len(compared) >= 20

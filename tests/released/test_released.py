@@ -1,15 +1,20 @@
 """What users stored with a released version still opens whole, and calls keep their meaning."""
 
+import importlib.metadata
+import io
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 
 import condensation as c
+from condensation.verify.sweeps import read_config
 
 STORED = Path(__file__).with_name("0.1.0")
 EXPECTED = json.loads((STORED / "expected.json").read_text(encoding="utf-8"))
@@ -50,3 +55,43 @@ def test_each_function_keeps_its_scale_of_lr(fig5):
     model = c.init_small_(nn.Sequential(nn.Linear(1, 3), nn.Tanh(), nn.Linear(3, 1)), std=1e-4, rng=0)
     growth = c.verify_layers(model, fig5, lr=0.3, steps=10).layers["0"].growth
     assert growth == pytest.approx(EXPECTED["verify_layers_growth"], rel=1e-10)
+
+
+def test_a_sweep_folder_opens_whole(sweep_folder):
+    table = c.load_sweep(sweep_folder / "runs")
+    written = pd.read_csv(sweep_folder / "runs/sweep.csv")
+    assert table.release.tolist() == ["0.1.0"] * 4
+    assert [c.as_activation(name).expression for name in table.activation.unique()] == [
+        c.as_activation(name).expression for name in written.activation.unique()
+    ]
+    written = written.sort_values(["activation", "optimizer"], ignore_index=True)
+    same = [name for name in written.columns if name not in ("activation", "data")]
+    reread = pd.read_csv(io.StringIO(table[same].to_csv(index=False)))
+    pd.testing.assert_frame_equal(reread, written[same])
+
+
+def test_a_resumed_sweep_reuses_no_old_verdict_and_loses_none(sweep_folder):
+    before = {path: path.read_bytes() for path in sweep_folder.rglob("*.json")}
+    with ThreadPoolExecutor(1) as executor:
+        frame = c.sweep(**read_config(sweep_folder / "grid.toml"), executor=executor)
+    assert frame.verdict.tolist() == ["confirmed"] * 4
+    assert {path: path.read_bytes() for path in before} == before
+    table = c.load_sweep(sweep_folder)
+    assert table.release.tolist() == ["0.1.0"] * 4 + [importlib.metadata.version("condensation")] * 4
+    new = table[table.release != "0.1.0"]
+    assert (set(new.activation), set(new.data)) == ({"tanh", "x tanh(x)"}, {"wave"})
+
+
+def test_load_sweep_names_what_it_cannot_read(sweep_folder, tmp_path):
+    first, second, *_ = sorted((sweep_folder / "runs").glob("*.json"))
+    first.write_text("{")
+    with pytest.warns(c.CondensationWarning, match=first.name):
+        assert len(c.load_sweep(sweep_folder)) == 3
+    first.unlink()
+    second.write_text(second.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(c.DataError, match="version 2"):
+        c.load_sweep(sweep_folder)
+    (tmp_path / "empty").mkdir()
+    for folder, words in ((tmp_path / "empty", "holds no run"), (tmp_path / "missing", "no folder")):
+        with pytest.raises(c.DataError, match=words):
+            c.load_sweep(folder)

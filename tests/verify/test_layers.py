@@ -57,6 +57,14 @@ def test_the_mixed_six_layer_net(residual):
     found = predict_layers(model, data, optimizer="adam")
     assert [layer.multiplicity for layer in found.values()] == [3, 2, 1, 1, 1]
     assert min(found.signal_shares.values()) > 0.99
+    # For p = 1, Adam's line has the signs of a neuron's gradient, which autograd gives independently.
+    (model(torch.tensor(x))[:, 0] - torch.tensor(data[1])).square().mean().backward()
+    for prediction, layer in list(zip(found.values(), model.hidden, strict=True))[2:]:
+        gradients = torch.column_stack([layer.weight.grad, layer.bias.grad]).numpy()
+        signs = np.sign(gradients[np.abs(gradients).max(axis=1).argmax()])
+        determined = prediction.lines[0] != 0
+        assert determined.sum() > 9
+        assert abs(np.sign(prediction.lines[0]) @ signs) == determined.sum()
 
 
 def test_large_weights_and_missing_targets(fig5):
@@ -110,3 +118,25 @@ def test_initialisers_follow_torchs_seed_and_refuse_a_weight_norm():
     assert drawn(0) == drawn(0) != drawn(1)
     with pytest.raises(SettingError, match="reparametrised"):
         init_small_(nn.utils.parametrizations.weight_norm(nn.Linear(1, 4)))
+
+
+def test_given_predictions_are_tested_by_layer_name(fig5):
+    model = deep(["tanh"], 1, 1e-8)
+    stored = predict_layers(model, fig5)
+    line = stored["hidden.0"].lines[0]
+    for prediction, verdict in [
+        (stored.to_dict(), "confirmed"),
+        ({"hidden.0": line}, "confirmed"),
+        ({"hidden.0": [line, line[::-1]]}, "refuted"),
+        ({"hidden.0": line[::-1]}, "refuted"),
+    ]:
+        assert verify_layers(model, fig5, prediction=prediction).verdict == verdict
+    for prediction, words in [({"readout": line}, "not checked"), (line, "must map")]:
+        with pytest.raises(SettingError, match=words):
+            verify_layers(model, fig5, prediction=prediction)
+
+
+def test_a_layer_that_cannot_grow_enough_is_inconclusive(fig5):
+    check = verify_layers(deep(["tanh"], 1, 3e-3), fig5).layers["hidden.0"]
+    assert (check.verdict, check.untested) == ("inconclusive", (0,))
+    assert "smaller" in check.reason

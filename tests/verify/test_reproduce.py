@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import numpy as np
 import pytest
@@ -44,7 +45,9 @@ def test_image_experiments_label_a_substitute(idx, monkeypatch):
     monkeypatch.setattr(_resnet, "_QUICK_STEPS", 3)
     state = torch.get_rng_state()
     for outcome in reproduce(["fig18b", "fig18c"], quick=True, images=idx).experiments:
-        assert outcome.findings
+        assert outcome.outcome != "not run"
+        assert {len(finding.measured) for finding in outcome.findings} == {1}  # one value for the one seed
+        assert all(re.search(r"\d", finding.measured[0]) for finding in outcome.findings)
         assert "substitute" in " ".join(outcome.settings)
     assert torch.equal(state, torch.get_rng_state())
 

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from scipy.stats import kstest
 
 import condensation as c
 from condensation.analysis.rank._stairs import find_jumps, find_plateaus
@@ -85,3 +86,28 @@ def test_divergence_and_ctrl_c_keep_the_records(fig5):
     with pytest.raises(c.Interrupted) as stop:
         c.staircase("tanh", fig5, every=10, callback=press)
     assert stop.value.partial.steps.tolist() == [0, 10, 20]
+
+
+def test_the_cross_entropy_is_torchs_own():
+    rng = np.random.default_rng(0)
+    x, labels = rng.standard_normal((30, 2)), rng.integers(3, size=30)
+    settings = {"loss": "cross_entropy", "optimizer": "gd", "lr": 0.5, "width": 5}
+    model = c.staircase("tanh", (x, labels), steps=0, **settings).model
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
+    for _ in range(11):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(torch.tensor(x)), torch.tensor(labels))
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    run = c.staircase("tanh", (x, labels), steps=10, **settings)
+    assert run.loss == pytest.approx(losses)
+    assert np.isnan(run.lower).all()
+
+
+def test_uniform_density_spreads_hyperplanes_evenly_about_the_box():
+    layer = c.init_uniform_density_(torch.nn.Linear(2, 2000), domain=[(0, 6), (2, 10)], gamma=3, rng=0)
+    w, b = layer.weight.detach().numpy(), layer.bias.detach().numpy()
+    assert np.linalg.norm(w, axis=1) == pytest.approx(3, rel=1e-5)
+    assert kstest((w @ [3, 6] + b) / 3, "uniform", (0, 5)).pvalue > 1e-3  # from the centre, up to half the diagonal
+    assert kstest(np.arctan2(*w.T), "uniform", (-np.pi, 2 * np.pi)).pvalue > 1e-3

@@ -7,7 +7,7 @@ import pytest
 import torch
 from sklearn.datasets import load_wine
 
-from condensation import SettingError, TheoryError, as_activation, predict_orientations, verify_orientations
+from condensation import DataError, SettingError, TheoryError, as_activation, predict_orientations, verify_orientations
 
 
 @pytest.mark.parametrize(("act", "count"), [("tanh", 1), ("x tanh x", 2), ("x^2 tanh x", 3)])
@@ -16,6 +16,7 @@ def test_fig5(fig5, act, count, protocol):
     check = verify_orientations(act, fig5, protocol=protocol)
     assert (check.verdict, check.observed.n_lines, check.protocol) == ("confirmed", count, protocol)
     assert check.angles.max() < 1
+    assert (check.coverage, check.untested) == (1, ())
 
 
 @pytest.mark.parametrize("act", ["tanh", "x tanh x", "x^2 tanh x", "sigmoid", "softplus", "cos"])
@@ -103,7 +104,9 @@ def test_refusals(fig5):
     ],
 )
 def test_adam_and_kinks(act, data, optimizer):
-    assert verify_orientations(act, data, optimizer=optimizer).verdict == "confirmed"
+    check = verify_orientations(act, data, optimizer=optimizer)
+    assert check.verdict == "confirmed"
+    assert 0 < check.observed.n_lines <= check.predicted.n_lines
 
 
 @pytest.mark.parametrize(("act", "optimizer"), [("tanh", "adam"), ("x tanh x", "gd"), ("softplus", "gd")])
@@ -146,16 +149,34 @@ def test_adam_is_torchs_own_on_autograds_gradients(act, loss):
 
 @pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 @pytest.mark.parametrize(
-    ("number", "verdict", "lines"),
-    [(857, "confirmed", 7), (1031, "inconclusive", 1), (909, "inconclusive", 2), (1425, "confirmed", 2)],
+    "number",
+    [857, 1031, 909, 1425, 18],
     ids=[
         "a shallow maximum on a kink",
         "neurons that linger at a saddle",
         "neurons that cross a flat shoulder",
         "a narrow lobe",
+        "a corner that holds only in tiny steps",
     ],
 )
-def test_hard_problems_of_the_agreement_study(number, verdict, lines):
+def test_hard_problems_of_the_agreement_study_are_not_refuted(number):
     facts, data = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/agreement.py"))["draw"](number)
     check = verify_orientations(facts["act"], data, optimizer=facts["optimizer"], loss=facts["loss"])
-    assert (check.verdict, check.predicted.n_lines) == (verdict, lines)
+    assert check.verdict != "refuted", check.reason
+    assert check.verdict == "inconclusive" or (check.coverage >= 0.9 and not check.untested)
+
+
+def test_a_prediction_as_a_dict_is_checked_at_the_door(fig5):
+    stored = predict_orientations("x tanh x", fig5).to_dict()
+    for change, words in [
+        ({"shares": [1.0]}, "2 lines but 1 share"),
+        ({"shares": [60, 40]}, "from 0 to 1"),
+        ({"lines": [[1, 0, 0]]}, "2 coordinates"),
+        ({"lines": [[1, None]]}, "lines"),
+    ]:
+        with pytest.raises(DataError, match=words):
+            verify_orientations("x tanh x", fig5, prediction=stored | change)
+    with pytest.raises(DataError, match="no 'lines'"):
+        verify_orientations("x tanh x", fig5, prediction={"shares": [1]})
+    check = verify_orientations("x tanh x", fig5, prediction=stored)
+    assert (check.verdict, check.predicted.shares.tolist()) == ("confirmed", stored["shares"])

@@ -1,9 +1,25 @@
 """Check predicted orientations by training."""
 
-from condensation.verify.checks._adam import TINY_EPS
-from condensation.verify.checks._judge import LEAST_GROWTH, Claim, Verdict
-from condensation.verify.checks._plan import PROTOCOLS
+from condensation.verify.checks._claim import Claim
+from condensation.verify.checks._criteria import CRITERIA
+from condensation.verify.checks._further_runs import FurtherRuns, decide
+from condensation.verify.checks._judge import Judgement, Verdict
+from condensation.verify.checks._observed import followed_neurons, median_alignment, observed_lines
+from condensation.verify.checks._read_claim import read_claim
 from condensation.verify.checks._verification import Verification
 from condensation.verify.checks._verify import verify_orientations
 
-__all__ = ["LEAST_GROWTH", "PROTOCOLS", "TINY_EPS", "Claim", "Verdict", "Verification", "verify_orientations"]
+__all__ = [
+    "CRITERIA",
+    "Claim",
+    "FurtherRuns",
+    "Judgement",
+    "Verdict",
+    "Verification",
+    "decide",
+    "followed_neurons",
+    "median_alignment",
+    "observed_lines",
+    "read_claim",
+    "verify_orientations",
+]

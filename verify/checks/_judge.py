@@ -1,185 +1,221 @@
-"""Turn a training run into observed lines, and compare them with a prediction."""
+"""The judge: one pure function of a claim and a trajectory. It trains nothing, and asks no predictor."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from condensation.analysis.geometry import angles_between, unit
-from condensation.analysis.orientations import Measurement, Prediction, measure_orientations
-from condensation.core import Array, Mask, counted
-from condensation.verify.checks._plan import Plan
-from condensation.verify.checks._record import Record
+from condensation.analysis.run import NeuronPaths, Setup, Trajectory
+from condensation.core import Array, Indices, counted, some_of
+from condensation.verify.checks._attraction import Attraction, attraction
+from condensation.verify.checks._claim import Claim
+from condensation.verify.checks._criteria import CRITERIA, Criteria
+from condensation.verify.checks._placement import Placement, coverage, largest_group, place
+from condensation.verify.checks._shares import chance_of_at_least, count_neurons, worst_mismatch
+from condensation.verify.checks._shortfall import shortfall
 
 Verdict: TypeAlias = Literal["confirmed", "refuted", "inconclusive"]
 
-AGREE, DISAGREE = 1.0, 2.0  # degrees; between them nothing is concluded
-LEAST_GROWTH = 30.0
-_SETTLED, _STILL = 0.5, 0.01  # degrees of late movement
-_QUORUM = 0.9
-_FEW = 8  # neurons
-
 
 @dataclass(frozen=True, eq=False)
-class Neurons:
-    """The neurons of all networks, pooled. Nothing here has seen a prediction."""
+class Judgement:
+    """A verdict on the evidence so far. If it is "inconclusive" for want of a further run, it says which."""
 
-    w: Array
-    growth: Array
-    movement: Array
-    grown: Mask
-
-    @staticmethod
-    def of(record: Record, *, sharp_kink: bool) -> "Neurons":
-        w, growth = record.final.reshape(-1, record.final.shape[-1]), record.growth(record.final).ravel()
-        # Shrinking neurons align too, and laggards have not yet. On sharp kinks the pace varies too widely to compare.
-        least = LEAST_GROWTH if sharp_kink or record.least_size else max(LEAST_GROWTH, growth.max() ** 0.7)
-        grown = (growth >= least) & (np.abs(w).max(axis=1) >= record.least_size)
-        return Neurons(w, growth, record.movement().ravel(), grown)
-
-    def __getitem__(self, rows: slice) -> "Neurons":
-        return Neurons(self.w[rows], self.growth[rows], self.movement[rows], self.grown[rows])
-
-    def measure(self) -> Measurement:
-        """Cluster the neurons that grew and settled, at 0.1° if they have all but stopped, else at 1°."""
-        still = np.mean(self.movement[self.grown] < _STILL) > _QUORUM if self.grown.any() else False
-        angle = 0.1 if still else 1.0
-        counts = self.grown & (self.movement <= angle * _SETTLED)
-        return measure_orientations(np.where(counts[:, None], self.w, 0.0), angle=angle)
-
-    def elsewhere(self, angles: Array) -> Mask:
-        """Tell which neurons came to rest far from a target, given their angles to it."""
-        return np.asarray(self.grown & (angles > DISAGREE) & (self.movement < np.minimum(_SETTLED, angles / 30)))
+    verdict: Verdict
+    reason: str
+    coverage: float = 0.0  # the part of the grown neurons that is on listed lines
+    untested: tuple[int, ...] = ()  # lines that were shown neither to attract nor to repel
+    trained_shares: Array | None = None  # (k,), the part of all neurons on each line, in a fair sample
+    wanted_probes: Array | None = None  # the directions to set neurons beside
+    probe_round: int = 0
+    wants_census: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class Claim:
-    """The directions under test."""
+def judge(claim: Claim, trajectory: Trajectory, layer: str, criteria: Criteria = CRITERIA) -> Judgement:
+    """Confirm a claim only if all four hold, and refute it only on what neurons were seen to do instead.
 
-    directions: Array
-    signed: bool
-    undetermined: tuple[int, ...]
-
-    def angles(self, w: Array) -> Array:
-        """Return the angles from each row to each direction, and a last column of 180° for 'none'."""
-        u, v = (unit(np.delete(rows, self.undetermined, axis=1)) for rows in (w, self.directions))
-        return np.column_stack([angles_between(u, v, signed=self.signed), np.full(len(w), 180.0)])
-
-
-def obstacle(plan: Plan, record: Record, neurons: Neurons, own: Prediction) -> str | None:
-    """Say why this run can test no prediction at all, if that is so."""
-    if record.interrupted:
-        return "Training was interrupted."
-    if own.status == "degenerate":
-        return "The problem is degenerate, so the leading order predicts no isolated lines to test."
-    if plan.init_std < plan.stage.floor / 2:
-        return f"Rounding spoils the leading term at this scale. Use an `init_std` above {plan.stage.floor:.1g}."
-    if neurons.grown.sum() >= 2 or (not own.n_lines and record.ended.min() > 10 and not record.diverged):
-        return None
-    if record.diverged:
-        return "Training diverged. Lower `lr` or `init_std`, or leave them unset."
-    return _too_little_growth(plan, record, neurons)
-
-
-def _too_little_growth(plan: Plan, record: Record, neurons: Neurons) -> str:
-    if neurons.growth.max() > 1e4 and neurons.grown.sum() < _FEW:
-        return "Too few neurons grew to show a line. Raise `width` or `n_networks`."
-    if neurons.growth.max() > 1e4 and plan.lr and not record.exhausted:
-        return f"Neurons grew but did not settle, as happens in unstable steps. Lower `lr` ({plan.lr:g})."
-    growth = f"Neurons grew at most {neurons.growth.max():.3g}-fold, too little to align,"
-    if neurons.growth.max() ** plan.gap > 1e4:
-        growth = f"Neurons grew {neurons.growth.max():.3g}-fold, but had not settled"
-    if record.exhausted and neurons.growth.max() > 1e4:
-        return f"Neurons grew, but some had not settled after {plan.most_steps} steps. Raise `steps`."
-    if record.exhausted:
-        return f"{growth} in {plan.most_steps} steps. Raise `steps` or `lr`, or leave both unset."
-    if plan.init_std <= plan.stage.floor:
-        return (
-            f"{growth} for a gap of {plan.gap:.2g}, and rounding allows no smaller start. Try another σ of the same p."
-        )
-    return f"{growth} before the initial stage ended. Lower `init_std` ({plan.init_std:.2g}), or `lr` if you set it."
-
-
-def judge(
-    claim: Claim,
-    neurons: Neurons,
-    observed: Measurement,
-    own: Prediction,
-    plan: Plan,
-    record: Record,
-    probe: Callable[[Array], list[Neurons]],
-) -> tuple[Verdict, str]:
-    """Compare. ``own`` gives only the gap and the shares; ``probe`` trains neurons set near directions."""
-    from scipy.special import bdtrc
-
-    angles, grown = claim.angles(neurons.w), neurons.grown
-    nearest, total = angles.min(axis=1), int(grown.sum())
-    if not total:
-        if len(claim.directions):
-            return "refuted", "No neuron grew, though lines were predicted."
-        return "confirmed", "No neuron grew, as predicted."
-    # A slow drift across a nearly flat landscape looks like rest, so refuting takes growth to match the gap.
-    decisive = np.median(neurons.growth[grown]) ** plan.gap >= LEAST_GROWTH
-    strays, problem = neurons.elsewhere(nearest), plan.stage.problem
-    # At a maximum the turning dies out as growth^(−gap). One that goes on may be the crossing of a flat shoulder.
-    died_out = neurons.movement < np.maximum(_STILL, 90 * np.maximum(neurons.growth, 1) ** (-2 * plan.gap / 3))
-    resting = strays & (died_out | problem.adam | problem.sharp_kink)
-    unlisted = 0.0 if own.complete or not (nearest[grown] > AGREE).any() else own.unlisted_share
-    chance = min(1.0, 1.5 * unlisted / max(unlisted + own.shares.sum(), 1e-9) + 0.003) if unlisted else 0.0
-    excused = bdtrc(strays.sum() - 1, total, chance) > 1e-4
-    if decisive and strays.sum() >= 2 and not excused:
-        if resting.sum() < 2:
-            return "inconclusive", (
-                f"{strays.sum()} of the {total} neurons that grew linger where nothing was predicted, still turning."
-            )
-        return "refuted", (
-            f"{strays.sum()} of the {total} neurons that grew came to rest where nothing was predicted, "
-            f"typically {np.median(nearest[strays]):.3g}° from the nearest prediction."
-        )
-
-    listed = grown & ~(resting & excused)
-    agree = listed & (nearest <= AGREE)
-    on_lines = observed.labels[listed & (observed.labels >= 0)]
-    errors = [np.median(nearest[listed & (observed.labels == k)]) for k in np.unique(on_lines)]
-    if not errors or agree.sum() < _QUORUM * listed.sum() or not decisive:
-        if np.mean(neurons.movement[grown] <= _SETTLED) < _QUORUM or not decisive or total < _FEW:
-            return "inconclusive", _too_little_growth(plan, record, neurons)
-        return (
-            "inconclusive",
-            f"Only {agree.sum()} of the {total} neurons that grew are within {AGREE:g}° of the prediction.",
-        )
-    if max(errors) > AGREE:
-        return ("inconclusive", f"A trained line is {max(errors):.3g}° from the prediction, and may still be moving.")
-
-    seen = np.unique(angles[agree].argmin(axis=1))
-    between = claim.angles(claim.directions)[:, :-1] + 180 * np.eye(len(claim.directions))
-    if between.min() < 2 * observed.angle and not problem.sharp_kink:
-        return "inconclusive", f"Two predicted lines are {between.min():.2g}° apart, too close to tell apart."
-    unseen = np.setdiff1d(np.arange(len(claim.directions)), seen)
-    rare = 0
-    if len(unseen) and (problem.sharp_kink or problem.adam):
-        # Finite steps hop out of a shallow maximum, so a probe cannot test one that takes next to no neurons.
-        same = claim.angles(own.orientations)[:, unseen] < 0.1
-        known, expected = same.any(axis=0), own._tally[:-1] @ same * len(neurons.w)
-        rare, unseen = int(np.sum(known & (expected < _FEW))), unseen[~known | (expected >= _FEW)]
-    undecided = 0
-    for k, probes in zip(unseen, probe(claim.directions[unseen]) if len(unseen) else [], strict=True):
-        away = claim.angles(probes.w)
-        if (probes.grown & (away[:, k] <= AGREE) & (away.argmin(axis=1) == k)).any():
-            continue
-        if (probes.elsewhere(away[:, k]) | (probes.growth < 0.01) | (problem.sharp_kink & (probes.growth < 2))).all():
-            return ("refuted", f"No neuron found predicted direction {k + 1}, and neurons set beside it left it.")
-        undecided += 1
-    if undecided:
-        return ("inconclusive", f"No neuron found {counted(undecided, 'predicted direction')}, nor did probes settle.")
-    reason = (
-        f"{agree.sum()} of the {total} neurons that grew lie on the prediction, every line within {max(errors):.1g}°."
+    1. Nearly all neurons that grew lie on its lines, and no sizeable group rests elsewhere.
+    2. They lie on the sides that it names.
+    3. Each of its lines attracts.
+    4. Each line takes its share of the neurons, within sampling error.
+    """
+    paths = trajectory.layers[layer]
+    placement = place(claim, paths, criteria)
+    lines = attraction(claim, placement, paths, criteria)
+    judgement = (
+        _unusable_run(claim, trajectory, paths)
+        or _without_growth(claim, trajectory, paths, placement, criteria)
+        or _refuted_by_strays(claim, placement, criteria)
+        or _too_few_on_lines(claim, trajectory, paths, placement, criteria)
+        or _unproven_lines(claim, lines)
+        or _missing_line(placement, criteria)
+        or _by_shares(claim, trajectory, paths, placement, lines, criteria)
     )
-    if len(unseen):
-        reason += f" No random neuron found {counted(len(unseen), 'direction')}, but neurons set nearby stayed."
-    if rare:
-        reason += f" Too few neurons were due on {counted(rare, 'further direction')} for a test."
-    if claim.undetermined:
-        reason += " Undetermined coordinates were left out, so the count of lines is not tested."
-    return "confirmed", reason
+    nothing_to_cover = judgement.verdict == "confirmed" and not len(claim.lines)
+    covered = 1.0 if nothing_to_cover else coverage(placement, criteria)
+    return replace(judgement, coverage=covered, untested=tuple(lines.untested.tolist()))
+
+
+def _unusable_run(claim: Claim, trajectory: Trajectory, paths: NeuronPaths) -> Judgement | None:
+    if trajectory.ending == "interrupted":
+        return Judgement("inconclusive", "Training was interrupted.")
+    if claim.degenerate:
+        reason = "The prediction calls the problem degenerate, so it has no full list of lines to test."
+        return Judgement("inconclusive", reason)
+    if paths.init_std is not None and paths.init_std < paths.least_init_std / 2:
+        reason = f"Rounding spoils the leading term at this scale. Use an `init_std` above {paths.least_init_std:.1g}."
+        return Judgement("inconclusive", reason)
+    return None
+
+
+def _without_growth(
+    claim: Claim, trajectory: Trajectory, paths: NeuronPaths, placement: Placement, criteria: Criteria
+) -> Judgement | None:
+    neurons = placement.neurons
+    if neurons.n_grown >= criteria.fewest_neurons:
+        return None
+    if trajectory.ending == "diverged":
+        return Judgement("inconclusive", "Training diverged. Lower `lr`, or start from smaller weights.")
+    all_failed = not neurons.n_grown and neurons.failed.mean() >= 1 - criteria.most_astray
+    if all_failed and len(neurons.w) >= criteria.fewest_neurons and not len(claim.lines):
+        return Judgement("confirmed", "No neuron grew, as predicted.")
+    return Judgement("inconclusive", shortfall(trajectory, paths, neurons, claim.gap, criteria))
+
+
+def _refuted_by_strays(claim: Claim, placement: Placement, criteria: Criteria) -> Judgement | None:
+    """Refute if more neurons rest off the claim than it allows, or if a group too large to leave out does."""
+    n_resting = int(placement.resting.sum())
+    n_grown = placement.neurons.n_grown
+    if n_resting < 2 or not placement.decisive:
+        return None
+    if claim.complete:
+        # Only neurons that began beside a saddle are excused. They leave it as fast as others approach a line.
+        too_many = n_resting > n_grown / placement.approach
+    elif claim.shares is None:
+        too_many = n_resting > criteria.most_astray * n_grown
+    else:
+        shares = claim.shares
+        allowed = shares.unlisted / (shares.unlisted + shares.on_lines.sum() or 1)
+        chance = chance_of_at_least(n_resting, n_grown, allowed, shares.n_simulated)
+        too_many = bool(chance < criteria.share_refutation)
+    group = largest_group(placement, placement.resting, criteria)
+    if not (too_many or (group >= 2 and group > criteria.most_astray * n_grown)):
+        return None
+    start = f"{n_resting} of the {n_grown} neurons that grew came to rest"
+    if np.median(placement.line_distance[placement.resting]) <= criteria.on_line:
+        return Judgement("refuted", f"{start} on a predicted line, but on the side that was said to stay empty.")
+    if not len(claim.lines):
+        return Judgement("refuted", f"{start}, though no line was predicted.")
+    distance = np.median(placement.line_distance[placement.resting])
+    return Judgement(
+        "refuted", f"{start} where nothing was predicted, typically {distance:.3g}° from the nearest line."
+    )
+
+
+def _too_few_on_lines(
+    claim: Claim, trajectory: Trajectory, paths: NeuronPaths, placement: Placement, criteria: Criteria
+) -> Judgement | None:
+    neurons = placement.neurons
+    n_on_claim = int(placement.on_claim.sum())
+    if n_on_claim >= (1 - criteria.most_astray) * neurons.n_grown:
+        return None
+    reason = (
+        f"Only {n_on_claim} of the {neurons.n_grown} neurons that grew are within {criteria.on_line:g}° of the "
+        "prediction."
+    )
+    unsettled = np.mean(neurons.turning[neurons.grown] > criteria.settled)
+    if unsettled > criteria.most_astray or not placement.decisive:
+        reason += " " + shortfall(trajectory, paths, neurons, claim.gap, criteria)
+    return Judgement("inconclusive", reason)
+
+
+def _unproven_lines(claim: Claim, lines: Attraction) -> Judgement | None:
+    if len(lines.repelling):
+        reason = (
+            f"No neuron found the predicted direction of {_named(lines.repelling)}, and neurons set beside it left."
+        )
+        return Judgement("refuted", reason)
+    if not len(lines.untested):
+        return None
+    reason = f"No neuron settled on the predicted direction of {_named(lines.untested)}"
+    if len(lines.to_probe):
+        directions = claim.directions[lines.to_probe]
+        reason += ", and it was not tested in full with neurons set beside it."
+        return Judgement("inconclusive", reason, wanted_probes=directions, probe_round=lines.next_round)
+    return Judgement("inconclusive", f"{reason}, and neurons set beside it neither clearly stayed nor clearly left.")
+
+
+def _missing_line(placement: Placement, criteria: Criteria) -> Judgement | None:
+    """Withhold "confirmed" from a list that lacks a line, however few neurons the claim admits to missing."""
+    group = largest_group(placement, placement.stray, criteria)
+    n_grown = placement.neurons.n_grown
+    if group < max(2, criteria.missing_line * n_grown):
+        return None
+    reason = f"{group} of the {n_grown} neurons that grew lie together on a line that is not listed, and hardly move."
+    return Judgement("inconclusive", reason)
+
+
+def _by_shares(
+    claim: Claim,
+    trajectory: Trajectory,
+    paths: NeuronPaths,
+    placement: Placement,
+    lines: Attraction,
+    criteria: Criteria,
+) -> Judgement:
+    """Ask last what a fair sample shows: in a race, a weak line that the list lacks may never win."""
+    if not placement.decisive:
+        return Judgement("inconclusive", shortfall(trajectory, paths, placement.neurons, claim.gap, criteria))
+    reason = _agreement(claim, paths.setup, placement, lines)
+    counts = count_neurons(claim, placement, criteria)
+    if not paths.fair_sample or counts.open > criteria.most_astray * counts.total:
+        if paths.census is None:
+            reason = "The neurons lie on the prediction, but they are no fair sample of where all neurons go."
+            return Judgement("inconclusive", reason, wants_census=True)
+        sample = place(claim, paths.census, criteria)
+        objection = _refuted_by_strays(claim, sample, criteria) or _missing_line(sample, criteria)
+        if objection:
+            return replace(objection, reason=f"In a second run, made to count the shares: {objection.reason}")
+        counts = count_neurons(claim, sample, criteria)
+        reason += " The shares were counted in a second run, in which every neuron had time to grow."
+    trained_shares = counts.on_lines / counts.total
+    verdict: Verdict = "confirmed"
+    if claim.shares is not None:
+        mismatch = worst_mismatch(claim, claim.shares, counts, criteria)
+        if mismatch.chance < criteria.share_doubt:
+            verdict = "refuted" if mismatch.chance < criteria.share_refutation else "inconclusive"
+            reason = (
+                f"The lines are right, but line {mismatch.line + 1} took {mismatch.trained:.0%} of {counts.total} "
+                f"neurons where {mismatch.claimed:.0%} were predicted. Chance gives such a difference with "
+                f"probability {mismatch.chance:.1g}."
+            )
+        elif counts.open > criteria.most_astray * counts.total:
+            verdict = "inconclusive"
+            reason = (
+                f"The neurons that grew lie on the prediction, but {counts.open} of {counts.total} neurons had "
+                "neither arrived nor died, so the shares could not be tested."
+            )
+    return Judgement(verdict, reason, trained_shares=trained_shares)
+
+
+def _agreement(claim: Claim, setup: Setup, placement: Placement, lines: Attraction) -> str:
+    typical = np.median(placement.distance[placement.on_claim])
+    reason = (
+        f"{placement.on_claim.sum()} of the {placement.neurons.n_grown} neurons that grew lie on the "
+        f"{counted(len(claim.lines), 'predicted line')}, typically within {max(typical, 1e-6):.1g}°."
+    )
+    if len(lines.probed):
+        reason += f" None of them found {_named(lines.probed)}, but neurons set beside it stayed."
+    if claim.shares is None:
+        reason += " No shares were claimed."
+    if claim.left_out:
+        names = some_of([repr(setup.coordinates[k]) for k in claim.left_out], 5)
+        reason += (
+            f" The theory does not say how Adam moves {names}, so that is not tested, and a line may split along it."
+        )
+    return reason
+
+
+def _named(lines: Indices) -> str:
+    """Name lines as the printed table numbers them, from 1."""
+    return ("line " if len(lines) == 1 else "lines ") + some_of([str(k + 1) for k in lines], 5)

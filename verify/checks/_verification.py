@@ -1,13 +1,26 @@
 """The result of ``verify_orientations``."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 
-from condensation.analysis.geometry import angles_between
+from condensation.analysis.data import input_matrix
 from condensation.analysis.orientations import Measurement, Prediction
-from condensation.core import Array, Indices, Result, Summary, counted
-from condensation.verify.checks._judge import DISAGREE, Verdict
+from condensation.analysis.run import Trajectory
+from condensation.core import Array, Indices, Result, Summary, counted, warned
+from condensation.multiplicity import activation_of
+from condensation.verify.checks._claim import Claim
+from condensation.verify.checks._criteria import CRITERIA
+from condensation.verify.checks._judge import Judgement, Verdict
+from condensation.verify.checks._neurons import neurons_of
+from condensation.verify.checks._observed import followed_neurons, median_alignment, observed_lines
+from condensation.verify.training import HIDDEN, Plan
+
+_PAPER_STAGE_END = 0.7  # Zhou et al. end the initial stage when the loss is down to this part
+_CURVE_POINTS = 200
+_MOST_DEGREE = 20  # of a polynomial that so many points still fit stably
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +49,8 @@ class Verification(Result):
 
     verdict: Verdict
     reason: str
+    coverage: float  # the part of the grown neurons that lies within 1° of a listed line
+    untested: tuple[int, ...]  # rows of ``predicted.lines`` that were shown neither to attract nor to repel
     predicted: Prediction
     observed: Measurement  # the neurons of all networks, pooled
     angles: Array  # (k,), degrees from each predicted line to the nearest observed one
@@ -54,6 +69,8 @@ class Verification(Result):
     history: History
     curve: OutputCurve | None
     notes: tuple[str, ...]
+    _claim: Claim
+    _trained_shares: Array | None  # (k,), if they were counted in a fair sample
 
     def _summary(self) -> Summary:
         predicted, observed = self.predicted, self.observed
@@ -61,6 +78,7 @@ class Verification(Result):
         facts = {
             "reason": self.reason,
             "lines": f"{predicted.n_lines} predicted, {observed.n_lines} trained",
+            "coverage": f"{self.coverage:.0%} of the neurons that grew lie on listed lines",
             "orientations": f"{predicted.n_orientations} predicted, {observed.n_orientations} trained",
             "training": f"{counted(self.n_networks, 'network')} of width {self.width}, protocol {self.protocol!r}, "
             f"std {self.init_std:.2g}, {self.steps} steps, growth {self.growth:.2g}",
@@ -68,17 +86,102 @@ class Verification(Result):
             "coordinates": predicted.coordinates,
             "target": ", ".join(predicted.outputs),
         }
-        between = angles_between(predicted.lines, observed.lines, signed=False)
-        rows, matched = [], set()
-        for k, line in enumerate(predicted.lines):
-            row = [k + 1, line, None, self.angles[k], f"{predicted.shares[k]:.0%}", None]
-            if self.angles[k] <= DISAGREE:
-                matched.add(j := int(between[k].argmin()))
-                row[2] = observed.lines[j] * np.sign(observed.lines[j] @ line)
-                row[5] = f"{observed.counts[j] / len(observed.labels):.0%}"
-            rows.append(row)
-        for j in sorted(set(range(observed.n_lines)) - matched):
-            rows.append([None, None, observed.lines[j], None, None, f"{observed.counts[j] / len(observed.labels):.0%}"])
+        return Summary(f"{predicted.activation}: {self.verdict}", facts, self._table(), self.notes)
+
+    def _table(self) -> dict[str, Any]:
+        """Give each predicted line a row, and then each trained line that matches none."""
+        observed = self.observed
+        near = self._claim.angles_to_lines(observed.lines) <= CRITERIA.off_line
+        observed_shares = observed.counts / len(observed.labels)
+        rows: list[tuple[Any, ...]] = []
+        for k, line in enumerate(self.predicted.lines):
+            trained = trained_share = None
+            if near[:, k].any():
+                closest = observed.lines[np.where(near[:, k], np.abs(observed.lines @ line), -1).argmax()]
+                trained = closest * np.sign(closest @ line)
+                trained_share = observed_shares[near[:, k]].sum()
+            if self._trained_shares is not None:
+                trained_share = self._trained_shares[k]
+            share = None if self._claim.shares is None else self._claim.shares.on_lines[k]
+            angle = None if trained is None and k not in self.untested and trained_share is not None else self.angles[k]
+            rows.append((k + 1, line, trained, angle, _percent(share), _percent(trained_share)))
+        for j in np.flatnonzero(~near.any(axis=1)):
+            rows.append((None, None, observed.lines[j], None, None, _percent(observed_shares[j])))
         names = ("line", "predicted", "trained", "angle (°)", "share", "trained share")
-        table = dict(zip(names, zip(*rows, strict=True), strict=False))
-        return Summary(f"{predicted.activation}: {self.verdict}", facts, table, self.notes)
+        return dict(zip(names, zip(*rows, strict=True), strict=False))
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.0%}"
+
+
+def verification(
+    judgement: Judgement, claim: Claim, predicted: Prediction, plan: Plan, trajectory: Trajectory
+) -> Verification:
+    """Put a verdict together with what there is to show of its run."""
+    paths = trajectory.layers[HIDDEN]
+    assert paths.output_weights is not None
+    weights = paths.final.reshape(plan.n_networks, plan.width, -1)
+    output_weights = paths.output_weights.reshape(plan.n_networks, plan.width, -1)
+    observed = observed_lines(paths)
+    neurons = neurons_of(paths, CRITERIA, claim.left_out)
+    losses = trajectory.loss
+    ratios = losses / losses[0] if losses[0] > 0 else np.ones_like(losses)
+    stage_end = int(paths.ended.max())
+    notes = [*predicted.notes, *observed.notes]
+    if plan.act != activation_of(plan.setup.term):
+        notes.append("σ cancels near 0, so there it was computed from its Taylor series.")
+    if trajectory.ending == "diverged" and neurons.n_grown:
+        notes.append(warned("Training diverged after the initial stage."))
+    return Verification(
+        verdict=judgement.verdict,
+        reason=judgement.reason,
+        coverage=judgement.coverage,
+        untested=judgement.untested,
+        predicted=predicted,
+        observed=observed,
+        angles=claim.angles_to_lines(observed.lines).min(axis=0, initial=90.0),
+        protocol=plan.protocol,
+        width=plan.width,
+        n_networks=plan.n_networks,
+        init_std=plan.init_std,
+        lr=plan.setup.lr,
+        steps=int(trajectory.steps[-1]),
+        stage_end=stage_end,
+        growth=float(np.median(neurons.growth[neurons.grown]) if neurons.n_grown else neurons.growth.max()),
+        loss_ratio=float(ratios[stage_end]),
+        seventy_percent_step=next((int(step) for step in np.flatnonzero(ratios <= _PAPER_STAGE_END)), None),
+        weights=weights,
+        output_weights=output_weights,
+        history=_history(claim, trajectory),
+        curve=_curve(plan, weights[0], output_weights[0]),
+        notes=tuple(notes),
+        _claim=claim,
+        _trained_shares=judgement.trained_shares,
+    )
+
+
+def _history(claim: Claim, trajectory: Trajectory) -> History:
+    paths = trajectory.layers[HIDDEN]
+    followed = followed_neurons(claim, paths)
+    steps = np.array(list(paths.snapshots))
+    return History(
+        steps=steps,
+        loss=trajectory.loss[steps],
+        alignment=np.array([median_alignment(claim, w[followed]) for w in paths.snapshots.values()]),
+        growth=np.array([np.median(paths.growth(w)[followed]) for w in paths.snapshots.values()]),
+    )
+
+
+def _curve(plan: Plan, w: Array, a: Array) -> OutputCurve | None:
+    inputs = plan.setup.data.x
+    if inputs.shape[1] != 1 or inputs.min() == inputs.max():
+        return None
+    x = np.linspace(inputs.min(), inputs.max(), _CURVE_POINTS)
+    z = w @ input_matrix(x[:, None], bias=plan.setup.bias).T
+    with np.errstate(all="ignore"):
+        output = a[:, 0] @ plan.act(torch.tensor(z)).numpy()
+    if not np.isfinite(output).all():
+        return None
+    degree = min(plan.setup.order, _MOST_DEGREE)
+    return OutputCurve(x, output, np.polynomial.Chebyshev.fit(x, output, degree)(x), degree)

@@ -1,17 +1,21 @@
 """Check a prediction by training real networks."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.orientations import Prediction, pose
+from condensation.analysis.orientations import Prediction, predict
+from condensation.analysis.run import PROTOCOLS, Setup, is_one_sided, read_setup
 from condensation.core import Interrupted, Seed, check_choice, check_count, check_positive, generator
-from condensation.multiplicity import ActivationLike, as_activation
-from condensation.verify.checks._plan import PROTOCOLS
-from condensation.verify.checks._trial import Trial
-from condensation.verify.checks._verification import Verification
-from condensation.verify.training import MOST_STEPS, as_device, check_size
+from condensation.multiplicity import ActivationLike
+from condensation.verify.checks._effort import choose_plan
+from condensation.verify.checks._further_runs import FurtherRuns, decide
+from condensation.verify.checks._read_claim import read_claim
+from condensation.verify.checks._verification import Verification, verification
+from condensation.verify.training import HIDDEN, MOST_STEPS, Plan, as_device, check_size, draw_weights, train_networks
 
 
 def verify_orientations(
@@ -35,14 +39,15 @@ def verify_orientations(
 ) -> Verification:
     """Train two-layer networks from small weights, and compare their neurons with the prediction.
 
-    The verdict is ``"confirmed"`` if the neurons that grew lie within 1° of it, ``"refuted"`` if they
-    come to rest elsewhere or leave a predicted line, and otherwise ``"inconclusive"``.
+    The verdict is ``"confirmed"`` if 90% of the neurons that grew lie within 1° of a listed line, on a side that
+    is listed, if every line is shown to attract, and if the shares agree within sampling error. It is
+    ``"refuted"`` if neurons do otherwise beyond doubt, and ``"inconclusive"`` where something could not be tested.
 
-    ``prediction`` puts another ``Prediction``, or an array of lines, to the test. Settings left as
-    ``None`` are chosen from the problem. ``protocol`` is ``"plain"``, ``"clock"`` or ``"flow"``; a given
-    ``lr`` is the fixed learning rate of the first, and the relative step of the others. A given
-    ``steps`` is run in full, and the verdict still rests on the end of the initial stage. Adam is
-    ``torch.optim.Adam`` with its default betas and a tiny ``eps``.
+    ``prediction`` puts another ``Prediction``, or its ``to_dict()``, to the same test. An array of lines claims
+    neither signs nor shares. Settings left as ``None`` are chosen from the problem. ``protocol`` is ``"plain"``,
+    ``"clock"`` or ``"flow"``; a given ``lr`` is the fixed learning rate of the first, and the relative step of the
+    others. The squared loss has a factor ½. A given ``steps`` is run in full, and the verdict still rests on the
+    end of the initial stage. Adam is ``torch.optim.Adam`` with its default betas and a tiny ``eps``.
 
     >>> check = verify_orientations("x tanh(x)", "sample:fig5")
     >>> check.verdict, check.observed.n_lines
@@ -52,11 +57,35 @@ def verify_orientations(
     check_count("n_networks", n_networks, optional=True)
     check_count("steps", steps, most=MOST_STEPS, optional=True)
     check_positive("lr", lr, optional=True)
-    activation, place = as_activation(act), as_device(device)
-    problem = pose(activation, data, target, optimizer, loss, bias, output_bias, width, init_std)
-    check_size(width or 1, n_networks or 1, max(problem.data.x.shape), "n_networks")
-    trial = Trial(activation, problem, generator(rng), place, protocol, n_networks, lr, steps)
-    check = trial.test(prediction)
-    if trial.record.interrupted:
+    place = as_device(device)
+    setup = read_setup(
+        act,
+        data,
+        target=target,
+        optimizer=optimizer,
+        loss=loss,
+        bias=bias,
+        output_bias=output_bias,
+        width=width,
+        init_std=init_std,
+    )
+    check_size(width or 1, n_networks or 1, max(setup.data.x.shape), "n_networks")
+    setup = replace(setup, n_networks=n_networks, lr=lr, steps=steps, protocol=protocol)
+    random = generator(rng)
+
+    own, plan = predict_and_plan(setup, random)
+    claim, predicted = read_claim(own if prediction is None else prediction, own, plan.setup)
+    trajectory = train_networks(plan, *draw_weights(plan, random), place)
+    judgement, trajectory = decide(claim, trajectory, HIDDEN, FurtherRuns(plan.setup, own, place, random))
+    check = verification(judgement, claim, predicted, plan, trajectory)
+    if trajectory.ending == "interrupted":
         raise Interrupted(check)
     return check
+
+
+def predict_and_plan(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, Plan]:
+    own = predict(setup, rng)
+    plan = choose_plan(setup, own)
+    if is_one_sided(plan.setup) != is_one_sided(setup):  # δ depends on the width that was just chosen
+        own = predict(plan.setup, rng)
+    return own, plan

@@ -1,18 +1,19 @@
 """Zhou et al.'s ResNet18-like classifier, and its training."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from condensation.analysis.run import Trajectory
 from condensation.core import Array
 from condensation.multiplicity import as_activation
 from condensation.verify.experiments._images import Images, load_images
 from condensation.verify.experiments._outcome import Context
 from condensation.verify.models import neuron_weights
-from condensation.verify.training import progress
+from condensation.verify.training import AutogradLoss, RunSoFar, optimizer_rule, train
 
 _BATCH, _HEAD, _PAPER_STEPS_PER_EPOCH = 128, 1024, 391
 _QUICK_STEPS, _QUICK_CHANNELS, _QUICK_TEST = 150, 8, 2000
@@ -59,12 +60,25 @@ class ResNet18Like(nn.Module):
         return output
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class ImageRun:
+    """A trajectory with the loss of each batch, and four records of the weights and the test accuracy."""
+
     setting: str
-    loss: list[float] = field(default_factory=list)  # of each batch
-    weights: dict[int, Array] = field(default_factory=dict)  # of the first fully connected layer, by step
-    accuracy: dict[int, float] = field(default_factory=dict)  # on the test images, by step
+    trajectory: Trajectory
+
+    @property
+    def loss(self) -> Array:
+        return self.trajectory.loss
+
+    @property
+    def weights(self) -> dict[int, Array]:
+        """Of the first fully connected layer, by step."""
+        return {record["step"]: record["weights"] for record in self.trajectory.records}
+
+    @property
+    def accuracy(self) -> dict[int, float]:
+        return {record["step"]: record["accuracy"] for record in self.trajectory.records}
 
 
 @dataclass(frozen=True)
@@ -93,21 +107,24 @@ class Classifier:
             model = ResNet18Like(self.act, x.shape[1], int(y.max()) + 1, _QUICK_CHANNELS if context.quick else 64)
             self._initialise(model)
         model.to(context.device)
-        optimizer, run = torch.optim.Adam(model.parameters(), lr, fused=True), ImageRun(setting)
         order = np.concatenate([rng.permutation(len(x)) for _ in range(steps * _BATCH // len(x) + 2)])
-        for step in progress(steps + 1, "training"):
-            if step in {steps * k // 3 for k in range(4)}:
-                run.weights[step] = neuron_weights(model.head[0])
-                run.accuracy[step] = _accuracy(model, images, context) if self.decays else math.nan
+
+        def batch_loss(step: int) -> Tensor:
             rows = order[step * _BATCH : (step + 1) * _BATCH]
             labels = torch.tensor(y[rows], device=context.device).long()
-            loss = nn.functional.cross_entropy(model(torch.tensor(x[rows], device=context.device) / 255), labels)
-            optimizer.param_groups[0]["lr"] = lr / (10 if self.decays and step >= 0.6 * steps else 1)
-            optimizer.zero_grad()
-            torch.autograd.backward(loss)
-            optimizer.step()
-            run.loss.append(loss.item())
-        return run
+            return nn.functional.cross_entropy(model(torch.tensor(x[rows], device=context.device) / 255), labels)
+
+        def rate(step: int) -> float:
+            return lr / 10 if self.decays and step >= 0.6 * steps else lr
+
+        def observe(run: RunSoFar) -> None:
+            if run.step in {steps * k // 3 for k in range(4)}:
+                accuracy = _accuracy(model, images, context) if self.decays else math.nan
+                run.record(weights=neuron_weights(model.head[0]), accuracy=accuracy)
+
+        objective = AutogradLoss(batch_loss)
+        rule = optimizer_rule(torch.optim.Adam(model.parameters(), lr, fused=True), objective, rate)
+        return ImageRun(setting, train(objective, rule, steps, [observe]))
 
     def _initialise(self, model: ResNet18Like) -> None:
         for module in model.modules():

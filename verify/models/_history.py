@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from condensation.analysis.rank import Stretch, find_jumps, find_plateaus
+from condensation.analysis.run import Trajectory
 from condensation.core import Array, DataError, Indices, Result, Summary, counted, warned, written
 from condensation.verify.models._inspect import skipped_notes
 
@@ -35,7 +37,7 @@ class MonitorHistory(Result):
     stage_end: int | None  # the first record past the initial stage
     notes: tuple[str, ...]
     _header: dict[str, Any]
-    _records: tuple[dict[str, Any], ...]
+    _trajectory: Trajectory
 
     @property
     def eigenvalues(self) -> Array:
@@ -47,7 +49,7 @@ class MonitorHistory(Result):
         if layer not in self.layers:
             raise DataError(f"No layer is named {layer!r}. Choose from {self.layers}.")
         k = self.layers.index(layer)
-        rows = [record["eigenvalues"][k] for record in self._records]
+        rows = [record["eigenvalues"][k] for record in self._trajectory.records]
         return np.reshape([row if len(row) else np.full(self.widths[k], np.nan) for row in rows], (-1, self.widths[k]))
 
     def to_frame(self) -> Any:
@@ -60,7 +62,7 @@ class MonitorHistory(Result):
         rows = [
             (
                 *(step, self.loss[t], name, self.widths[k], self.ranks[t, k], self.n_lines[t, k]),
-                *(tuple(self._records[t]["line_sizes"][k]), within(self.plateaus, step, False)),
+                *(tuple(self._trajectory.records[t]["line_sizes"][k]), within(self.plateaus, step, False)),
                 *(within(self.jumps[name], step, True), self.stage_end is None or step < self.stage_end),
             )
             for t, step in enumerate(self.steps.tolist())
@@ -71,7 +73,7 @@ class MonitorHistory(Result):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with written(path) as temporary:
-            temporary.write_text("".join(map(as_line, (self._header, *self._records))), encoding="utf-8")
+            temporary.write_text("".join(map(as_line, (self._header, *self._trajectory.records))), encoding="utf-8")
 
     def _summary(self) -> Summary:
         facts = {
@@ -87,7 +89,7 @@ class MonitorHistory(Result):
         return Summary(title, facts, table, (*skipped_notes(self.skipped), *self.notes))
 
 
-def as_line(entry: dict[str, Any]) -> str:
+def as_line(entry: Mapping[str, Any]) -> str:
     return json.dumps(entry, default=lambda array: array.tolist(), allow_nan=False) + "\n"
 
 
@@ -95,26 +97,27 @@ def build_history(header: dict[str, Any], records: list[dict[str, Any]], *notes:
     names = tuple(header["layers"])
     steps = np.array([record["step"] for record in records], dtype=np.intp)
     loss = np.array([math.nan if record["loss"] is None else record["loss"] for record in records], dtype=float)
-    ranks = np.array([record["ranks"] for record in records], dtype=np.intp).reshape(-1, len(names))
+    trajectory = Trajectory(steps, loss, records=tuple(records))
+    ranks = trajectory.series("ranks").astype(np.intp).reshape(-1, len(names))
     lines = np.array([list(map(len, record["line_sizes"])) for record in records], dtype=np.intp).reshape(ranks.shape)
     known = np.isfinite(loss)
     return MonitorHistory(
-        names,
-        tuple(header["widths"]),
-        tuple(header["activations"]),
-        tuple(header["multiplicities"]),
-        dict(header["skipped"]),
-        header["eps"],
-        steps,
-        loss,
-        ranks,
-        np.where(ranks < 0, -1, lines),
-        find_plateaus(steps[known], loss[known], ranks[known, -1]) if known.any() else (),
-        {name: find_jumps(steps, loss, ranks[:, k]) for k, name in enumerate(names)},
-        next((record["step"] for record in records if not record["initial_stage"]), None),
-        (*(note for record in records for note in record["notes"]), *notes),
-        header,
-        tuple(records),
+        layers=names,
+        widths=tuple(header["widths"]),
+        activations=tuple(header["activations"]),
+        multiplicities=tuple(header["multiplicities"]),
+        skipped=dict(header["skipped"]),
+        eps=header["eps"],
+        steps=steps,
+        loss=loss,
+        ranks=ranks,
+        n_lines=np.where(ranks < 0, -1, lines),
+        plateaus=find_plateaus(steps[known], loss[known], ranks[known, -1]) if known.any() else (),
+        jumps={name: find_jumps(steps, loss, ranks[:, k]) for k, name in enumerate(names)},
+        stage_end=next((record["step"] for record in records if not record["initial_stage"]), None),
+        notes=(*(note for record in records for note in record["notes"]), *notes),
+        _header=header,
+        _trajectory=trajectory,
     )
 
 

@@ -1,5 +1,6 @@
 """Record ε-ranks and condensed lines from inside a user's training loop."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable
@@ -13,13 +14,14 @@ from torch import nn
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import check_angle, line_sizes
 from condensation.analysis.rank import DEFAULT_EPS, count_above, rank_doubts
+from condensation.analysis.run import residual_drift, stage_is_over
 from condensation.core import SettingError, check_count, check_positive, warned, written
 from condensation.verify.models._history import FORMAT, VERSION, MonitorHistory, as_line, build_history, read_history
 from condensation.verify.models._spectra import process_group, read_spectra
 from condensation.verify.models.tracing._batches import Batches, Forward, tensors_in
 from condensation.verify.models.tracing._forward_trace import LayerCall
 from condensation.verify.models.tracing._preserve import unwrap
-from condensation.verify.models.tracing._traced_model import STAGE_DRIFT, Selection, TracedModel, neuron_weights
+from condensation.verify.models.tracing._traced_model import Selection, TracedModel, neuron_weights
 
 
 class Monitor:
@@ -170,16 +172,16 @@ class Monitor:
         self._publish(record)
 
     def _past_initial_stage(self, output: Any, calls: list[LayerCall], loss: float) -> bool:
-        """The stage lasts while the leading terms hold, and the output varies too little to change the residuals."""
-        if any(
-            self._traced.layers[call.name].taylor_error(call) > STAGE_DRIFT
-            for call in calls
-            if call.name in self._layers
-        ):
-            return True
-        outputs = [tensor.double() for tensor in tensors_in(output)[:1] if tensor.ndim and len(tensor) > 1]
-        scale = loss if loss > 0 else 1.0 if self._count else math.inf  # without a misfit to go by, targets have size 1
-        return any(float(values.var(dim=0).mean()) > STAGE_DRIFT**2 * scale for values in outputs)
+        """Apply the rule for the stage. No targets are seen here, so the root of the loss stands for the signal."""
+        signal = math.sqrt(loss) if loss > 0 else 1.0  # without a loss, the targets are taken to have size 1
+        drift = 0.0
+        tensor = next(iter(tensors_in(output)), None)
+        if self._count and tensor is not None and tensor.ndim and len(tensor) > 1:  # no loss is known before a step
+            values = tensor.detach().reshape(len(tensor), -1).T.double().cpu().numpy()
+            # A loss is usually a mean over the outputs as well, while the drift sums over them.
+            drift = float(residual_drift(values, signal * math.sqrt(len(values)), None))
+        errors = (self._layers[call.name].taylor_error(call) for call in calls if call.name in self._layers)
+        return any(stage_is_over(error, drift) for error in itertools.chain([0.0], errors))
 
     def _publish(self, record: dict[str, Any]) -> None:
         if self._path is not None:

@@ -1,24 +1,52 @@
-"""Check the predictions for a deep model by training a copy of it."""
+"""Check the predictions for a user's model by training a copy of it."""
 
-from dataclasses import dataclass
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.geometry import length
-from condensation.analysis.orientations import Measurement, Prediction, measure_orientations
-from condensation.core import Array, Result, Seed, Summary, check_count, check_positive, generator
-from condensation.verify.checks import LEAST_GROWTH, TINY_EPS, Claim, Verdict
+from condensation.analysis.geometry import angles_between
+from condensation.analysis.orientations import Measurement, Prediction
+from condensation.analysis.run import Setup
+from condensation.core import (
+    CondensationWarning,
+    Interrupted,
+    Result,
+    Seed,
+    SettingError,
+    Summary,
+    TheoryError,
+    check_count,
+    check_positive,
+    generator,
+)
+from condensation.verify.checks import (
+    CRITERIA,
+    Claim,
+    FurtherRuns,
+    Judgement,
+    Verdict,
+    decide,
+    followed_neurons,
+    median_alignment,
+    observed_lines,
+    read_claim,
+)
 from condensation.verify.models._inspect import skipped_notes
-from condensation.verify.models._predict_layers import LayerPredictions, Snapshots
+from condensation.verify.models._layer_training import train_copy
+from condensation.verify.models._predict_layers import LayerPredictions, snapshot
+from condensation.verify.models._working_copy import WorkingCopy
 from condensation.verify.models.tracing._batches import Forward
-from condensation.verify.models.tracing._traced_model import Selection, neuron_weights
-from condensation.verify.training import progress
+from condensation.verify.models.tracing._traced_model import Selection
+from condensation.verify.training import MOST_STEPS
 
-_ALIGNED, _ASTRAY = 0.99, 0.9  # |cos|
-_GD_PACE = 0.02
+_WARM_UP_GROWTH = 30.0  # by then a layer's inputs and signal have mostly turned to where they will stay
+_JUDGED_GROWTH = 10.0  # after a later prediction, so that nine tenths of the judged weights were not there to be seen
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,19 +54,23 @@ class LayerCheck(Result):
     """One layer after training. Alignments are the median |cos| of the grown neurons to the nearest line."""
 
     verdict: Verdict
-    alignment: float  # with the snapshot taken at the end
-    initial_alignment: float  # with the snapshot taken before training
+    reason: str
+    coverage: float  # the part of the grown neurons that lies within 1° of a listed line
+    untested: tuple[int, ...]  # rows of the prediction's lines that were shown neither to attract nor to repel
+    predicted_at: int  # the step at which the tested prediction was made
+    alignment: float  # with the tested prediction
+    initial_alignment: float  # with the package's prediction at step 0
     growth: float  # median over the neurons
     observed: Measurement
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LayerVerification(Result):
-    """Snapshots of a deep model beside what its layers did."""
+    """Predictions for the layers of a model, beside what they did."""
 
     verdict: Verdict
     layers: dict[str, LayerCheck]
-    predicted: LayerPredictions  # at the end
+    predicted: LayerPredictions  # those that were tested
     steps: int
     notes: tuple[str, ...]
 
@@ -46,13 +78,29 @@ class LayerVerification(Result):
         checks = self.layers.values()
         table = {
             "layer": list(self.layers),
-            "verdict": [c.verdict for c in checks],
+            "verdict": [check.verdict for check in checks],
             "lines": [
-                f"{self.predicted[n].n_lines} predicted, {c.observed.n_lines} trained" for n, c in self.layers.items()
+                f"{self.predicted[name].n_lines} predicted, {check.observed.n_lines} trained"
+                for name, check in self.layers.items()
             ],
+            "coverage": [f"{check.coverage:.0%}" for check in checks],
+            "alignment": [check.alignment for check in checks],
+            "growth": [check.growth for check in checks],
+            "predicted at step": [check.predicted_at for check in checks],
         }
-        figures = {name: [getattr(c, name) for c in checks] for name in ("alignment", "initial_alignment", "growth")}
-        return Summary(f"Layers after {self.steps} steps: {self.verdict}", {}, table | figures, self.notes)
+        reasons = {f"layer {name}": check.reason for name, check in self.layers.items()}
+        return Summary(f"Layers after {self.steps} steps: {self.verdict}", reasons, table, self.notes)
+
+
+@dataclass(frozen=True, eq=False)
+class _Snapshot:
+    """The package's prediction for one layer at one step."""
+
+    step: int
+    growth: float
+    prediction: Prediction
+    setup: Setup
+    signal_share: float
 
 
 def verify_layers(
@@ -61,6 +109,7 @@ def verify_layers(
     *,
     optimizer: str = "gd",
     loss: str = "mse",
+    prediction: Mapping[str, Any] | None = None,
     lr: float | None = None,
     steps: int | None = None,
     layers: Selection = None,
@@ -68,79 +117,152 @@ def verify_layers(
     forward: Forward | None = None,
     rng: Seed = 0,
 ) -> LayerVerification:
-    """Train a float64 copy of the model, and compare each layer's neurons with ``predict_layers``.
+    """Train a float64 copy of the model, and judge each layer as ``verify_orientations`` judges its networks.
 
-    Training stops when the initial stage ends, or after 2000 steps; given ``steps`` are run in full. Adam's
-    default ``lr`` is the size of the weights. A layer is confirmed if its neurons grew 30-fold and lie at a
-    median |cos| of 0.99 or more to the last snapshot, and refuted if, within the stage, they lie on lines
-    of their own below 0.9.
+    With one hidden layer, the prediction from before training is tested. With more, each layer's inputs and
+    signal first have to turn, so it is predicted once it has grown 30-fold, and judged only if it then grows
+    tenfold more. ``prediction`` maps layer names to predictions, their ``to_dict()``, or lines to test instead.
+
+    Training stops when the initial stage ends, or after 2000 steps. Given ``steps`` are run in full, and the
+    verdict still rests on the end of that stage. Without ``lr``, Adam's rate starts at the size of the weights
+    and rises after 200 steps. The squared loss has a factor ½.
+
+    >>> from condensation.verify import init_small_
+    >>> model = init_small_(nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 1)), std=1e-8, rng=0)
+    >>> check = verify_layers(model, "sample:fig5").layers["0"]
+    >>> check.verdict, check.coverage, check.predicted_at
+    ('confirmed', 1.0, 0)
     """
     check_positive("lr", lr, optional=True)
-    check_count("steps", steps, optional=True)
-    run, random = Snapshots(model, data, optimizer, loss, target, forward), generator(rng)
-    first = run.predict(layers, random)
-    initial = {name: neuron_weights(run.traced.modules[name]) for name in first}
-    scale = float(np.median([np.sqrt(np.mean(w**2)) for w in initial.values()]))
-    done = _train(run, lr or (scale if optimizer == "adam" else None), steps)
-    last = run.predict(layers, random, trained=True)
-    checks = {}
-    for name in (name for name in first if name in last):
-        w = neuron_weights(run.traced.modules[name])
-        growth = length(w) / np.maximum(length(initial[name]), 1e-300)
-        grown = w[growth >= min(LEAST_GROWTH, np.median(growth))]
-        observed, alignment = measure_orientations(w), _alignment(last[name], grown)
-        enough = np.median(growth) >= LEAST_GROWTH and last[name].status != "degenerate"
-        settled = first.small and last.small and observed.counts.sum() > 0.9 * len(w) and last[name].complete
-        refuted = enough and settled and alignment < _ASTRAY
-        verdict: Verdict = "confirmed" if enough and alignment >= _ALIGNED else "refuted" if refuted else "inconclusive"
+    check_count("steps", steps, most=MOST_STEPS, optional=True)
+    with torch.inference_mode(False):
+        copy = WorkingCopy(model, data, optimizer, loss, target, forward)
+        return _check_copy(copy, prediction, lr, steps, layers, generator(rng))
+
+
+def _check_copy(
+    copy: WorkingCopy, prediction: Any, lr: float | None, steps: int | None, layers: Selection, rng: np.random.Generator
+) -> LayerVerification:
+    first, setups = snapshot(copy, layers, rng)
+    at_start = {name: _Snapshot(0, 1.0, first[name], setups[name], first.signal_shares[name]) for name in first}
+    given = _given_predictions(prediction, at_start)
+    later: dict[str, _Snapshot | None] = {}
+
+    def predict_after_warm_up(step: int, growth: dict[str, float]) -> None:
+        for name in at_start:
+            if len(copy.traced.layers) > 2 and name not in later and growth[name] >= _WARM_UP_GROWTH:
+                later[name] = _predict_again(copy, name, step, growth[name], rng)
+
+    trajectory = train_copy(copy, setups, lr, steps, predict_after_warm_up)
+    checks, tested, shares = {}, {}, {}
+    for name, start in at_start.items():
+        paths = trajectory.layers[name]
+        growth = float(np.median(paths.growth(paths.final)))
+        warm = later.get(name)
+        own = warm if warm and growth >= _JUDGED_GROWTH * warm.growth else start
+        claim, tested[name] = _layer_claim(copy, name, given.get(name, own.prediction), own)
+        runs = FurtherRuns(own.setup, own.prediction, copy.traced.device, rng)
+        judgement, trajectory = decide(claim, trajectory, name, runs)
+        if judgement.verdict == "refuted":
+            judgement = _allowing_for_change(judgement, copy, name, own, rng)
+        followed = paths.final[followed_neurons(claim, paths)]
+        initial_claim = _layer_claim(copy, name, start.prediction.lines, start)[0]
+        shares[name] = own.signal_share
         checks[name] = LayerCheck(
-            verdict, alignment, _alignment(first[name], grown), float(np.median(growth)), observed
+            verdict=judgement.verdict,
+            reason=judgement.reason,
+            coverage=judgement.coverage,
+            untested=judgement.untested,
+            predicted_at=0 if name in given else own.step,
+            alignment=median_alignment(claim, followed),
+            initial_alignment=median_alignment(initial_claim, followed),
+            growth=growth,
+            observed=observed_lines(paths),
         )
-    verdicts = {check.verdict for check in checks.values()}
-    overall: Verdict = (
-        "refuted" if "refuted" in verdicts else "confirmed" if verdicts == {"confirmed"} else "inconclusive"
+    result = LayerVerification(
+        verdict=_overall([check.verdict for check in checks.values()]),
+        layers=checks,
+        predicted=replace(first, layers=tested, signal_shares=shares),
+        steps=int(trajectory.steps[-1]),
+        notes=(*skipped_notes(first.skipped), *_advice(copy, first, checks), *first.notes),
     )
-    notes = [*skipped_notes(first.skipped | last.skipped), *(note for note in first.notes if note not in last.notes)]
-    if first.small and not done:
-        notes.append(
-            "The output left the initial stage at once, as a bias does under a factor. Remove it, or use Adam."
+    if trajectory.ending == "interrupted":
+        raise Interrupted(result)
+    return result
+
+
+def _given_predictions(prediction: Any, at_start: Mapping[str, _Snapshot]) -> Mapping[str, Any]:
+    """Check the user's predictions before any training."""
+    if prediction is None:
+        return {}
+    if isinstance(prediction, Mapping) and {"layers", "signal_shares"} <= prediction.keys():
+        prediction = prediction["layers"]  # the ``to_dict()`` of ``predict_layers``
+    if not isinstance(prediction, Mapping):
+        raise SettingError(
+            f"`prediction` must map layer names to predictions, as in {{{next(iter(at_start))!r}: lines}}, "
+            f"not {type(prediction).__name__}."
         )
-    elif any(check.growth < LEAST_GROWTH for check in checks.values()):
-        notes.append("Some layers grew too little to align. Start smaller, or use Adam, which moves all layers alike.")
-    return LayerVerification(overall, checks, last, done, (*notes, *last.notes))
+    for name, given in prediction.items():
+        if name not in at_start:
+            raise SettingError(f"`prediction` names {name!r}, which is not checked. Choose from {list(at_start)[:30]}.")
+        read_claim(given, at_start[name].prediction, at_start[name].setup)
+    return prediction
 
 
-def _alignment(prediction: Prediction, w: Array) -> float:
-    angles = Claim(prediction.lines, False, prediction.undetermined).angles(w).min(axis=1)
-    return float(np.cos(np.radians(min(np.median(angles), 90))))
+def _predict_again(
+    copy: WorkingCopy, name: str, step: int, growth: float, rng: np.random.Generator
+) -> _Snapshot | None:
+    """Return ``None`` if the theory does not cover the layer at its present inputs."""
+    try:
+        with warnings.catch_warnings():  # those of the first prediction were given already
+            warnings.simplefilter("ignore", CondensationWarning)
+            found, setups = snapshot(copy, copy.traced.modules[name], rng)
+    except TheoryError:
+        return None
+    return _Snapshot(step, growth, found[name], setups[name], found.signal_shares[name])
 
 
-def _train(run: Snapshots, lr: float | None, steps: int | None) -> int:
-    """Return the steps taken. Without ``lr``, gradient descent changes the fastest layer by 2% a step."""
-    parameters = run.trained
-    optimizer = torch.optim.Adam(parameters, eps=TINY_EPS) if run.optimizer == "adam" else torch.optim.SGD(parameters)
-    width, kept = max(layer.width for layer in run.traced.layers.values()), (0, run.model.state_dict())
-    offsets = max(float(layer.term.value) ** 2 if layer.term else 0 for layer in run.traced.layers.values())
-    for step in progress(steps or 2000, "training"):
-        with torch.enable_grad():
-            output = run.output()
-        if step % 5 == 0:
-            calls = run.traced.run(run.batches[0], lambda *_: None, keep=True)[1]
-            if not output.isfinite().all() or (steps is None and not run.is_small(output, calls)):
-                run.model.load_state_dict(kept[1])
-                return kept[0]
-            kept = step, {name: tensor.clone() for name, tensor in run.model.state_dict().items()}
-        optimizer.zero_grad()
-        output.backward(-run.residual(output) / len(output))  # type: ignore[no-untyped-call]
-        if lr is None:
-            sizes = [
-                (float(p.grad.abs().max()), float(p.detach().abs().max()))
-                for p in parameters
-                if p.ndim > 1 and p.grad is not None
-            ]
-            least = min((size for _, size in sizes if size), default=1.0)  # stands in for weights that start at 0
-            pace = max(speed / (size or least) for speed, size in sizes)
-            rate = min(_GD_PACE / max(pace, 1e-300), 1 / (1 + width * offsets))
-        optimizer.param_groups[0]["lr"] = lr or rate
-        optimizer.step()
-    return steps or 2000
+def _layer_claim(copy: WorkingCopy, name: str, given: Any, own: _Snapshot) -> tuple[Claim, Prediction]:
+    """Read a claim, and leave the bias out of it where a snapshot cannot say how far Adam moves it."""
+    setup = own.setup
+    claim, shown = read_claim(given, own.prediction, setup)
+    # Adam speeds a weight up while its gradient grows. A deeper layer's inputs grow, but the 1 that feeds its bias
+    # does not, so the bias falls behind. And with centred targets its gradient is only the output bias's jitter.
+    is_deeper = name != next(iter(copy.traced.layers))
+    follows_jitter = setup.order == 1 and not setup.sharp_kink and not copy.clear_means().any()
+    if setup.adam and setup.bias and (is_deeper or follows_jitter):
+        claim = replace(claim, left_out=tuple({*claim.left_out, len(setup.coordinates) - 1}))
+    return claim, shown
+
+
+def _allowing_for_change(
+    judgement: Judgement, copy: WorkingCopy, name: str, own: _Snapshot, rng: np.random.Generator
+) -> Judgement:
+    """Withdraw "refuted" if the layer's inputs or signal changed, since a snapshot assumes that they stay."""
+    now = _predict_again(copy, name, 0, 1.0, rng)
+    if now is not None and now.prediction.n_lines == own.prediction.n_lines:
+        moved = angles_between(now.prediction.lines, own.prediction.lines, signed=False).min(axis=1, initial=90.0)
+        if (moved <= CRITERIA.on_line).all():
+            return judgement
+    reason = (
+        f"{judgement.reason} But the layer's inputs, or the signal from the layers above, changed after step "
+        f"{own.step}, so a snapshot from then no longer applies."
+    )
+    return replace(judgement, verdict="inconclusive", reason=reason)
+
+
+def _overall(verdicts: list[Verdict]) -> Verdict:
+    if "refuted" in verdicts:
+        return "refuted"
+    return "confirmed" if set(verdicts) == {"confirmed"} else "inconclusive"
+
+
+def _advice(copy: WorkingCopy, first: LayerPredictions, checks: Mapping[str, LayerCheck]) -> list[str]:
+    if not first.small or copy.optimizer == "adam" or min(c.growth for c in checks.values()) >= CRITERIA.least_growth:
+        return []
+    if copy.has_constant and not copy.ends_plainly:
+        return [
+            "The last layer's bias is multiplied or transformed on its way to the output. So it changes the "
+            "residuals at once, before the neurons have grown. Remove that bias, or use Adam."
+        ]
+    return ["Some layers grew too little to align. Start smaller, or use Adam, which moves all layers alike."]

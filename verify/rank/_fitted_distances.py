@@ -1,6 +1,5 @@
 """dist(u*, F_p), bounded where that is possible and estimated by trained fits elsewhere."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,15 @@ from condensation.analysis.rank import Distances, node_weights, rigorous_distanc
 from condensation.core import Seed, SettingError, check_count, generator
 from condensation.multiplicity import ActivationLike, as_activation
 from condensation.verify._mlp import MLP
-from condensation.verify.training import as_device, check_size, init_uniform_density_, progress
+from condensation.verify.training import (
+    AutogradLoss,
+    as_device,
+    check_size,
+    init_uniform_density_,
+    line_search_rule,
+    progress,
+    train,
+)
 
 MOST_RANK = 1000
 _ITERATIONS = 150
@@ -73,8 +80,7 @@ def _fit(model: MLP, x: Tensor, roots: Tensor, y: Tensor) -> float:
     )
     seen = [1.0]
 
-    def closure() -> Tensor:
-        trainer.zero_grad()
+    def log_loss(_step: int) -> Tensor:
         features = roots * model.layers(x)[-1]
         with torch.no_grad():
             gram = features.T @ features
@@ -84,10 +90,8 @@ def _fit(model: MLP, x: Tensor, roots: Tensor, y: Tensor) -> float:
         if not loss.isfinite():
             raise FloatingPointError
         seen.append(loss.item())
-        objective: Tensor = (loss + 1e-30).log()
-        torch.autograd.backward(objective)
-        return objective
+        return torch.log(loss + 1e-30)
 
-    with contextlib.suppress(FloatingPointError):
-        trainer.step(closure)  # type: ignore[no-untyped-call]
+    objective = AutogradLoss(log_loss)
+    train(objective, line_search_rule(trainer, objective), steps=1)  # one step of L-BFGS holds all its iterations
     return float(np.sqrt(min(seen)))

@@ -10,11 +10,9 @@ import numpy as np
 import torch
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.orientations import LOSSES, OPTIMIZERS
 from condensation.analysis.rank import (
     DEFAULT_EPS,
     Stretch,
-    check_width,
     count_above,
     find_jumps,
     find_plateaus,
@@ -22,6 +20,7 @@ from condensation.analysis.rank import (
     rank_doubts,
     spectrum_for,
 )
+from condensation.analysis.run import LOSSES, OPTIMIZERS, Trajectory
 from condensation.core import (
     Array,
     CondensationWarning,
@@ -37,22 +36,23 @@ from condensation.core import (
     generator,
     warned,
 )
-from condensation.multiplicity import ActivationLike, as_activation
+from condensation.multiplicity import ActivationLike
 from condensation.verify._mlp import MLP
 from condensation.verify.training import (
     MOST_STEPS,
+    AutogradLoss,
+    RunSoFar,
     Task,
     as_device,
     as_task,
-    check_size,
-    init_grid_,
-    init_small_,
-    init_uniform_density_,
-    progress,
+    build_mlp,
+    initialise_mlp,
+    optimizer_rule,
+    train,
 )
 
 _RECORDS = 100
-_DIVERGED = 1e100
+_DIVERGED = 1e100  # a loss whose gradients and Gram matrices would soon overflow
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -125,107 +125,98 @@ def staircase(
     ``data`` is data to fit, or a ``Poisson`` problem. ``act`` and ``width`` may be lists, one for each of
     ``depth`` hidden layers (default 2). ``init`` is ``"default"`` (torch's), ``"small"`` (implied by ``init_std``), or,
     for the first layer, ``"grid"`` or ``"uniform_density"`` (with ``gamma``). A record is taken, and
-    ``callback(step, model)`` is called, after each ``every`` steps: 100 times by default.
+    ``callback(step, model)`` is called, after each ``every`` steps: 100 times by default. The squared loss
+    is the mean over the rows of the sum over the outputs, with no factor ½.
 
     >>> run = staircase("tanh", "sample:three-cosines", init="grid", steps=100)
     >>> bool(run.ranks[0, -1] > 30 and (run.lower <= run.loss).all())
     True
     """
-    init = init or ("default" if init_std is None else "small")
-    check_choice("init", init, ("default", "small", "grid", "uniform_density") if init_std is None else ("small",))
-    check_positive("init_std", init_std, optional=True)
     check_choice("optimizer", optimizer, OPTIMIZERS)
     check_choice("loss", loss, LOSSES)
-    width = width.tolist() if hasattr(width, "tolist") else width
-    widths = list(width) if isinstance(width, Sequence) and len(width) else [width]
-    for name, count in (*(("width", one) for one in widths), ("depth", depth), ("every", every)):
-        check_count(name, count, optional=name != "width")
-    sizes = [int(one) for one in widths]  # type: ignore[arg-type]
     check_count("steps", steps, least=0, most=MOST_STEPS)
+    check_count("every", every, optional=True)
     check_positive("lr", lr)
+    check_positive("eps", eps, or_zero=True)
     if callback is not None and not callable(callback):
         raise SettingError(f"`callback` must be a function of the step and the model, not {callback!r}.")
-    check_positive("eps", eps, or_zero=True)
-    check_width(max(sizes))
     place, random = as_device(device), generator(rng)
     task = as_task(data, target, quadrature, place, labels=loss == "cross_entropy")
-    listed = list(act) if isinstance(act, list | tuple) else None
-    depth = depth or (len(listed) if listed else len(sizes) if isinstance(width, Sequence) else 2)
-    check_size(max(sizes), depth, max(*task.x.shape, *sizes), "depth")
-    sizes = sizes if isinstance(width, Sequence) else sizes * depth
-    if len(sizes) != depth:
-        raise SettingError(f"`width` lists {len(sizes)} widths for {depth} hidden layers. Give one for each.")
-    if listed is not None and len(listed) != depth:
-        raise SettingError(f"`act` lists {len(listed)} activations for {depth} hidden layers. Give one for each.")
-    acts = [as_activation(one) for one in listed] if listed else [as_activation(act)] * depth
-    if output_bias and task.is_poisson:
-        raise SettingError("A Poisson problem is solved without an output bias. Leave out `output_bias`.")
-    model = MLP(
-        acts, [task.x.shape[1], *sizes, task.target.shape[1]], random, residual=residual, output_bias=output_bias
-    )
-    first = model.hidden[0]
-    assert isinstance(first, torch.nn.Linear)
-    box = task.box + np.outer(task.box[:, 0] == task.box[:, 1], [-0.5, 0.5])
-    if init == "small":
-        init_small_(model, std=init_std or 1e-4, rng=random)
-    elif init == "grid":
-        init_grid_(first, domain=box)
-    elif init == "uniform_density":
-        init_uniform_density_(first, domain=box, gamma=gamma, rng=random)
+    model = build_mlp(act, task, random, depth=depth, width=width, residual=residual, output_bias=output_bias)
+    initialise_mlp(model, task, random, init=init, init_std=init_std, gamma=gamma)
     model.to(place)
-    trainer = (torch.optim.Adam if optimizer == "adam" else torch.optim.SGD)(model.parameters(), lr=lr, fused=True)
+    interval = every or max(1, steps // _RECORDS)
 
-    log, every = _Log(model, task, eps), every or max(1, steps // _RECORDS)
-    try:
-        for step in progress(steps + 1, "training"):
-            with torch.enable_grad():
-                value = task.loss(model)
-            if not value.item() < _DIVERGED:
-                if step == 0:
-                    raise SettingError("The loss is not finite at the start. Standardise the data, or start smaller.")
-                return log.result(warned(f"Training diverged at step {step}. Lower `lr`, or standardise the data."))
-            if step % every == 0 or step == steps:
-                log.record(step, value.item())
-                if callback:
-                    callback(step, model)
-            if step < steps:
-                trainer.zero_grad()
-                torch.autograd.backward(value)
-                trainer.step()
-    except KeyboardInterrupt:
-        if not log.rows:
-            raise
-        raise Interrupted(log.result("Training was interrupted.")) from None
-    return log.result()
+    def observe(run: RunSoFar) -> None:
+        if run.step % interval == 0 or run.step == steps:
+            run.record(**_measurements(model, task, eps))
+            if callback:
+                callback(run.step, model)
+
+    def finite_loss(_step: int) -> torch.Tensor:
+        value = task.loss(model)
+        if value > _DIVERGED:
+            raise FloatingPointError
+        return value
+
+    objective = AutogradLoss(finite_loss)
+    kind = torch.optim.Adam if optimizer == "adam" else torch.optim.SGD
+    rule = optimizer_rule(kind(model.parameters(), lr=lr, fused=True), objective)
+    trajectory = train(objective, rule, steps, [observe], keep_partial=True)
+    if trajectory.ending == "interrupted":
+        raise Interrupted(_result(trajectory, model, task, eps)) if trajectory.records else KeyboardInterrupt
+    if not trajectory.records:
+        raise SettingError("The loss is not finite at the start. Standardise the data, or start smaller.")
+    return _result(trajectory, model, task, eps)
 
 
-class _Log:
-    def __init__(self, model: MLP, task: Task, eps: float) -> None:
-        self.model, self.task, self.eps = model, task, eps
-        self.rows: list[tuple[Any, ...]] = []
-        self.doubts: list[str] = []
+@torch.no_grad()
+def _measurements(model: MLP, task: Task, eps: float) -> dict[str, Any]:
+    weights = task.weights[: task.inside]
+    spectra = [spectrum_for(layer, weights, eps) for layer in model.layers(task.x[: task.inside])]
+    error = task.relative_error(model)
+    return {
+        "lower": np.nan if task.classifies else _lower_bound(model, task),
+        "relative_error": error if math.isfinite(error) else np.nan,
+        "ranks": [count_above(spectrum, eps) for spectrum in spectra],
+        "eigenvalues": spectra[-1].eigenvalues,
+        "doubts": rank_doubts(spectra[-1], eps),
+    }
 
-    @torch.no_grad()
-    def record(self, step: int, loss: float) -> None:
-        task, model = self.task, self.model
-        layers, weights = model.layers(task.x[: task.inside]), task.weights[: task.inside]
-        spectra = [spectrum_for(layer, weights, self.eps) for layer in layers]
-        features, beta = task.features(model), model.readout.weight.T
-        if model.readout.bias is not None:
-            features = torch.nn.functional.pad(features, (0, 1), value=1.0)
-            beta = torch.cat([beta, model.readout.bias[None]])
-        with warnings.catch_warnings():  # its doubts are those of the rank, which are given once at the end
-            warnings.simplefilter("ignore", CondensationWarning)
-            lower = loss_bound(features, beta, task.target, quadrature=task.weights).lower
-        lower = np.nan if task.classifies else lower
-        self.doubts = list(rank_doubts(spectra[-1], self.eps).values()) or self.doubts
-        ranks = [count_above(spectrum, self.eps) for spectrum in spectra]
-        error = task.relative_error(model)
-        self.rows.append((step, loss, lower, error if math.isfinite(error) else np.nan, ranks, spectra[-1].eigenvalues))
 
-    def result(self, *notes: str) -> Staircase:
-        steps, loss, lower, error, ranks, eigenvalues = map(np.array, zip(*self.rows, strict=True))
-        stairs = find_plateaus(steps, loss, ranks[:, -1]), find_jumps(steps, loss, ranks[:, -1])
-        name = ", ".join(dict.fromkeys(act.name for act in self.model.acts))
-        notes = (*notes, *map(warned, self.doubts), *self.task.notes)
-        return Staircase(name, self.eps, steps, loss, lower, error, ranks, eigenvalues, *stairs, notes, self.model)
+def _lower_bound(model: MLP, task: Task) -> float:
+    features, beta = task.features(model), model.readout.weight.T
+    if model.readout.bias is not None:
+        features = torch.nn.functional.pad(features, (0, 1), value=1.0)
+        beta = torch.cat([beta, model.readout.bias[None]])
+    with warnings.catch_warnings():  # its doubts are those of the rank, which are given once at the end
+        warnings.simplefilter("ignore", CondensationWarning)
+        return loss_bound(features, beta, task.target, quadrature=task.weights).lower
+
+
+def _result(trajectory: Trajectory, model: MLP, task: Task, eps: float) -> Staircase:
+    notes = []
+    if trajectory.ending == "diverged":
+        notes.append(warned(f"Training diverged at step {len(trajectory.loss)}. Lower `lr`, or standardise the data."))
+    elif trajectory.ending == "interrupted":
+        notes.append("Training was interrupted.")
+    doubts = [record["doubts"] for record in trajectory.records if record["doubts"]]
+    if doubts:
+        notes += map(warned, doubts[-1].values())
+    steps = trajectory.series("step")
+    loss = trajectory.loss[steps]
+    ranks = trajectory.series("ranks")
+    return Staircase(
+        activation=", ".join(dict.fromkeys(act.name for act in model.acts)),
+        eps=eps,
+        steps=steps,
+        loss=loss,
+        lower=trajectory.series("lower"),
+        relative_error=trajectory.series("relative_error"),
+        ranks=ranks,
+        eigenvalues=trajectory.series("eigenvalues"),
+        plateaus=find_plateaus(steps, loss, ranks[:, -1]),
+        jumps=find_jumps(steps, loss, ranks[:, -1]),
+        notes=(*notes, *task.notes),
+        _model=model,
+    )

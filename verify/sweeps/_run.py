@@ -12,24 +12,29 @@ import numpy as np
 import sympy as sp
 
 from condensation.analysis.data import Dataset
-from condensation.analysis.geometry import length
+from condensation.analysis.geometry import angles_between, length, without_coordinates
 from condensation.core import CondensationWarning, DataError, warned, written
 from condensation.multiplicity import Activation
-from condensation.verify.checks import Claim, verify_orientations
+from condensation.verify.checks import verify_orientations
 
 FORMAT, VERSION = "condensation-sweep-run", 1
+GRID = ("activation", "data", "optimizer", "width", "init_std", "repeat")
 RESULTS = (
-    *(
-        "verdict",
-        "reason",
-        "protocol",
-        "trained_width",
-        "trained_init_std",
-        "steps",
-        "predicted_lines",
-        "observed_lines",
-    ),
-    *("share_on_lines", "mass_on_lines", "growth", "loss_ratio", "columns", "notes", "error"),
+    "verdict",
+    "reason",
+    "protocol",
+    "trained_width",
+    "trained_init_std",
+    "steps",
+    "predicted_lines",
+    "observed_lines",
+    "share_on_lines",
+    "mass_on_lines",
+    "growth",
+    "loss_ratio",
+    "columns",
+    "notes",
+    "error",
 )
 _ON_LINE = 5.0  # degrees
 
@@ -51,6 +56,7 @@ class Run:
     act: Activation
     data: Dataset
     data_digest: str
+    data_name: str
     keywords: dict[str, Any]  # of ``verify_orientations``
     seed: tuple[int, int]  # the sweep's, and the repeat
 
@@ -65,22 +71,34 @@ class Run:
         return hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:32]
 
     def save(self, folder: Path, result: dict[str, Any]) -> None:
+        names = {"activation": self.act.name, "data": self.data_name}  # for people; the result does not depend on them
+        stored = {"format": FORMAT, "version": VERSION, "settings": self.settings, "names": names, "result": result}
         with written(folder / f"{self.key}.json") as temporary:
-            stored = {"format": FORMAT, "version": VERSION, "settings": self.settings, "result": result}
             temporary.write_text(json.dumps(stored, indent=1), encoding="utf-8")
 
     def load(self, folder: Path) -> dict[str, Any] | None:
+        """Return the stored result, or ``None`` if the run has to be done."""
         path = folder / f"{self.key}.json"
-        try:
-            stored = json.loads(path.read_text(encoding="utf-8"))
-            if stored["version"] == VERSION:
-                return {name: stored["result"][name] for name in RESULTS}
-        except FileNotFoundError:
+        if not path.exists():
             return None
-        except (OSError, ValueError, KeyError, TypeError):
+        stored = read_stored_run(path)
+        if stored is None:
             warned(f"{path} is damaged, so its run is done again.")
             return None
-        raise DataError(f"{path} has format version {stored['version']}, but this release reads {VERSION}. Upgrade.")
+        return dict(stored["result"])
+
+
+def read_stored_run(path: Path) -> dict[str, Any] | None:
+    """Return what a run's file holds, or ``None`` if it is damaged or is no such file."""
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] != FORMAT:
+            return None
+        if stored["version"] == VERSION:
+            return {**stored, "result": {name: stored["result"][name] for name in RESULTS}}
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    raise DataError(f"{path} has format version {stored['version']}, but this release reads {VERSION}. Upgrade.")
 
 
 def failure(error: BaseException) -> dict[str, Any]:
@@ -93,10 +111,26 @@ def execute(run: Run) -> dict[str, Any]:
         warnings.simplefilter("ignore", CondensationWarning)
         check = verify_orientations(run.act, run.data, rng=np.random.SeedSequence(run.seed), **run.keywords)
     w, predicted = check.weights.reshape(-1, check.weights.shape[-1]), check.predicted
-    near = Claim(predicted.lines, False, predicted.undetermined).angles(w).min(axis=1) <= _ON_LINE
+    angles = angles_between(without_coordinates(w, predicted.undetermined), predicted.lines, signed=False)
+    near = angles.min(axis=1, initial=90.0) <= _ON_LINE
     mass = (length(w) / length(w).max()) ** 2
-    settings = check.verdict, check.reason, check.protocol, check.width, check.init_std, check.steps
-    figures = (near.mean(), mass @ near / mass.sum(), check.growth, check.loss_ratio)
-    counts = predicted.n_lines, check.observed.n_lines
-    words = f"{', '.join(run.data.inputs)} → {', '.join(run.data.outputs)}", " ".join(predicted.notes), None
-    return dict(zip(RESULTS, (*settings, *counts, *(float(f"{x:.6g}") for x in figures), *words), strict=True))
+    figures = {
+        "share_on_lines": near.mean(),
+        "mass_on_lines": mass @ near / mass.sum(),
+        "growth": check.growth,
+        "loss_ratio": check.loss_ratio,
+    }
+    return {
+        "verdict": check.verdict,
+        "reason": check.reason,
+        "protocol": check.protocol,
+        "trained_width": check.width,
+        "trained_init_std": check.init_std,
+        "steps": check.steps,
+        "predicted_lines": predicted.n_lines,
+        "observed_lines": check.observed.n_lines,
+        **{name: float(f"{value:.6g}") for name, value in figures.items()},  # so that workers agree to the digit
+        "columns": f"{', '.join(run.data.inputs)} → {', '.join(run.data.outputs)}",
+        "notes": " ".join(predicted.notes),
+        "error": None,
+    }

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from condensation.analysis.data import Target, read_data, scale_doubts
-from condensation.analysis.orientations import LOSSES, OPTIMIZERS
+from condensation.analysis.run import LOSSES, OPTIMIZERS, PROTOCOLS
 from condensation.core import (
     CondensationError,
     Interrupted,
@@ -23,11 +23,9 @@ from condensation.core import (
     warned,
 )
 from condensation.multiplicity import as_activation
-from condensation.verify.checks import PROTOCOLS
-from condensation.verify.sweeps._run import RESULTS, Run, digest, execute, failure
+from condensation.verify.sweeps._run import GRID, RESULTS, Run, digest, execute, failure
 
 MOST_RUNS = 1_000_000
-_GRID = ("activation", "data", "optimizer", "width", "init_std", "repeat")
 
 
 def sweep(
@@ -58,6 +56,11 @@ def sweep(
     default local processes are used. With the folder ``out``, finished runs are stored, and are not done
     again. A run that fails gets the verdict ``"error"``, and is tried again next time. The other keywords
     are those of ``verify_orientations``.
+
+    >>> from concurrent.futures import ThreadPoolExecutor
+    >>> with ThreadPoolExecutor(1) as pool:
+    ...     sweep(activations=["tanh", "x^2"], data="sample:fig5", executor=pool).predicted_lines.tolist()
+    [1, 2]
     """
     acts, optimizers, widths, init_stds = map(_listed, (activations, optimizers, widths, init_stds))
     problems = _named(data)
@@ -96,7 +99,9 @@ def sweep(
         if errors := [part for part in (functions[k], tables[name]) if isinstance(part, Exception)]:
             rows[-1] |= failure(errors[0])
         else:
-            runs[len(rows) - 1] = Run(functions[k], tables[name], digests[name], common | cell, (int(rng), repeat))
+            runs[len(rows) - 1] = Run(
+                functions[k], tables[name], digests[name], name, common | cell, (int(rng), repeat)
+            )
     try:
         for index, result in _results(runs, executor, None if out is None else Path(out).expanduser()):
             rows[index] |= result
@@ -128,7 +133,7 @@ def _attempt(function: Any, *args: Any, **keywords: Any) -> Any:
 def _frame(rows: list[dict[str, Any]]) -> Any:
     import pandas as pd
 
-    return pd.DataFrame([row for row in rows if "verdict" in row], columns=[*_GRID, *RESULTS])
+    return pd.DataFrame([row for row in rows if "verdict" in row], columns=[*GRID, *RESULTS])
 
 
 def _results(runs: dict[int, Run], given: Any, folder: Path | None) -> Iterator[tuple[int, dict[str, Any]]]:

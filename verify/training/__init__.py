@@ -1,18 +1,40 @@
 """Training by torch: one loop with its step rules and observers, and the networks that it trains."""
 
+from condensation.verify.training._building import build_mlp, initialise_mlp
 from condensation.verify.training._initialisers import init_grid_, init_small_, init_uniform_density_
+from condensation.verify.training._loop import AutogradLoss, RunSoFar, train
+from condensation.verify.training._plan import Plan, is_race
 from condensation.verify.training._runtime import MOST_STEPS, as_device, check_size, progress
+from condensation.verify.training._scales import Scales, usable_scales, without_cancellation
+from condensation.verify.training._step_rules import TINY_EPS, line_search_rule, optimizer_rule
 from condensation.verify.training._tasks import Poisson, Task, as_task
+from condensation.verify.training._two_layer import HIDDEN, draw_weights, train_networks
 
 __all__ = [
+    "HIDDEN",
     "MOST_STEPS",
+    "TINY_EPS",
+    "AutogradLoss",
+    "Plan",
     "Poisson",
+    "RunSoFar",
+    "Scales",
     "Task",
     "as_device",
     "as_task",
+    "build_mlp",
     "check_size",
+    "draw_weights",
     "init_grid_",
     "init_small_",
     "init_uniform_density_",
+    "initialise_mlp",
+    "is_race",
+    "line_search_rule",
+    "optimizer_rule",
     "progress",
+    "train",
+    "train_networks",
+    "usable_scales",
+    "without_cancellation",
 ]

@@ -17,7 +17,11 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 
 def init_small_(module: _Module, *, std: float = 1e-4, rng: Seed = None) -> _Module:
-    """Draw the weights and biases of every Linear, Conv and attention layer in ``module`` from N(0, std²)."""
+    """Draw the weights and biases of every Linear, Conv and attention layer in ``module`` from N(0, std²).
+
+    >>> bool(init_small_(nn.Linear(3, 2), std=1e-6, rng=0).weight.abs().max() < 1e-5)
+    True
+    """
     check_positive("std", std)
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
     layers = [part for part in module.modules() if isinstance(part, kinds)] if isinstance(module, nn.Module) else []
@@ -52,6 +56,9 @@ def init_uniform_density_(
 
     Each is σ(γ(a·(x − centre) + r)), with a uniform on the sphere and r uniform up to half the box's
     diagonal. One interval as ``domain`` stands for every input.
+
+    >>> init_uniform_density_(nn.Linear(2, 3), gamma=2, rng=0).weight.norm(dim=1).round(decimals=5).tolist()
+    [2.0, 2.0, 2.0]
     """
     check_positive("gamma", gamma)
     box, random = _fitting_box(layer, domain), _random(rng)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from tqdm import tqdm
 
-from condensation.analysis.orientations import MOST_NEURONS
+from condensation.analysis.run import MOST_NEURONS
 from condensation.core import SettingError
 
 MOST_STEPS = 10_000_000

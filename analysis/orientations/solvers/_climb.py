@@ -35,7 +35,8 @@ def settle(landscape: Landscape, w: Array) -> Array:
     if landscape.on_cube or form.dim > _NEWTON_DIM:
         return w
     ends = _sharpen(landscape, w, _SOFTNESS, 3200)[0]  # enough steps for half a turn
-    # Either such a neuron was still on its way, or its maximum is so shallow that rounding the kinks melted it.
+    # A neuron that moved far was still on its way, or sat on a maximum so shallow that the rounded kinks no longer
+    # have it. A climb with the kinks rounded less tells which.
     far = np.flatnonzero(length(ends - w) > KINK_ANGLE)
     near, converged = _sharpen(landscape, w[far], _SOFTNESS[2:], 100)
     stays = converged & (length(near - w[far]) < KINK_ANGLE)

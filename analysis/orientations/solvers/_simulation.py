@@ -3,13 +3,14 @@
 import numpy as np
 
 from condensation.analysis.geometry import length
-from condensation.analysis.orientations._clock import ADAM_STEPS, KINK_STEPS, SHRUNK, TRAVELLED, Clock, adam_rates
 from condensation.analysis.orientations._landscape import Landscape
 from condensation.analysis.orientations.solvers._climb import affordable, settle
+from condensation.analysis.run import ADAM_STEPS, KINK_STEPS, SHRUNK, Clock, adam_rates
 from condensation.core import Array
 
 _GROWN, _GROWN_ON_KINKS = 300.0, 1e5
 _MOST_STEPS = 1500
+_TRAVELLED = 0.1  # under Adam a neuron has grown if it went this part of the way that its steps allow
 _BETAS = 0.9, 0.999  # Adam's usual decay rates
 
 
@@ -31,7 +32,8 @@ def _gradient_flow(landscape: Landscape, w: Array, a: Array) -> Array:
     grown = _GROWN_ON_KINKS if form.sharp_kink else _GROWN
     for _ in range(KINK_STEPS if form.sharp_kink else _MOST_STEPS):
         da, dw = form.field(w, a)
-        da *= not landscape.one_sided  # δ is far larger than any change
+        if landscape.one_sided:  # fitting the mean has made the output weights far larger than any later change
+            da[:] = 0
         steps = clock.steps(w, a, dw, da)
         steps[np.isinf(steps)] = 0
         w, a = w + steps[:, None] * dw, a + steps[:, None] * da
@@ -63,4 +65,4 @@ def _adam(landscape: Landscape, w: Array, a: Array) -> Array:
         mean += (1 - _BETAS[0]) * (gradient - mean)
         square += (1 - _BETAS[1]) * (gradient * gradient - square)
         state += rate * np.sqrt(1 - _BETAS[1] ** step) / (1 - _BETAS[0] ** step) * mean / (np.sqrt(square) + 1e-300)
-    return np.asarray(w[np.abs(w * ~landscape.undetermined).max(axis=1) > TRAVELLED * rates.sum()])
+    return np.asarray(w[np.abs(w * ~landscape.undetermined).max(axis=1) > _TRAVELLED * rates.sum()])

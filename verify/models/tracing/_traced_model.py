@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from condensation.analysis.rank import MOST_WIDTH
+from condensation.analysis.run import leading_term_error
 from condensation.core import ActivationError, Array, SettingError
-from condensation.multiplicity import Activation, LeadingTerm, X, activation_of, cancelled, leading_term
+from condensation.multiplicity import Activation, LeadingTerm, X, activation_of, cancelled, leading_term, with_slope
 from condensation.multiplicity.tracing import call_expression, constant_of
 from condensation.verify.models.tracing._batches import Batch, unpadded
 from condensation.verify.models.tracing._forward_trace import LayerCall, Listener, Node, Watcher, uniform_value
@@ -22,7 +23,6 @@ from condensation.verify.models.tracing._preserve import host_random_state, rand
 Selection: TypeAlias = str | nn.Module | Sequence[str | nn.Module] | None
 
 _KINDS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-STAGE_DRIFT = 0.05  # the initial stage is over when the leading term, or the output, is off by this much
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -62,6 +62,11 @@ class Layer:
     def width(self) -> int:
         return len(weight_of(self.call.module))
 
+    @property
+    def neuron_event(self) -> str:
+        """The event at which a listener is handed this layer's neurons."""
+        return "neurons" if self.call.activation else "output"
+
     @functools.cached_property
     def activation(self) -> str:
         node = self.call.activation
@@ -84,19 +89,13 @@ class Layer:
             return None
 
     def taylor_error(self, call: LayerCall) -> float:
-        """Return how far the leading term is from the activation at these pre-activations, as a part of it."""
-        term, z = self.term, call.preactivation
-        if term is None or z is None or not self.call.direct:
+        """Return how far the activation is from its leading term in this call, for the neuron where it is farthest."""
+        if self.term is None or call.preactivation is None or not self.call.direct:
             return 0.0
-        z, leading = z.double(), torch.zeros_like(z, dtype=torch.float64)
-        for side, where in ((term.left, z < 0), (term.right, z > 0)):
-            if side is not None:
-                base = z if isinstance(side.order, int) else z.abs()
-                leading += where * float(side.coefficient) * base ** float(side.order)
-        if z.abs().max() < 1e-3:  # where rounding would pass for a higher order
-            return 0.0
-        misfit = activation_of(term)(z) - float(term.value) - leading
-        return float(misfit.square().sum().sqrt() / leading.square().sum().sqrt().clamp_min(1e-300))
+        with torch.inference_mode(False):
+            z = as_nodes(call.preactivation.detach(), call).T.to("cpu", torch.float64, copy=True)
+            slopes = with_slope(activation_of(self.term), z)[1]
+        return float(leading_term_error(self.term, z.numpy(), slopes.numpy()).max(initial=0))
 
 
 def _expression(value: Any) -> sp.Basic:
@@ -189,7 +188,7 @@ class TracedModel:
         keep: bool = False,
     ) -> tuple[Any, list[LayerCall]]:
         """Hand ``add`` the (nodes, neurons) values of these layers. Return the last batch's output and calls."""
-        events = {name: "neurons" if self.layers[name].call.activation else "output" for name in names}
+        events = {name: self.layers[name].neuron_event for name in names}
         last: tuple[Any, list[LayerCall]] = None, []
         for batch in batches:
 

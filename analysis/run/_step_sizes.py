@@ -5,12 +5,19 @@ import numpy as np
 from condensation.analysis.geometry import length, unit
 from condensation.core import Array, Mask
 
-RATE = 0.05
-_FIRST_STEP = 1e-6  # short, as no curvature has been met yet
+RATE = 0.05  # the part of its own size by which a neuron changes in one step of its clock
+_RATE_TIMES_ORDER = 0.3  # at most; a step changes zᵖ by p times as much as z
+_FIRST_STEP = 1e-6  # of a full step, as no curvature has been met yet
+_STEPS_TO_NARROW = 5  # on a sharp kink, the turn that a step may make falls as 1/√(1 + step/this)
+_THROUGH_ZERO = 0.1  # of its initial size: the least size by which a neuron's steps are measured if p = 1
 SHRUNK = 1e-3  # a neuron that falls to this part of its initial size has died
-KINK_STEPS, ADAM_STEPS = 2500, 1500
-TRAVELLED = 0.1  # under Adam a neuron has grown if it went this part of the way that its steps allow
-_CONSTANT_STEPS = 200
+KINK_STEPS = 2500
+ADAM_STEPS = 1500
+_CONSTANT_STEPS = 200  # of Adam, before its rate rises
+
+
+def clock_rate(order: int) -> float:
+    return min(RATE, _RATE_TIMES_ORDER / order)
 
 
 def adam_rates(steps: int, growth: float = np.inf) -> Array:
@@ -31,11 +38,13 @@ class Clock:
     On a sharp kink that bound would stall it, so there the angle that it may turn in a step shrinks instead.
     """
 
-    def __init__(self, w: Array, order: int, *, sharp_kink: bool) -> None:
-        self.sharp_kink, self.count = sharp_kink, 0
-        self.rate = min(RATE, 0.3 / order)
+    def __init__(self, w: Array, order: int, *, sharp_kink: bool, most_turn: float = np.inf) -> None:
+        self.sharp_kink = sharp_kink
+        self.most_turn = most_turn  # radians in one step on a sharp kink
+        self.count = 0
+        self.rate = clock_rate(order)
         # Under a linear form a neuron may pass through w = 0, which steps in proportion to |w| never do.
-        self.least = length(w) * (0.1 if order == 1 else 0.0)
+        self.least = length(w) * (_THROUGH_ZERO if order == 1 else 0.0)
         self.before: tuple[Array, Array] | None = None
 
     def steps(self, w: Array, a: Array, dw: Array, da: Array, *, slowed: Array | float = 1.0) -> Array:
@@ -44,13 +53,15 @@ class Clock:
             steps = self.rate * slowed * np.fmin(size / length(dw), np.hypot(size, length(a)) / length(da))
             if self.sharp_kink:
                 across = length(dw - unit(w) * (dw * unit(w)).sum(axis=-1, keepdims=True))
-                steps = np.fmin(steps, self.rate * slowed / np.sqrt(1 + self.count / 5) * size / across)
+                turn = min(self.rate / np.sqrt(1 + self.count / _STEPS_TO_NARROW), self.most_turn)
+                steps = np.fmin(steps, turn * slowed * size / across)
             elif self.before is None:
                 steps *= _FIRST_STEP
             else:
                 moved = length(w - self.before[0])
                 steps = np.fmin(steps, np.where(moved > 0, moved / length(dw - self.before[1]), np.inf))
-        self.before, self.count = (w.copy(), dw.copy()), self.count + 1
+        self.before = w.copy(), dw.copy()
+        self.count += 1
         return np.where(np.isnan(steps), np.inf, steps)
 
     def keep(self, neurons: Mask) -> None:

@@ -1,0 +1,79 @@
+"""What fitting the mean of the targets does to the neurons.
+
+If σ(0) ≠ 0, every neuron outputs a constant from the start. The network uses these constants to fit the mean,
+long before any neuron turns, and that adds the same amount δ to every neuron's output weights.
+"""
+
+import math
+
+import numpy as np
+
+from condensation.analysis.geometry import length
+from condensation.analysis.run._setup import Setup
+from condensation.core import Array
+
+_USUAL_WIDTH = 100  # assumed where the user gives none
+_ADAM_STEPS_TO_ALIGN = 100  # each is about as long as the initial scale
+_LAST_PREACTIVATION = 0.1  # about the size at which the initial stage is over
+
+
+def readout_shift(setup: Setup) -> Array:
+    """Return δ, (K,)."""
+    if not setup.offset:
+        return np.zeros(setup.data.y.shape[1])
+    width = setup.width or _USUAL_WIDTH
+    return setup.mean / (width * setup.offset + setup.output_bias / setup.offset)
+
+
+def is_one_sided(setup: Setup) -> bool:
+    """Tell whether δ outweighs the initial output weights, and so fixes their sign, for the whole initial stage."""
+    shift = float(length(readout_shift(setup)))
+    if not shift or setup.init_std is None or setup.adam:
+        return shift > 0
+    width = setup.width or _USUAL_WIDTH
+    largest_initial_weight = setup.init_std * math.sqrt(2 * math.log(2 * width))
+    lasts = setup.order > 1 or shift * math.log(_LAST_PREACTIVATION / setup.init_std) > _LAST_PREACTIVATION
+    return shift > largest_initial_weight and lasts
+
+
+def sign_fades(setup: Setup) -> bool:
+    """Tell whether δ favours one side of each line at first, but is too small to keep the other side empty."""
+    return bool(readout_shift(setup).any()) and not is_one_sided(setup)
+
+
+def driving_residual(setup: Setup) -> Array:
+    """Return the residuals that turn a neuron: (n, K), or (n, 1) along δ where that fixes every readout."""
+    if not is_one_sided(setup):
+        return setup.residual
+    shift = readout_shift(setup)
+    readout = np.sign(shift) if setup.adam else shift / length(shift)
+    return np.asarray(setup.residual @ readout[:, None])
+
+
+def drift_while_fitting_mean(setup: Setup) -> float:
+    """Return how far gradient flow moves the pre-activations while it fits the mean, at a given width.
+
+    As a rises from 0 to δ, dw/da = a·c·mean(x)/σ(0), so w moves by δ²·c·mean(x)/2σ(0).
+    """
+    if setup.width is None or setup.order > 1 or not setup.offset or setup.adam:
+        return 0.0
+    centre = np.hypot(length(setup.data.x.mean(axis=0)), setup.bias)
+    with np.errstate(over="ignore"):
+        return float((length(readout_shift(setup)) * centre) ** 2 * setup.size / abs(2 * setup.offset))
+
+
+def adam_speed_to_mean(setup: Setup) -> float:
+    """Return how far the constant part of the output moves when Adam moves every weight by 1."""
+    return (setup.width or _USUAL_WIDTH) * abs(setup.offset) + setup.output_bias
+
+
+def least_mean(mean: Array) -> float:
+    """Return the size of the smallest mean that is not 0, or infinity if there is none."""
+    return float(np.abs(mean[mean != 0]).min(initial=np.inf))
+
+
+def adam_fits_mean_early(setup: Setup) -> bool:
+    """Tell whether, at a given initial scale, Adam reaches the mean before the neurons have turned."""
+    if not (setup.adam and setup.init_std):
+        return False
+    return _ADAM_STEPS_TO_ALIGN * setup.init_std * adam_speed_to_mean(setup) > least_mean(setup.mean)

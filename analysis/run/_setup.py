@@ -1,0 +1,161 @@
+"""What is trained, and how."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from condensation.analysis.data import DataLike, Dataset, Target, read_data
+from condensation.core import EPS, Array, DataError, TheoryError, check_choice, check_count, check_positive
+from condensation.multiplicity import ActivationLike, LeadingTerm, leading_term
+
+MOST_ORDER = 64
+MOST_INPUTS = 16_384  # where D × D matrices are needed
+OPTIMIZERS = ("gd", "adam")
+LOSSES = ("mse", "cross_entropy")
+PROTOCOLS = ("auto", "plain", "clock", "flow")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Setup:
+    """Two-layer networks on data, before any training. Prediction and training read the same one.
+
+    A setting that is ``None`` was left open by the user. A prediction then takes the limit of small weights,
+    and a check chooses a value.
+    """
+
+    term: LeadingTerm
+    data: Dataset
+    bias: bool = True
+    output_bias: bool = False
+    optimizer: str = "gd"
+    loss: str = "mse"
+    width: int | None = None
+    init_std: float | None = None
+    n_networks: int | None = None
+    lr: float | None = None
+    steps: int | None = None
+    protocol: str = "auto"
+
+    def __post_init__(self) -> None:
+        orders = [side.order for side in (self.term.left, self.term.right) if side is not None]
+        if self.term.kind == "flat" or not orders or not isinstance(min(orders), int) or min(orders) < 1:
+            raise TheoryError(
+                f"There is no prediction for {self.term.activation}. {self.term.explanation} "
+                "Use an activation that leaves σ(0) as a whole power, such as tanh or ReLU."
+            )
+        if self.order > MOST_ORDER:
+            raise TheoryError(f"Multiplicity {self.order} is past the limit of {MOST_ORDER}. Use a lower power.")
+        if self.data.x.shape[1] > MOST_INPUTS and (self.order > 1 or self.term.kind == "kink"):
+            raise DataError(f"{self.data.x.shape[1]:,} inputs pass the limit of {MOST_INPUTS:,} for this σ. Use fewer.")
+        if self.loss == "cross_entropy" and self.fits_mean and not self.data.y.any(axis=0).all():
+            raise DataError("A class has no sample, so no finite output fits the mean. Remove its column.")
+        if self.adam and self.offset and not self.mean.all() and (self.order > 1 or self.mean.any()):
+            raise TheoryError(
+                "The theory does not cover Adam with σ(0) ≠ 0 where an output's mean residual is zero: Adam's jitter "
+                "about that mean drowns F. Subtract σ(0) from the activation, or leave the targets uncentred."
+            )
+
+    @property
+    def adam(self) -> bool:
+        return self.optimizer == "adam"
+
+    @functools.cached_property
+    def order(self) -> int:
+        return int(min(side.order for side in (self.term.left, self.term.right) if side is not None))
+
+    @functools.cached_property
+    def factors(self) -> tuple[float, float]:
+        """The coefficients of zᵖ left and right of 0. A side of higher order counts as flat."""
+        sides = self.term.left, self.term.right
+        left, right = (float(side.coefficient) if side and side.order == self.order else 0.0 for side in sides)
+        return left, right
+
+    @property
+    def sharp_kink(self) -> bool:
+        return self.order == 1 and self.term.kind == "kink"
+
+    @property
+    def sides(self) -> tuple[float, float]:
+        """The leading term at z = −1 and at z = 1."""
+        return self.factors[0] * (-1) ** self.order, self.factors[1]
+
+    @property
+    def size(self) -> float:
+        """|c|, the size of the leading term."""
+        return max(map(abs, self.sides))
+
+    @functools.cached_property
+    def offset(self) -> float:
+        return float(self.term.value)
+
+    @property
+    def fits_mean(self) -> bool:
+        """Whether the network fits a constant before its neurons turn. Adam is as slow at that as at the rest."""
+        return (self.output_bias or self.offset != 0) and not self.adam
+
+    def stiffness(self, width: int) -> float:
+        """Return the curvature of the loss along the mode that fits the mean, at this width."""
+        return width * self.offset**2 + self.output_bias
+
+    @property
+    def precision(self) -> float:
+        """Relative rounding of the data. Half precision counts as float32, or it would hide real signals."""
+        return min(self.data.precision, 2.0**-23) + 16 * EPS
+
+    @functools.cached_property
+    def first_residual(self) -> Array:
+        """Minus the loss gradient at the output 0, (n, K)."""
+        y = self.data.y
+        return y - 1 / y.shape[1] if self.loss == "cross_entropy" else y
+
+    @functools.cached_property
+    def mean(self) -> Array:
+        """The constant output that fits the targets best, (K,); exactly 0 where it is rounding noise.
+
+        Under Adam only the sign of the first step towards it matters, so it is the mean residual.
+        """
+        r = self.first_residual
+        mean, noise = r.mean(axis=0), self.precision * np.abs(r).mean(axis=0)
+        if self.loss == "cross_entropy" and self.fits_mean:
+            logits = np.log(self.data.y.mean(axis=0))
+            mean, noise = logits - logits.mean(), noise * r.shape[1]
+        return np.where(np.abs(mean) > noise, mean, 0.0)
+
+    @functools.cached_property
+    def residual(self) -> Array:
+        """The residuals r, (n, K), that stay frozen through the initial stage."""
+        return self.data.y - self.data.y.mean(axis=0) if self.fits_mean else self.first_residual
+
+    @property
+    def coordinates(self) -> tuple[str, ...]:
+        return (*self.data.inputs, "bias") if self.bias else self.data.inputs
+
+
+def read_setup(
+    act: ActivationLike,
+    data: DataLike,
+    *,
+    target: Target = None,
+    optimizer: str = "gd",
+    loss: str = "mse",
+    bias: bool = True,
+    output_bias: bool = False,
+    width: int | None = None,
+    init_std: float | None = None,
+) -> Setup:
+    """Check and read the arguments that prediction and verification share."""
+    check_choice("optimizer", optimizer, OPTIMIZERS)
+    check_choice("loss", loss, LOSSES)
+    check_count("width", width, optional=True)
+    check_positive("init_std", init_std, optional=True)
+    return Setup(
+        term=leading_term(act),
+        data=read_data(data, target=target, labels=loss == "cross_entropy"),
+        bias=bool(bias),
+        output_bias=bool(output_bias),
+        optimizer=optimizer,
+        loss=loss,
+        width=width,
+        init_std=init_std,
+    )

@@ -1,0 +1,161 @@
+"""Faults are planted in the package's own solver, or in a claim, and the check has to catch each one."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from torch import nn
+
+import condensation as c
+from condensation._cli import main
+from condensation.analysis.orientations import _predict, _prediction
+
+# A planted line may lie where F is 0, and the prediction divides by F.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::condensation.CondensationWarning", "ignore:invalid value:RuntimeWarning"
+)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Make the solver return ``change(points)`` in the place of the maxima that it found."""
+
+    def plant(change, **fields):
+        solve = _predict._solve
+
+        def faulty(landscape, rng):
+            found = solve(landscape, rng)
+            strongest_first = found.points[np.argsort(-landscape.height(found.points))]
+            return dataclasses.replace(found, points=landscape.place(change(strongest_first)), gaps=None, **fields)
+
+        monkeypatch.setattr(_predict, "_solve", faulty)
+
+    return plant
+
+
+def first_only(points):
+    return points[:1]
+
+
+def five_more(points):
+    return np.vstack([points, np.random.default_rng(0).standard_normal((5, points.shape[1]))])
+
+
+def turned_by_7_degrees(points):
+    cos, sin = np.cos(np.radians(7)), np.sin(np.radians(7))
+    return points @ [[cos, sin], [-sin, cos]]
+
+
+@pytest.mark.parametrize(
+    ("act", "data", "optimizer", "complete"),
+    [
+        ("x tanh x", "sample:fig3", "adam", False),
+        ("x^2 tanh x", "sample:six-lines", "gd", False),
+        ("x^2 tanh x", "sample:fig5", "gd", True),
+        ("relu", "sample:fig5", "gd", False),
+    ],
+)
+def test_omitted_lines_are_refuted(plant, act, data, optimizer, complete):
+    plant(first_only, complete=complete)
+    check = c.verify_orientations(act, data, optimizer=optimizer)
+    assert check.verdict == "refuted"
+    assert check.coverage < 0.9
+    assert check.observed.n_lines > check.predicted.n_lines == 1
+
+
+@pytest.mark.parametrize(("act", "optimizer"), [("tanh", "adam"), ("tanh", "gd"), ("relu", "gd")])
+def test_extra_lines_are_refuted(plant, act, optimizer):
+    plant(five_more)
+    data = "sample:fig3" if act == "tanh" else "sample:fig5"
+    check = c.verify_orientations(act, data, optimizer=optimizer)
+    assert (check.verdict, check.coverage > 0.9) == ("refuted", True)
+    assert "set beside it left" in check.reason
+
+
+@pytest.mark.parametrize("act", ["sigmoid", "relu"])
+def test_flipped_signs_are_not_confirmed(plant, act, fig5):
+    data = fig5[0], fig5[1] + 1
+    right = c.predict_orientations(act, data)
+    flipped = right.to_dict() | {"orientations": -right.orientations}
+    check = c.verify_orientations(act, data, prediction=flipped)
+    assert (check.verdict, check.coverage) == ("refuted", 1)
+    assert "side" in check.reason
+    assert c.verify_orientations(act, data, prediction=-right.lines).verdict == "confirmed"  # an array has no signs
+    plant(np.negative)
+    assert c.verify_orientations(act, data).verdict != "confirmed"
+
+
+def test_a_side_that_stays_empty_is_refuted(fig5):
+    data = fig5[0], fig5[1] + 1
+    right = c.predict_orientations("sigmoid", data)
+    both = right.to_dict() | {"orientations": [*right.orientations, *-right.orientations]}
+    assert c.verify_orientations("sigmoid", data, prediction=both).verdict == "refuted"
+
+
+@pytest.mark.parametrize("protocol", ["clock", "plain"])
+def test_wrong_shares_are_refuted(monkeypatch, fig5, protocol):
+    weakest = c.predict_orientations("x^2 tanh x", fig5).lines[-1:]
+    monkeypatch.setattr(_prediction, "destinations", lambda *_: (np.repeat(weakest, 2000, axis=0), 2000))
+    check = c.verify_orientations("x^2 tanh x", fig5, protocol=protocol)
+    assert check.predicted.shares.tolist() == [0, 0, 1]
+    assert (check.verdict, check.coverage) == ("refuted", 1)
+    assert "100% were predicted" in check.reason
+
+
+def test_a_coordinate_cannot_be_hidden_as_undetermined(monkeypatch):
+    from condensation.analysis.orientations._landscape import Landscape
+
+    monkeypatch.setattr(Landscape, "undetermined", np.arange(6) == 0)
+    honest = c.predict_orientations("tanh", "sample:fig3", optimizer="adam")
+    claim = honest.to_dict() | {"lines": honest.lines * (np.arange(6) > 0), "orientations": None}
+    assert claim["undetermined"] == [0]
+    assert c.verify_orientations("tanh", "sample:fig3", optimizer="adam", prediction=claim).verdict == "refuted"
+
+
+def test_own_and_given_predictions_get_one_verdict(plant, fig5):
+    plant(lambda points: points[:2], complete=False)
+    own = c.verify_orientations("x^2 tanh x", fig5)
+    as_stored = json.loads(json.dumps(own.predicted.to_dict()))
+    for prediction in (own.predicted, as_stored):
+        given = c.verify_orientations("x^2 tanh x", fig5, prediction=prediction)
+        assert (given.verdict, given.reason, given.coverage) == ("refuted", own.reason, own.coverage)
+
+
+def test_a_refuted_prediction_gives_exit_status_4(plant, capsys):
+    plant(turned_by_7_degrees)
+    assert main(["verify", "tanh", "sample:fig5", "--json"]) == 4
+    assert json.loads(capsys.readouterr().out)["coverage"] == 0
+
+
+@pytest.fixture
+def model():
+    return c.init_small_(nn.Sequential(nn.Linear(1, 60), nn.Tanhshrink(), nn.Linear(60, 1)).double(), std=1e-6, rng=0)
+
+
+@pytest.mark.parametrize("fault", [lambda points: points[:-2], five_more, turned_by_7_degrees])
+def test_faults_in_a_layers_prediction_are_refuted(plant, model, fig5, fault):
+    plant(fault)
+    assert c.verify_layers(model, fig5, optimizer="adam").verdict == "refuted"
+
+
+def test_the_same_layer_is_confirmed_without_a_fault(model, fig5):
+    before = c.predict_layers(model, fig5, optimizer="adam")
+    check = c.verify_layers(model, fig5, optimizer="adam")
+    assert (check.verdict, check.layers["0"].untested, check.layers["0"].predicted_at) == ("confirmed", (), 0)
+    assert np.array_equal(check.predicted["0"].lines, before["0"].lines)
+
+
+def test_a_deep_layer_is_judged_by_a_prediction_from_before_most_of_its_growth():
+    layers = nn.Linear(5, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1)
+    model = c.init_small_(nn.Sequential(*layers), std=1e-6, rng=0)
+    check = c.verify_layers(model, "sample:fig3", optimizer="adam", layers="2")
+    assert check.verdict == "confirmed"
+    early = c.verify_layers(model, "sample:fig3", optimizer="adam", layers="2", steps=check.layers["2"].predicted_at)
+    assert 10 * early.layers["2"].growth < check.layers["2"].growth
+    line = check.predicted["2"].lines[0]
+    wrong = line + np.tan(np.radians(7)) * np.eye(17)[0]
+    assert (
+        c.verify_layers(model, "sample:fig3", optimizer="adam", layers="2", prediction={"2": wrong}).verdict
+        == "refuted"
+    )

@@ -1,0 +1,104 @@
+"""Whether each claimed direction was seen to attract: by neurons that found it, or by probes set beside it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from condensation.analysis.geometry import length, unit
+from condensation.analysis.run import NeuronPaths, Setup
+from condensation.core import Array, Indices, Mask
+from condensation.verify.checks._claim import Claim
+from condensation.verify.checks._criteria import Criteria
+from condensation.verify.checks._placement import Placement
+
+
+class ProbeRound(NamedTuple):
+    distance: float  # degrees from a direction at which its probes start
+    step: float  # degrees by which one step may turn them, under Adam and on sharp kinks
+    adam_forgets: bool = False  # Adam keeps no averages, which is how it acts in the limit of tiny steps
+
+
+# A shallow maximum loses a neuron that starts or steps too far out, so a direction that fails is tried again.
+PROBE_ROUNDS = (ProbeRound(0.3, 0.3), ProbeRound(0.03, 0.07, adam_forgets=True), ProbeRound(0.001, 0.02))
+
+
+@dataclass(frozen=True, eq=False)
+class Attraction:
+    """What is known of the claim's directions and lines."""
+
+    repelling: Indices  # the lines that probes left in every round, on a side that was claimed to attract
+    untested: Indices  # the lines of which neither that nor the opposite is shown
+    probed: Indices  # the lines that only probes showed to attract
+    to_probe: Indices  # the directions for which another round could decide
+    next_round: int
+
+
+def attraction(claim: Claim, placement: Placement, paths: NeuronPaths, criteria: Criteria) -> Attraction:
+    found = _found_by_neurons(claim, placement, paths.setup, criteria)
+    held = found.copy()
+    rounds = np.zeros(len(held), dtype=int)
+    rounds_left_in = np.zeros(len(held), dtype=int)
+    for probes in paths.probes:
+        for direction, start, end in zip(probes.directions, probes.start, probes.end, strict=True):
+            for j in np.flatnonzero((claim.directions == direction).all(axis=1)).tolist():
+                stayed, left = _probe_outcome(claim, j, start, end, paths.setup, criteria)
+                rounds[j] += 1
+                held[j] |= stayed
+                rounds_left_in[j] += left
+    repels = ~held & (rounds_left_in == len(PROBE_ROUNDS))
+
+    line_holds = _on_lines(claim, held, all_sides=claim.each_side_attracts)
+    line_repels = _on_lines(claim, repels, all_sides=not claim.each_side_attracts)
+    untested = ~line_holds & ~line_repels
+    open_directions = untested[claim.line_of] & ~held & (rounds < len(PROBE_ROUNDS))
+    next_round = int(rounds[open_directions].min(initial=len(PROBE_ROUNDS)))
+    return Attraction(
+        repelling=np.flatnonzero(line_repels),
+        untested=np.flatnonzero(untested),
+        probed=np.flatnonzero(line_holds & ~_on_lines(claim, found, all_sides=False)),
+        to_probe=np.flatnonzero(open_directions & (rounds == next_round)),
+        next_round=next_round,
+    )
+
+
+def _on_lines(claim: Claim, flags: Mask, *, all_sides: bool) -> Mask:
+    """Tell for each line whether a flag is set on all of its directions, or on any."""
+    flagged = np.bincount(claim.line_of[flags], minlength=len(claim.lines))
+    return np.asarray(flagged == np.bincount(claim.line_of, minlength=len(claim.lines)) if all_sides else flagged > 0)
+
+
+def _found_by_neurons(claim: Claim, placement: Placement, setup: Setup, criteria: Criteria) -> Mask:
+    """Tell on which directions a neuron has settled, or too many lie to be passing by."""
+    found = np.zeros(len(claim.directions), dtype=bool)
+    settled = placement.neurons.turning <= criteria.settled
+    for j, angles in enumerate(placement.angles.T):
+        members = placement.on_claim & (angles <= criteria.on_line)
+        if not setup.sharp_kink:  # there maxima crowd, and a neuron speaks for all that it is on
+            members &= angles <= placement.distance
+        if (members & settled).any() or members.sum() >= criteria.fewest_neurons:
+            found[j] = setup.sharp_kink or _is_resolved(claim, j, float(np.median(angles[members])), criteria)
+    return found
+
+
+def _is_resolved(claim: Claim, j: int, scatter: float, criteria: Criteria) -> bool:
+    """Tell whether neurons that scatter so far about direction j could not as well belong to another."""
+    others = np.delete(claim.angles(claim.directions[j : j + 1])[0], j)
+    return bool(others.min(initial=180.0) > criteria.resolution * scatter)
+
+
+def _probe_outcome(
+    claim: Claim, j: int, start: Array, end: Array, setup: Setup, criteria: Criteria
+) -> tuple[bool, bool]:
+    """Tell whether some probe of direction j stayed, and whether all of them left. The arrays are (pairs, 2, D)."""
+    kept = ~np.isin(np.arange(end.shape[-1]), claim.left_out)
+    growth = length(end * kept) / length(start)
+    angles = claim.angles(end.reshape(-1, end.shape[-1]))[:, j].reshape(growth.shape)
+    stayed = (angles <= criteria.on_line) & (growth >= criteria.probe_growth)
+    if not (setup.adam or setup.sharp_kink):
+        before, after = (length(unit(w[:, 0]) - unit(w[:, 1])) for w in (start, end))
+        stayed = stayed.all(axis=1) & (after * criteria.probe_approach <= before)
+    if stayed.any() and not setup.sharp_kink:
+        stayed &= _is_resolved(claim, j, float(angles.min()), criteria)
+    left = (angles > criteria.off_line) | (growth <= 1)
+    return bool(stayed.any()), bool(left.all())

@@ -1,0 +1,137 @@
+"""Train what the judge still needs: probes beside directions that no neuron found, and a fair sample of neurons."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from condensation.analysis.data import input_matrix
+from condensation.analysis.geometry import degrees, length, unit
+from condensation.analysis.orientations import Prediction
+from condensation.analysis.run import NeuronPaths, Probes, Setup, Trajectory, sign_fades
+from condensation.core import Array, Mask, SettingError
+from condensation.verify.checks._attraction import PROBE_ROUNDS
+from condensation.verify.checks._claim import Claim
+from condensation.verify.checks._criteria import CRITERIA, Criteria
+from condensation.verify.checks._effort import choose_plan
+from condensation.verify.checks._judge import Judgement, judge
+from condensation.verify.training import HIDDEN, Plan, check_size, draw_weights, train_networks
+
+_PAIRS = 2  # of probes for each direction
+_PROBE_GROWTH = 4.0  # aimed at where small steps make growth slow: under Adam and on sharp kinks
+_MOST_KINK_STEPS = 6000
+_GONE = 5.0  # degrees from its start at which a probe has clearly left, and need not be followed
+_SOLO_NEURONS = 256
+_SOLO_WIDTH = 16  # at most; a network needs a few idle neurons to hold the mean, but each costs time
+
+
+class FurtherRuns:
+    """They use the settings that a check would choose by itself, whatever those of the first run were."""
+
+    def __init__(self, setup: Setup, own: Prediction, device: torch.device, rng: np.random.Generator) -> None:
+        self._setup = setup
+        self._own = own
+        self._device = device
+        self._rng = rng
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        setup = self._setup
+        # Only where δ is small does the user's initial scale decide which sides fill, and so belong to the claim.
+        init_std = setup.init_std if sign_fades(setup) else None
+        width = setup.width if setup.offset and not setup.adam else None
+        if width and not sign_fades(setup):
+            width = min(width, _SOLO_WIDTH)
+        open_settings = replace(setup, width=width, init_std=init_std, n_networks=None, lr=None, steps=None)
+        return choose_plan(replace(open_settings, protocol="auto"), self._own)
+
+    def census(self) -> NeuronPaths:
+        """Train Gaussian neurons so that each has time to grow: where they would race, each in a network of its own."""
+        plan = self._plan
+        w, a = draw_weights(replace(plan, n_networks=_SOLO_NEURONS, width=1) if plan.is_race else plan, self._rng)
+        return self._train_alone(plan, w[:, 0], a[:, 0]) if plan.is_race else self._train(plan, w, a)
+
+    def probes(self, claim: Claim, directions: Array, probe_round: int) -> Probes:
+        """Train pairs of neurons that start on opposite sides of each direction, with a readout of 0."""
+        plan, setup = self._plan, self._plan.setup
+        settings = PROBE_ROUNDS[probe_round]
+        distance, step = math.radians(settings.distance), math.radians(settings.step)
+        centres = claim.compared(directions)[:, None]
+        nudges = distance * self._nudges(claim, np.repeat(centres, _PAIRS, axis=1))
+        start = unit(np.stack([centres + nudges, centres - nudges], axis=2))
+        if setup.adam:
+            # Adam moves each coordinate by about its rate, so a long start makes a step a small turn.
+            start *= plan.init_std / step / np.abs(start).max(axis=-1, keepdims=True)
+            steps = int((_PROBE_GROWTH - 1) / step)
+            plan = replace(
+                plan, setup=replace(setup, lr=plan.init_std), most_steps=steps, adam_forgets=settings.adam_forgets
+            )
+        else:
+            size = plan.init_std * math.sqrt(start.shape[-1])
+            start *= size
+            if setup.sharp_kink:
+                plan = replace(plan, goal=_PROBE_GROWTH * size, most_turn=step, most_steps=_MOST_KINK_STEPS)
+        rows = start.reshape(-1, start.shape[-1])
+
+        def is_done(w: Array) -> Mask:
+            done = np.zeros(w.shape[:2], dtype=bool)
+            done[:, 0] = degrees((claim.compared(w[:, 0]) * unit(rows)).sum(axis=1)) > _GONE
+            if setup.adam:
+                done[:, 0] |= (w[:, 0] * unit(rows)).sum(axis=1) > _PROBE_GROWTH * length(rows)
+            return done
+
+        paths = self._train_alone(plan, rows, np.zeros((len(rows), setup.data.y.shape[1])), is_done)
+        return Probes(directions, start, paths.final.reshape(start.shape))
+
+    def _nudges(self, claim: Claim, centres: Array) -> Array:
+        """Draw directions across the centres. A weak line has a narrow valley, so they are small in the data too."""
+        nudges = claim.compared(self._rng.standard_normal(centres.shape))
+        nudges = unit(nudges - centres * (nudges * centres).sum(axis=-1, keepdims=True))
+        x = input_matrix(self._setup.data.x, bias=self._setup.bias)
+        factor = np.asarray(np.linalg.qr(x, mode="r")).T  # |w @ factor| is the length of w's pre-activations
+        own, nudged = length(centres @ factor), length(nudges @ factor)
+        shrunk = (nudged > own) & (own > 0)
+        nudges[shrunk] *= (own[shrunk] / nudged[shrunk])[:, None]
+        return nudges
+
+    def _train_alone(self, plan: Plan, w: Array, a: Array, hold: Callable[[Array], Mask] | None = None) -> NeuronPaths:
+        """Give each of these neurons a network in which all others start at 0, and return only their own paths."""
+        width = plan.width if plan.setup.offset and not plan.setup.adam else 1
+        check_size(width, len(w), max(plan.setup.data.x.shape), "n_networks")
+        padding = ((0, 0), (0, width - 1), (0, 0))
+        alone = replace(plan, width=width, n_networks=len(w))
+        paths = self._train(alone, np.pad(w[:, None], padding), np.pad(a[:, None], padding), hold)
+        snapshots = {step: weights[::width] for step, weights in paths.snapshots.items()}
+        return replace(paths, snapshots=snapshots, final=paths.final[::width], ended=paths.ended[::width])
+
+    def _train(self, plan: Plan, w: Array, a: Array, hold: Callable[[Array], Mask] | None = None) -> NeuronPaths:
+        trajectory = train_networks(plan, w, a, self._device, hold)
+        if trajectory.ending == "interrupted":
+            raise KeyboardInterrupt
+        return trajectory.layers[HIDDEN]
+
+
+def decide(
+    claim: Claim, trajectory: Trajectory, layer: str, runs: FurtherRuns, criteria: Criteria = CRITERIA
+) -> tuple[Judgement, Trajectory]:
+    """Judge, and add each run that the judge asks for, until it asks for none. Return the evidence too."""
+    while True:
+        judgement = judge(claim, trajectory, layer, criteria)
+        paths = trajectory.layers[layer]
+        try:
+            if judgement.wanted_probes is not None:
+                probes = runs.probes(claim, judgement.wanted_probes, judgement.probe_round)
+                paths = replace(paths, probes=(*paths.probes, probes))
+            elif judgement.wants_census:
+                paths = replace(paths, census=runs.census())
+            else:
+                return judgement, trajectory
+        except SettingError:  # the size limit refused the run
+            reason = f"{judgement.reason} The run that would settle this is past the limit on size. Use fewer rows."
+            return replace(judgement, reason=reason), trajectory
+        except KeyboardInterrupt:
+            trajectory = replace(trajectory, ending="interrupted")
+        trajectory = replace(trajectory, layers={**trajectory.layers, layer: paths})

@@ -1,0 +1,109 @@
+"""Train a copy of a user's model through the initial stage, and follow the neurons of its layers."""
+
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from condensation.analysis.geometry import length
+from condensation.analysis.run import PathRecorder, Setup, Trajectory, adam_rates
+from condensation.verify.models._working_copy import WorkingCopy
+from condensation.verify.models.tracing._traced_model import neuron_weights
+from condensation.verify.training import TINY_EPS, AutogradLoss, RunSoFar, optimizer_rule, train
+
+_STEPS = 2000
+_PACE = 0.02  # the part by which a step of gradient descent changes the fastest layer, if no rate is given
+_STEPS_BETWEEN_LOOKS = 5
+
+
+def train_copy(
+    copy: WorkingCopy,
+    setups: Mapping[str, Setup],
+    lr: float | None,
+    steps: int | None,
+    on_growth: Callable[[int, dict[str, float]], None],
+) -> Trajectory:
+    """Train, and leave the copy as it was at the end of the initial stage. Ctrl-C returns what was reached.
+
+    ``on_growth`` is told the step and each layer's median growth, whenever the neurons are looked at.
+    """
+    most_steps = steps or _STEPS
+    follower = _Follower(copy, setups, steps, on_growth)
+    objective = AutogradLoss(lambda _: copy.mean_loss())
+    rates = np.zeros(0)
+    if copy.optimizer == "adam":
+        rates = np.full(most_steps, lr) if lr else _typical_weight(copy, setups) * adam_rates(most_steps)
+        rule = optimizer_rule(torch.optim.Adam(copy.trained, eps=TINY_EPS), objective, rates.item)
+    else:
+        rule = optimizer_rule(torch.optim.SGD(copy.trained), objective, lambda _: lr or _paced_rate(copy))
+    trajectory = train(objective, rule, most_steps, [follower], keep_partial=True)
+    copy.model.load_state_dict(follower.last_state)
+    layers = {}
+    for name, recorder in follower.recorders.items():
+        paths = recorder.paths(replace(setups[name], lr=lr, steps=steps))
+        layers[name] = replace(paths, adam_reach=float(rates[: recorder.ended.min()].sum()))
+    ending = "finished" if trajectory.ending == "out of steps" and follower.past_stage else trajectory.ending
+    return replace(trajectory, ending=ending, layers=layers)
+
+
+class _Follower:
+    """An observer. It looks every few steps, since the rule for the stage needs a traced forward pass."""
+
+    def __init__(
+        self,
+        copy: WorkingCopy,
+        names: Iterable[str],
+        steps: int | None,
+        on_growth: Callable[[int, dict[str, float]], None],
+    ) -> None:
+        self._copy = copy
+        self._given_steps = steps
+        self._on_growth = on_growth
+        self.recorders = {name: PathRecorder(neuron_weights(copy.traced.modules[name])) for name in names}
+        self.last_state = self._state()
+        self.past_stage = False
+
+    def __call__(self, run: RunSoFar) -> None:
+        if self.past_stage or (run.step % _STEPS_BETWEEN_LOOKS and run.step != self._given_steps):
+            return
+        self.past_stage = self._copy.is_past_stage()
+        if self.past_stage:
+            if self._given_steps is None:
+                run.stop()
+            return
+        self.last_state = self._state()
+        growth = {}
+        for name, recorder in self.recorders.items():
+            w = neuron_weights(self._copy.traced.modules[name])
+            if not recorder.snapshots[0].any():  # a layer that starts at 0 is measured from its first move
+                recorder.snapshots[0] = w
+            recorder.observe(run.step, w, np.ones(len(w), dtype=bool))
+            growth[name] = float(np.median(length(w)) / (np.median(length(recorder.snapshots[0])) or np.inf))
+        self._on_growth(run.step, growth)
+
+    def _state(self) -> dict[str, Any]:
+        return deepcopy(self._copy.model.state_dict())
+
+
+def _typical_weight(copy: WorkingCopy, names: Iterable[str]) -> float:
+    """Return the median size of these layers' weights, or that of any trained ones if these start at 0."""
+    sizes = [np.sqrt(np.mean(neuron_weights(copy.traced.modules[name]) ** 2)) for name in names]
+    return float(np.median(sizes)) or max(float(p.detach().square().mean().sqrt()) for p in copy.trained)
+
+
+def _paced_rate(copy: WorkingCopy) -> float:
+    """Return the rate that changes the fastest layer by a set part, within the stability of the mean's fit."""
+    weights = [(p.detach(), p.grad) for p in copy.trained if p.ndim > 1 and p.grad is not None]
+    sizes = [float(weight.abs().max()) for weight, _ in weights]
+    least_size = min((size for size in sizes if size), default=1.0)  # stands in for weights that start at 0
+    paces = [
+        float(gradient.abs().max()) / (size or least_size) for (_, gradient), size in zip(weights, sizes, strict=True)
+    ]
+    layers = copy.traced.layers.values()
+    largest_offset = max(abs(float(layer.term.value)) if layer.term else 0 for layer in layers)
+    stable_rate = 1 / (1 + max(layer.width for layer in layers) * largest_offset**2)
+    fastest = max(paces, default=0.0)
+    return min(_PACE / fastest, stable_rate) if fastest else stable_rate

@@ -1,0 +1,107 @@
+"""Follow each neuron of two-layer networks until its initial stage is over, and stop the run when all are done."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from condensation.analysis.geometry import length
+from condensation.analysis.run import (
+    SHRUNK,
+    PathRecorder,
+    leading_term_error,
+    least_mean,
+    residual_drift,
+    signal_size,
+    stage_is_over,
+)
+from condensation.core import Array, Mask
+from condensation.verify.training._loop import RunSoFar
+from condensation.verify.training._networks import Networks
+from condensation.verify.training._plan import Plan
+
+_COOLING_STEPS = 60  # a neuron that has grown enough takes this many ever shorter steps, to damp any oscillation
+_COOLED = 3e-3  # the length of the last of them, as a part of a full step
+_PATIENCE = 3  # the last neurons get this many times the steps that the typical one took
+_GROWTH_BETWEEN_LOOKS = 1.02  # the rule for the stage is applied again whenever a neuron has grown by this factor
+
+
+class Arrivals:
+    """An observer. Its arrays are (networks, width). ``hold`` maps the weights to neurons that are to stop early."""
+
+    def __init__(self, networks: Networks, plan: Plan, hold: Callable[[Array], Mask] | None = None) -> None:
+        w, a = networks.weights()
+        self._networks = networks
+        self._plan = plan
+        self._hold = hold
+        self._initial_sizes = length(w)
+        self._next_look = np.full(w.shape[:2], plan.scales.most_clean)  # no smaller neuron can have left the stage
+        self._signal = 0.0
+        self._cooling = np.zeros(w.shape[:2], dtype=int)
+        self.recorder = PathRecorder(w.reshape(-1, w.shape[2]))
+        self.output_weights = a.copy()
+        self.going = np.ones(w.shape[:2], dtype=bool)
+        self.dead = np.zeros(w.shape[:2], dtype=bool)
+
+    def __call__(self, run: RunSoFar) -> None:
+        w, a = self._networks.weights()
+        self.recorder.observe(run.step, w.reshape(-1, w.shape[2]), self.going.ravel())
+        np.copyto(self.output_weights, a, where=self.going[:, :, None])
+        sizes = length(w)
+        if self._hold is not None:
+            self.going &= ~self._with_their_networks(self._hold(w))
+        self.going &= ~self._past_stage(sizes, a)
+        if not self._plan.setup.adam:
+            self._follow_descent(sizes)
+        if self._plan.setup.steps is None and self._all_are_done(run.step):
+            run.stop()
+
+    def slowing(self) -> Array:
+        """Return the part of a full step that each neuron is to take."""
+        return np.where(self.going, _COOLED ** (self._cooling / _COOLING_STEPS), 1.0)
+
+    def _with_their_networks(self, neurons: Mask) -> Mask:
+        """Unless each neuron has its own clock, what holds for one neuron holds for its network."""
+        if self._plan.protocol == "clock":
+            return neurons
+        return np.broadcast_to(neurons.any(axis=1, keepdims=True), neurons.shape)
+
+    def _follow_descent(self, sizes: Array) -> None:
+        """Stop the neurons that have died, and those that have grown enough and cooled."""
+        setup = self._plan.setup
+        dw, da = self._networks.velocities()
+        self.dead = (sizes == 0) | ~(dw.any(axis=2) | da.any(axis=2))
+        if setup.order > 1:  # for p = 1 a neuron can pass through 0 and grow on the other side
+            self.dead |= sizes < SHRUNK * self._initial_sizes
+        self._cooling += (self._cooling > 0) | self._with_their_networks(sizes >= self._plan.goal)
+        has_fixed_rate = setup.lr is not None and self._plan.protocol == "plain"
+        self.going &= self._with_their_networks(~self.dead)
+        self.going &= self._cooling <= (0 if has_fixed_rate else _COOLING_STEPS)
+
+    def _past_stage(self, sizes: Array, a: Array) -> Mask:
+        due = self.going & (sizes > self._next_look)
+        past = np.zeros_like(due)
+        if not due.any():
+            return past
+        self._next_look[due] = sizes[due] * _GROWTH_BETWEEN_LOOKS
+        setup = self._plan.setup
+        z, values, slopes = self._networks.activity(due)
+        features = values - values.mean(axis=1, keepdims=True) if setup.fits_mean else values - setup.offset
+        self._signal = max(self._signal, signal_size(features, setup.residual))
+        if self._plan.protocol == "clock":
+            # Held neurons add nothing more, so each stops where a whole layer of its like would.
+            output = self._plan.width * a[due][:, :, None] * features[:, None]
+            drift = residual_drift(output, self._signal, None if setup.fits_mean else np.inf)
+        else:
+            unfitted_mean = None if setup.fits_mean else least_mean(setup.mean) if setup.adam else np.inf
+            drift = residual_drift(self._networks.output(), self._signal, unfitted_mean)[due.nonzero()[0]]
+        past[due] = stage_is_over(leading_term_error(setup.term, z, slopes), drift)
+        return self._with_their_networks(past)
+
+    def _all_are_done(self, step: int) -> bool:
+        if not self.going.any():
+            return True
+        # Neurons on a sharp kink differ too widely in pace to give up on the slow ones.
+        if self._plan.setup.sharp_kink or self._cooling[self.going].any():
+            return False
+        arrival_steps = self.recorder.ended[(self._cooling > 0).ravel()]
+        return bool(len(arrival_steps) > self.going.sum() / 2 and step >= _PATIENCE * np.median(arrival_steps))

@@ -1,0 +1,119 @@
+"""A batch of two-layer torch networks that share their data."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from condensation.analysis.data import input_matrix
+from condensation.analysis.run import Setup
+from condensation.core import Array, Mask
+from condensation.multiplicity import Activation, with_slope
+
+
+class Networks:
+    """f(x) = Σⱼ aⱼ σ(wⱼ·x) + b in float64, with w (networks, width, D), a (networks, width, K), b (networks, K).
+
+    The squared loss is ½·mean over the rows of the sum over the outputs. With ``solves_mean`` the fastest mode
+    of gradient flow, which fits the mean, is solved instead of stepped: the readout first moves along that mode
+    to its end, and the mode leaves the gradient.
+    """
+
+    def __init__(
+        self, act: Activation, setup: Setup, w: Array, a: Array, device: torch.device, *, solves_mean: bool
+    ) -> None:
+        self.act = act
+        self.setup = setup
+        self.device = device
+        self.solves_mean = solves_mean
+        self.x = self._tensor(input_matrix(setup.data.x, bias=setup.bias).T)
+        self.y = self._tensor(setup.data.y.T)
+        self.w = self._tensor(w)
+        self.a = self._tensor(a)
+        self.b = self._tensor(np.zeros((len(a), a.shape[2])))
+        self.parameters = [self.w, self.a, self.b] if setup.output_bias else [self.w, self.a]
+        self.stiffness = setup.stiffness(w.shape[1])
+        self._weights = w, a
+
+    def weights(self) -> tuple[Array, Array]:
+        """Return copies of w and a, as they were at the last call of ``loss``. So do the next three methods."""
+        return self._weights
+
+    def velocities(self) -> tuple[Array, Array]:
+        """Return dw/dt and da/dt under gradient flow."""
+        return self._velocities
+
+    def output(self) -> Array:
+        """Return the outputs, (networks, K, n)."""
+        return _copied(self._output)
+
+    def activity(self, neurons: Mask) -> tuple[Array, Array, Array]:
+        """Return z, σ(z) and σ′(z) for the chosen neurons, each (m, n)."""
+        z = self._tensor(self._weights[0][neurons]) @ self.x
+        values, slopes = with_slope(self.act, z)
+        return _copied(z), _copied(values), _copied(slopes)
+
+    def loss(self, _step: int) -> float:
+        """Return the mean loss of the networks, or NaN if they have diverged, and set each parameter's ``grad``."""
+        # The chain rule is written out, which spares several passes over the pre-activations.
+        hidden, slope = with_slope(self.act, self.w @ self.x)
+        if self.solves_mean:
+            self._shift_output(self.a, self.b, self._mean_misfit(self._read_out(hidden)))
+        self._output = self._read_out(hidden)
+        losses, error = self._loss_and_gradient(self._output)
+        da = error.bmm(hidden.mT).mT
+        db = error.sum(dim=2)
+        if self.a.shape[2] == 1:
+            dw = (error * self.x).bmm(slope.mT).mT.contiguous().mul_(self.a)
+        else:
+            dw = ((self.a @ error) * slope) @ self.x.T
+        if self.solves_mean:
+            self._shift_output(da, db, -self.setup.offset * da.sum(dim=1) - db * self.setup.output_bias)
+        self.w.grad, self.a.grad, self.b.grad = dw, da.contiguous(), db
+        self._weights = _copied(self.w), _copied(self.a)
+        if not self.setup.adam:
+            self._velocities = -_copied(dw), -_copied(da)
+            if not np.isfinite(self._velocities[0]).all():
+                return math.nan
+        return float(losses.mean())
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.tensor(array, dtype=torch.float64, device=self.device).contiguous()
+
+    def _read_out(self, hidden: Tensor) -> Tensor:
+        output = self.a.mT.bmm(hidden)
+        return output.add_(self.b[:, :, None]) if self.setup.output_bias else output
+
+    def _loss_and_gradient(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        rows = output.shape[2]
+        if self.setup.loss == "cross_entropy":
+            logs = output.log_softmax(dim=1)
+            return -(self.y * logs).sum(dim=(1, 2)) / rows, (logs.exp() - self.y) / rows
+        error = (output - self.y) / rows
+        return (error * error).sum(dim=(1, 2)) * (rows / 2), error
+
+    def _mean_misfit(self, output: Tensor) -> Tensor:
+        """Return the constant that makes the mean residual zero when it is added to the output."""
+        if self.setup.loss == "mse":
+            return (self.y - output).mean(dim=2)
+        logits = (self.y.mean(dim=1) / output.softmax(dim=1).mean(dim=2)).log()
+        return logits - logits.mean(dim=1, keepdim=True)
+
+    def _shift_output(self, a: Tensor, b: Tensor, amount: Tensor) -> None:
+        """Add a constant to the output by the smallest change of a and b."""
+        a += self.setup.offset * amount[:, None] / self.stiffness
+        if self.setup.output_bias:
+            b += amount / self.stiffness
+
+    def descend(self, rates: Array) -> None:
+        """Take a gradient step with a learning rate for each neuron, (networks, width)."""
+        for_neurons = self._tensor(rates)[:, :, None]
+        with torch.no_grad():
+            for parameter in self.parameters:
+                assert parameter.grad is not None
+                parameter -= (for_neurons[:, 0] if parameter is self.b else for_neurons) * parameter.grad
+
+
+def _copied(tensor: Tensor) -> Array:
+    return np.array(tensor.numpy(force=True))

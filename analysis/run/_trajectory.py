@@ -29,9 +29,9 @@ class NeuronPaths:
     adam_reach: float = 0.0  # the sum of Adam's learning rates until then: about the farthest that a weight can go
     init_std: float | None = None  # if the weights were drawn here, and not by the user
     least_init_std: float = 0.0  # below this, rounding spoils the activation's leading term
-    fair_sample: bool = False  # the weights started Gaussian, and every neuron had the same chance to grow
+    is_standard: bool = False  # many Gaussian neurons, each with time to grow, at settings that the check chose
     probes: "tuple[Probes, ...]" = ()  # further runs, from chosen directions
-    census: "NeuronPaths | None" = None  # a further run that is a fair sample
+    second_run: "NeuronPaths | None" = None  # a standard run, if this is none
 
     def growth(self, w: Array) -> Array:
         """Return each neuron's length in ``w`` over its initial length, or 0 for a neuron that started at 0."""

@@ -92,7 +92,10 @@ def lines(result: Prediction | Verification, *, ax: Axes | None = None) -> Axes:
     if len(at) <= 25:
         ax.set_xticks(at, [literal(name[:14]) for name in predicted.coordinates], rotation=45, ha="right")
     ax.axhline(0, color=GREY, linewidth=0.5)
-    ax.set(ylabel="coordinate of the unit direction", title="Predicted lines" if predicted.n_lines else "No lines")
+    title = "Predicted lines" if predicted.n_lines else "No lines"
+    if predicted.n_lines > len(COLOURS):
+        title = f"The {len(COLOURS)} strongest of {predicted.n_lines} predicted lines"
+    ax.set(ylabel="coordinate of the unit direction", title=title)
     if predicted.n_lines:
         ax.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     return ax

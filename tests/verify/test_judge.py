@@ -25,7 +25,7 @@ def paths(counts, **fields):
     u = at(*np.repeat(list(counts), list(counts.values())))
     snapshots = {step: u * 10 ** (step / 10) for step in range(71)}
     setup = read_setup("x^3", "sample:fig5")
-    return NeuronPaths(setup, snapshots, snapshots[70], np.full(len(u), 70), **{"fair_sample": True} | fields)
+    return NeuronPaths(setup, snapshots, snapshots[70], np.full(len(u), 70), **{"is_standard": True} | fields)
 
 
 def claim(angles, shares=None, unlisted=0.0, **fields):
@@ -47,7 +47,7 @@ def judged(claim, paths, criteria=CRITERIA):
 CASES = {
     "right": (claim([0, 60], [0.6, 0.4]), {0: 150, 60: 106}, "confirmed"),
     "a few scattered strays": (claim([0], [0.97], 0.03), {0: 250, 30: 2, 60: 2, 90: 2}, "confirmed"),
-    "strays against a complete list": (claim([0], [1.0], complete=True), {0: 253, 60: 3}, "refuted"),
+    "strays against a complete list": (claim([0], [1.0], complete=True), {0: 252, 60: 4}, "refuted"),
     "a large line excused as unlisted": (claim([0], [0.6], 0.4), {0: 150, 60: 106}, "refuted"),
     "a small line excused as unlisted": (claim([0], [0.955], 0.045), {0: 244, 60: 12}, "inconclusive"),
     "many strays excused as unlisted": (
@@ -103,11 +103,11 @@ def test_a_line_without_neurons_is_decided_by_probes():
     assert after(*[(59.5, 60.5)] * len(PROBE_ROUNDS)) == ("inconclusive", (1,), False)  # as beside a flat saddle
 
 
-def test_a_race_needs_a_fair_sample_which_can_show_a_missing_line():
-    def after(census):
-        return judged(claim([0]), paths({0: 64}, fair_sample=False, census=census))
+def test_a_race_needs_a_second_run_which_can_show_a_missing_line():
+    def after(second_run):
+        return judged(claim([0]), paths({0: 64}, is_standard=False, second_run=second_run))
 
-    assert (after(None).verdict, after(None).wants_census) == ("inconclusive", True)
+    assert (after(None).verdict, after(None).wants_second_run) == ("inconclusive", True)
     assert after(paths({0: 256})).verdict == "confirmed"
     assert after(paths({0: 180, 60: 76})).verdict == "refuted"
 

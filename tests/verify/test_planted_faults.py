@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,3 +161,76 @@ def test_a_deep_layer_is_judged_by_a_prediction_from_before_most_of_its_growth()
         c.verify_layers(model, "sample:fig3", optimizer="adam", layers="2", prediction={"2": wrong}).verdict
         == "refuted"
     )
+
+
+def noise(seed, rows, inputs, outputs):
+    rng = np.random.default_rng(seed)
+    return rng.standard_normal((rows, inputs)), rng.standard_normal((rows, outputs))
+
+
+EDITS = {
+    "flipped and rounded signs": lambda p: p.to_dict() | {"orientations": np.round(-p.orientations, 3)},
+    "signs for some lines": lambda p: dataclasses.replace(p, orientations=-p.orientations[:2]),
+    "every line five times": lambda p: np.vstack([p.lines] * 5),
+    "its own sampling error": lambda p: p.to_dict() | {"shares": np.roll(p.shares, 1), "n_simulated": 1},
+    "shares above 1": lambda p: p.to_dict() | {"unlisted_share": 0.9},
+    "too many dying": lambda p: p.to_dict() | {"shares": 0.7 * p.shares},
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_claim_cannot_loosen_its_own_test(edit, fig5):
+    claim = EDITS[edit](c.predict_orientations("relu", fig5))
+    check = c.verify_orientations("relu", fig5, prediction=claim)
+    assert check.verdict != "confirmed"
+
+
+def test_a_prediction_with_lists_for_arrays_is_tested(fig5):
+    right = c.predict_orientations("tanh", fig5)
+    as_lists = dataclasses.replace(right, lines=right.lines.tolist(), orientations=right.orientations.tolist())
+    assert c.verify_orientations("tanh", fig5, prediction=as_lists).verdict == "confirmed"
+
+
+def test_a_small_or_idle_run_confirms_no_short_list(fig5):
+    lines = c.predict_orientations("x^2 tanh x", fig5).lines
+    few = c.verify_orientations("x^2 tanh x", fig5, width=10, n_networks=1, rng=2, prediction=lines[:2])
+    idle = c.verify_orientations("x^2 tanh x", fig5, lr=0.1, steps=200, prediction=[])
+    assert (few.verdict, idle.verdict) == ("refuted", "inconclusive")
+
+
+def test_a_weak_line_is_missed_even_before_its_neurons_have_grown():
+    data = noise(1003, 10, 2, 1)
+    found = c.predict_orientations("relu", data)
+    common = found.lines[found.shares > 0.05]
+    assert found.shares[found.shares <= 0.05].max() > 0.03
+    assert c.verify_orientations("relu", data, prediction={"lines": common, "complete": True}).verdict != "confirmed"
+
+
+def test_a_layer_cannot_excuse_or_hide_a_wrong_line(fig5):
+    def layer(act, inputs):
+        return c.init_small_(nn.Sequential(nn.Linear(inputs, 16), act, nn.Linear(16, 1)), std=1e-10, rng=0)
+
+    wrong = c.verify_layers(layer(nn.ReLU(), 3), noise(21, 20, 3, 1), optimizer="adam", prediction={"0": [1, 0, 0, 0]})
+    assert wrong.verdict == "refuted"
+    centred = fig5[0], fig5[1] - fig5[1].mean()
+    for line in ([0.01, 1], [1, 0.5]):
+        check = c.verify_layers(layer(nn.Tanh(), 1), centred, optimizer="adam", prediction={"0": line})
+        assert check.verdict != "confirmed"
+
+
+@pytest.mark.parametrize(
+    ("act", "data", "settings"),
+    [
+        ("leaky_relu", noise(1008, 10, 2, 2), {"optimizer": "adam"}),  # simulated neurons that were still on their way
+        ("abs(x)", noise(173, 10, 4, 1), {"lr": 0.3, "steps": 300}),  # steps that hold neurons off the line
+        ("x^2 tanh x", noise(116, 10, 2, 2), {"output_bias": True, "init_std": 1e-12}),  # a slow way past a saddle
+    ],
+)
+def test_a_true_prediction_is_not_refuted(act, data, settings):
+    assert c.verify_orientations(act, data, **settings).verdict != "refuted"
+
+
+def test_a_line_in_a_narrow_valley_gets_its_whole_share():
+    problem = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/agreement.py"))["draw"](356)[1]
+    trained = c.verify_orientations("x^3", problem, n_networks=16).observed
+    assert c.predict_orientations("x^3", problem).shares[2] == pytest.approx(trained.counts[2] / 1024, abs=0.04)

@@ -21,6 +21,12 @@ class ProbeRound(NamedTuple):
 
 # A shallow maximum loses a neuron that starts or steps too far out, so a direction that fails is tried again.
 PROBE_ROUNDS = (ProbeRound(0.3, 0.3), ProbeRound(0.03, 0.07, adam_forgets=True), ProbeRound(0.001, 0.02))
+# Too slow to show that a line holds, but it keeps a true maximum with a tiny basin from being refuted.
+_LAST_ROUND_ON_KINKS = ProbeRound(0.0005, 0.0005)
+
+
+def probe_rounds(setup: Setup) -> tuple[ProbeRound, ...]:
+    return (*PROBE_ROUNDS, _LAST_ROUND_ON_KINKS) if setup.sharp_kink and not setup.adam else PROBE_ROUNDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +43,7 @@ class Attraction:
 def attraction(claim: Claim, placement: Placement, paths: NeuronPaths, criteria: Criteria) -> Attraction:
     found = _found_by_neurons(claim, placement, paths.setup, criteria)
     held = found.copy()
+    n_rounds = len(probe_rounds(paths.setup))
     rounds = np.zeros(len(held), dtype=int)
     rounds_left_in = np.zeros(len(held), dtype=int)
     for probes in paths.probes:
@@ -46,13 +53,13 @@ def attraction(claim: Claim, placement: Placement, paths: NeuronPaths, criteria:
                 rounds[j] += 1
                 held[j] |= stayed
                 rounds_left_in[j] += left
-    repels = ~held & (rounds_left_in == len(PROBE_ROUNDS))
+    repels = ~held & (rounds_left_in == n_rounds)
 
     line_holds = _on_lines(claim, held, all_sides=claim.each_side_attracts)
     line_repels = _on_lines(claim, repels, all_sides=not claim.each_side_attracts)
     untested = ~line_holds & ~line_repels
-    open_directions = untested[claim.line_of] & ~held & (rounds < len(PROBE_ROUNDS))
-    next_round = int(rounds[open_directions].min(initial=len(PROBE_ROUNDS)))
+    open_directions = untested[claim.line_of] & ~held & (rounds < n_rounds)
+    next_round = int(rounds[open_directions].min(initial=n_rounds))
     return Attraction(
         repelling=np.flatnonzero(line_repels),
         untested=np.flatnonzero(untested),

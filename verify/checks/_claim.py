@@ -17,7 +17,7 @@ class Shares:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Claim:
-    """Whose claim it is, the package's or a user's, cannot be told from it."""
+    """Whose claim it is, the package's or a user's, cannot be told from it. No claim sets its own ``gap``."""
 
     lines: Array  # (k, D), unit rows
     directions: Array  # (j, D), the sides of those lines on which neurons may lie
@@ -28,6 +28,7 @@ class Claim:
     degenerate: bool  # it says that there are no isolated lines to list
     gap: float  # neurons may approach a line as slowly as growth^(−gap)
     left_out: tuple[int, ...]  # coordinates that it says nothing about
+    contradiction: str | None = None  # how it disagrees with itself, if it does
 
     def compared(self, w: Array) -> Array:
         """Return the unit directions of these rows, with 0 in the coordinates that are left out."""

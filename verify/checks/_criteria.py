@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Criteria:
-    """The judge reads no other threshold."""
+    """The thresholds of the judge. How hard the runs try, as in ``PROBE_ROUNDS``, is set where they are planned."""
 
     # A neuron this close to a line is on it. The initial stage ends at a 2% error in the field, which is about 1°.
     on_line: float = 1.0
@@ -20,16 +20,26 @@ class Criteria:
     missing_line: float = 0.02
     # With fewer grown neurons, a line that takes a third of them is missed too often: 4% of the time with 8.
     fewest_neurons: int = 8
+    # One neuron alone may have started anywhere, so it takes this many to count against a claim.
+    smallest_group: int = 2
 
     # A neuron has grown once it is this many times as long as at the start, which then tilts it by under 2°.
     least_growth: float = 30.0
     # Under gradient descent on a smooth σ, a neuron counts once it lags the fastest by at most this part of the
     # growth, in decades. One that lags more has had too little time to turn.
     most_lag: float = 0.3
+    # A neuron that is this many times as long as at the start is on its way, and one as much shorter is dying.
+    clear_change: float = 2.0
     # Under Adam a neuron counts once it has gone this part of the way that the steps allow. Others jitter about 0.
     adam_travel: float = 0.1
 
-    # A neuron has settled if it turned less than this in the last third of its growth: half of ``on_line``.
+    # Turning is measured over this last part of a neuron's growth, in decades, when its start is long forgotten.
+    late_growth: float = 0.33
+    # The last factor of growth is left out of that part, so that lingering at the end does not pass for settling.
+    last_factor: float = 1.5
+    # This factor of growth before the end of the stage, higher orders bend a path 100 times less than at the end.
+    bending_factor: float = 10.0
+    # A neuron has settled if it turned less than this late in its growth: half of ``on_line``.
     settled: float = 0.5
     # Turning of less than this is rest, whatever the gap: it is what the higher orders may still cause.
     still: float = 0.01

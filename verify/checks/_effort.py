@@ -24,9 +24,16 @@ from condensation.analysis.run import (
 from condensation.core import EPS, TheoryError
 from condensation.multiplicity import Activation, activation_of
 from condensation.verify.checks._read_claim import slowest_gap
-from condensation.verify.training import Plan, Scales, check_size, is_race, usable_scales, without_cancellation
+from condensation.verify.training import (
+    STANDARD_NEURONS,
+    Plan,
+    Scales,
+    check_size,
+    is_race,
+    usable_scales,
+    without_cancellation,
+)
 
-_NEURONS = 256  # of all networks together, which gives each share to about 3%
 _WIDTH = 64
 _RACE_WIDTH, _RACE_NETWORKS = 4, 64  # in a race each network yields one neuron, so many small ones are pooled
 _GROWTH, _MOST_GROWTH = 1e7, 1e80  # aimed at; the second keeps the cubes of the weights within float64
@@ -58,7 +65,7 @@ def _plan_for(act: Activation, setup: Setup, own: Prediction) -> Plan:
     protocol = _sound_protocol(setup, own) if setup.protocol == "auto" else setup.protocol
     race = is_race(setup, protocol)
     width = setup.width or (_RACE_WIDTH if race else _WIDTH)
-    n_networks = setup.n_networks or (_RACE_NETWORKS if race else max(1, _NEURONS // width))
+    n_networks = setup.n_networks or (_RACE_NETWORKS if race else max(1, STANDARD_NEURONS // width))
     check_size(width, n_networks, max(setup.data.x.shape), "n_networks")
     setup = replace(setup, width=width)
     scales = usable_scales(act, setup, width, _expected_signal(setup, own))

@@ -1,4 +1,4 @@
-"""Train what the judge still needs: probes beside directions that no neuron found, and a fair sample of neurons."""
+"""Train what the judge still needs: probes beside directions that no neuron found, and a standard second run."""
 
 import functools
 import math
@@ -13,18 +13,17 @@ from condensation.analysis.geometry import degrees, length, unit
 from condensation.analysis.orientations import Prediction
 from condensation.analysis.run import NeuronPaths, Probes, Setup, Trajectory, sign_fades
 from condensation.core import Array, Mask, SettingError
-from condensation.verify.checks._attraction import PROBE_ROUNDS
+from condensation.verify.checks._attraction import probe_rounds
 from condensation.verify.checks._claim import Claim
 from condensation.verify.checks._criteria import CRITERIA, Criteria
 from condensation.verify.checks._effort import choose_plan
 from condensation.verify.checks._judge import Judgement, judge
-from condensation.verify.training import HIDDEN, Plan, check_size, draw_weights, train_networks
+from condensation.verify.training import HIDDEN, STANDARD_NEURONS, Plan, check_size, draw_weights, train_networks
 
 _PAIRS = 2  # of probes for each direction
 _PROBE_GROWTH = 4.0  # aimed at where small steps make growth slow: under Adam and on sharp kinks
 _MOST_KINK_STEPS = 6000
 _GONE = 5.0  # degrees from its start at which a probe has clearly left, and need not be followed
-_SOLO_NEURONS = 256
 _SOLO_WIDTH = 16  # at most; a network needs a few idle neurons to hold the mean, but each costs time
 
 
@@ -48,16 +47,18 @@ class FurtherRuns:
         open_settings = replace(setup, width=width, init_std=init_std, n_networks=None, lr=None, steps=None)
         return choose_plan(replace(open_settings, protocol="auto"), self._own)
 
-    def census(self) -> NeuronPaths:
+    def second_run(self) -> NeuronPaths:
         """Train Gaussian neurons so that each has time to grow: where they would race, each in a network of its own."""
         plan = self._plan
-        w, a = draw_weights(replace(plan, n_networks=_SOLO_NEURONS, width=1) if plan.is_race else plan, self._rng)
-        return self._train_alone(plan, w[:, 0], a[:, 0]) if plan.is_race else self._train(plan, w, a)
+        if not plan.is_race:
+            return self._train(plan, *draw_weights(plan, self._rng))
+        w, a = draw_weights(replace(plan, n_networks=STANDARD_NEURONS, width=1), self._rng)
+        return self._train_alone(plan, w[:, 0], a[:, 0])
 
     def probes(self, claim: Claim, directions: Array, probe_round: int) -> Probes:
         """Train pairs of neurons that start on opposite sides of each direction, with a readout of 0."""
         plan, setup = self._plan, self._plan.setup
-        settings = PROBE_ROUNDS[probe_round]
+        settings = probe_rounds(setup)[probe_round]
         distance, step = math.radians(settings.distance), math.radians(settings.step)
         centres = claim.compared(directions)[:, None]
         nudges = distance * self._nudges(claim, np.repeat(centres, _PAIRS, axis=1))
@@ -125,8 +126,8 @@ def decide(
             if judgement.wanted_probes is not None:
                 probes = runs.probes(claim, judgement.wanted_probes, judgement.probe_round)
                 paths = replace(paths, probes=(*paths.probes, probes))
-            elif judgement.wants_census:
-                paths = replace(paths, census=runs.census())
+            elif judgement.wants_second_run:
+                paths = replace(paths, second_run=runs.second_run())
             else:
                 return judgement, trajectory
         except SettingError:  # the size limit refused the run

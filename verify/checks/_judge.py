@@ -11,7 +11,13 @@ from condensation.verify.checks._attraction import Attraction, attraction
 from condensation.verify.checks._claim import Claim
 from condensation.verify.checks._criteria import CRITERIA, Criteria
 from condensation.verify.checks._placement import Placement, coverage, largest_group, place
-from condensation.verify.checks._shares import chance_of_at_least, count_neurons, worst_mismatch
+from condensation.verify.checks._shares import (
+    Counts,
+    chance_of_at_least,
+    count_neurons,
+    growing_mismatch,
+    worst_mismatch,
+)
 from condensation.verify.checks._shortfall import shortfall
 
 Verdict: TypeAlias = Literal["confirmed", "refuted", "inconclusive"]
@@ -25,10 +31,10 @@ class Judgement:
     reason: str
     coverage: float = 0.0  # the part of the grown neurons that is on listed lines
     untested: tuple[int, ...] = ()  # lines that were shown neither to attract nor to repel
-    trained_shares: Array | None = None  # (k,), the part of all neurons on each line, in a fair sample
+    trained_shares: Array | None = None  # (k,), the part of all neurons on each line, in a standard run
     wanted_probes: Array | None = None  # the directions to set neurons beside
     probe_round: int = 0
-    wants_census: bool = False
+    wants_second_run: bool = False
 
 
 def judge(claim: Claim, trajectory: Trajectory, layer: str, criteria: Criteria = CRITERIA) -> Judgement:
@@ -41,19 +47,31 @@ def judge(claim: Claim, trajectory: Trajectory, layer: str, criteria: Criteria =
     """
     paths = trajectory.layers[layer]
     placement = place(claim, paths, criteria)
-    lines = attraction(claim, placement, paths, criteria)
+    evidence = attraction(claim, placement, paths, criteria)
     judgement = (
         _unusable_run(claim, trajectory, paths)
         or _without_growth(claim, trajectory, paths, placement, criteria)
-        or _refuted_by_strays(claim, placement, criteria)
+        or _repeatable(_refuted_by_strays(claim, placement, criteria), claim, paths, criteria)
         or _too_few_on_lines(claim, trajectory, paths, placement, criteria)
-        or _unproven_lines(claim, lines)
+        or _unproven_lines(claim, evidence)
         or _missing_line(placement, criteria)
-        or _by_shares(claim, trajectory, paths, placement, lines, criteria)
+        or _too_little_approach(claim, trajectory, paths, placement, criteria)
+        or _by_standard_run(claim, paths, placement, criteria, _agreement(claim, paths.setup, placement, evidence))
     )
+    if judgement.verdict != "refuted" and (flaw := _untestable(claim)):
+        judgement = Judgement("inconclusive", flaw)
     nothing_to_cover = judgement.verdict == "confirmed" and not len(claim.lines)
     covered = 1.0 if nothing_to_cover else coverage(placement, criteria)
-    return replace(judgement, coverage=covered, untested=tuple(lines.untested.tolist()))
+    return replace(judgement, coverage=covered, untested=tuple(evidence.untested.tolist()))
+
+
+def _untestable(claim: Claim) -> str | None:
+    if claim.left_out and len(claim.lines) and claim.lines.shape[1] - len(claim.left_out) < 2:
+        return (
+            "The theory fixes only one coordinate here, so any neuron would seem to be on the line. Use targets "
+            "whose mean is not 0, or gradient descent."
+        )
+    return claim.contradiction
 
 
 def _unusable_run(claim: Claim, trajectory: Trajectory, paths: NeuronPaths) -> Judgement | None:
@@ -86,20 +104,11 @@ def _refuted_by_strays(claim: Claim, placement: Placement, criteria: Criteria) -
     """Refute if more neurons rest off the claim than it allows, or if a group too large to leave out does."""
     n_resting = int(placement.resting.sum())
     n_grown = placement.neurons.n_grown
-    if n_resting < 2 or not placement.decisive:
+    if n_resting < criteria.smallest_group or not placement.decisive:
         return None
-    if claim.complete:
-        # Only neurons that began beside a saddle are excused. They leave it as fast as others approach a line.
-        too_many = n_resting > n_grown / placement.approach
-    elif claim.shares is None:
-        too_many = n_resting > criteria.most_astray * n_grown
-    else:
-        shares = claim.shares
-        allowed = shares.unlisted / (shares.unlisted + shares.on_lines.sum() or 1)
-        chance = chance_of_at_least(n_resting, n_grown, allowed, shares.n_simulated)
-        too_many = bool(chance < criteria.share_refutation)
     group = largest_group(placement, placement.resting, criteria)
-    if not (too_many or (group >= 2 and group > criteria.most_astray * n_grown)):
+    is_large_group = group >= criteria.smallest_group and group > criteria.most_astray * n_grown
+    if not (is_large_group or _more_than_allowed(claim, placement, criteria)):
         return None
     start = f"{n_resting} of the {n_grown} neurons that grew came to rest"
     if np.median(placement.line_distance[placement.resting]) <= criteria.on_line:
@@ -112,6 +121,35 @@ def _refuted_by_strays(claim: Claim, placement: Placement, criteria: Criteria) -
     )
 
 
+def _more_than_allowed(claim: Claim, placement: Placement, criteria: Criteria) -> bool:
+    n_resting = int(placement.resting.sum())
+    n_grown = placement.neurons.n_grown
+    if claim.complete:
+        # A neuron leaves a saddle as fast as others approach a line, so only this part can still be beside one.
+        lingering_part = 1 / placement.approach
+        return n_resting > lingering_part * n_grown
+    if claim.shares is None:
+        return n_resting > criteria.most_astray * n_grown
+    shares = claim.shares
+    unlisted_part = shares.unlisted / (shares.unlisted + shares.on_lines.sum() or 1)
+    return bool(chance_of_at_least(n_resting, n_grown, unlisted_part, shares.n_simulated) < criteria.share_refutation)
+
+
+def _repeatable(refutation: Judgement | None, claim: Claim, paths: NeuronPaths, criteria: Criteria) -> Judgement | None:
+    """Let a refutation stand only if a standard run gives it too. Long steps can hold neurons off a true line."""
+    if refutation is None or paths.is_standard:
+        return refutation
+    if paths.second_run is None:
+        return Judgement("inconclusive", refutation.reason, wants_second_run=True)
+    if _refuted_by_strays(claim, place(claim, paths.second_run, criteria), criteria):
+        return refutation
+    reason = (
+        f"{refutation.reason} But that did not happen in a second run, of a two-layer network on the same inputs "
+        "from tiny weights. So this run may be outside the theory: start smaller, or lower `lr`."
+    )
+    return Judgement("inconclusive", reason)
+
+
 def _too_few_on_lines(
     claim: Claim, trajectory: Trajectory, paths: NeuronPaths, placement: Placement, criteria: Criteria
 ) -> Judgement | None:
@@ -119,93 +157,98 @@ def _too_few_on_lines(
     n_on_claim = int(placement.on_claim.sum())
     if n_on_claim >= (1 - criteria.most_astray) * neurons.n_grown:
         return None
-    reason = (
-        f"Only {n_on_claim} of the {neurons.n_grown} neurons that grew are within {criteria.on_line:g}° of the "
-        "prediction."
-    )
+    how_many = f"Only {n_on_claim}" if n_on_claim else "None"
+    reason = f"{how_many} of the {neurons.n_grown} grown neurons are within {criteria.on_line:g}° of the prediction."
     unsettled = np.mean(neurons.turning[neurons.grown] > criteria.settled)
     if unsettled > criteria.most_astray or not placement.decisive:
         reason += " " + shortfall(trajectory, paths, neurons, claim.gap, criteria)
+    else:
+        reason += " The others hardly move, so the list may lack their lines."
     return Judgement("inconclusive", reason)
 
 
-def _unproven_lines(claim: Claim, lines: Attraction) -> Judgement | None:
-    if len(lines.repelling):
+def _unproven_lines(claim: Claim, evidence: Attraction) -> Judgement | None:
+    if len(evidence.repelling):
         reason = (
-            f"No neuron found the predicted direction of {_named(lines.repelling)}, and neurons set beside it left."
+            f"No neuron found the predicted direction of {_named(evidence.repelling)}, and neurons set beside it left."
         )
         return Judgement("refuted", reason)
-    if not len(lines.untested):
+    if not len(evidence.untested):
         return None
-    reason = f"No neuron settled on the predicted direction of {_named(lines.untested)}"
-    if len(lines.to_probe):
-        directions = claim.directions[lines.to_probe]
+    reason = f"No neuron settled on the predicted direction of {_named(evidence.untested)}"
+    if len(evidence.to_probe):
+        directions = claim.directions[evidence.to_probe]
         reason += ", and it was not tested in full with neurons set beside it."
-        return Judgement("inconclusive", reason, wanted_probes=directions, probe_round=lines.next_round)
+        return Judgement("inconclusive", reason, wanted_probes=directions, probe_round=evidence.next_round)
     return Judgement("inconclusive", f"{reason}, and neurons set beside it neither clearly stayed nor clearly left.")
 
 
 def _missing_line(placement: Placement, criteria: Criteria) -> Judgement | None:
     """Withhold "confirmed" from a list that lacks a line, however few neurons the claim admits to missing."""
-    group = largest_group(placement, placement.stray, criteria)
-    n_grown = placement.neurons.n_grown
-    if group < max(2, criteria.missing_line * n_grown):
+    group = largest_group(placement, placement.stray | placement.slow_stray, criteria)
+    if group < max(criteria.smallest_group, criteria.missing_line * placement.neurons.n_grown):
         return None
-    reason = f"{group} of the {n_grown} neurons that grew lie together on a line that is not listed, and hardly move."
-    return Judgement("inconclusive", reason)
+    return Judgement("inconclusive", f"{group} growing neurons lie together on a line that is not listed.")
 
 
-def _by_shares(
-    claim: Claim,
-    trajectory: Trajectory,
-    paths: NeuronPaths,
-    placement: Placement,
-    lines: Attraction,
-    criteria: Criteria,
+def _too_little_approach(
+    claim: Claim, trajectory: Trajectory, paths: NeuronPaths, placement: Placement, criteria: Criteria
+) -> Judgement | None:
+    if placement.decisive:
+        return None
+    return Judgement("inconclusive", shortfall(trajectory, paths, placement.neurons, claim.gap, criteria))
+
+
+def _by_standard_run(
+    claim: Claim, paths: NeuronPaths, placement: Placement, criteria: Criteria, agreement: str
 ) -> Judgement:
-    """Ask last what a fair sample shows: in a race, a weak line that the list lacks may never win."""
-    if not placement.decisive:
-        return Judgement("inconclusive", shortfall(trajectory, paths, placement.neurons, claim.gap, criteria))
-    reason = _agreement(claim, paths.setup, placement, lines)
+    """Ask last what a standard run shows. In any other, a weak line that the list lacks may get no neuron."""
     counts = count_neurons(claim, placement, criteria)
-    if not paths.fair_sample or counts.open > criteria.most_astray * counts.total:
-        if paths.census is None:
-            reason = "The neurons lie on the prediction, but they are no fair sample of where all neurons go."
-            return Judgement("inconclusive", reason, wants_census=True)
-        sample = place(claim, paths.census, criteria)
-        objection = _refuted_by_strays(claim, sample, criteria) or _missing_line(sample, criteria)
-        if objection:
-            return replace(objection, reason=f"In a second run, made to count the shares: {objection.reason}")
-        counts = count_neurons(claim, sample, criteria)
-        reason += " The shares were counted in a second run, in which every neuron had time to grow."
+    if paths.is_standard and counts.open <= criteria.most_astray * counts.total:
+        return _by_shares(claim, counts, criteria, agreement)
+    if paths.second_run is None:
+        reason = "The neurons lie on the prediction, but they are no fair sample of where all neurons go."
+        return Judgement("inconclusive", reason, wants_second_run=True)
+    second = place(claim, paths.second_run, criteria)
+    objection = _refuted_by_strays(claim, second, criteria) or _missing_line(second, criteria)
+    if objection:
+        return replace(objection, reason=f"In a second run, made to count the shares: {objection.reason}")
+    agreement += " The shares were counted in a second run, in which every neuron had time to grow."
+    return _by_shares(claim, count_neurons(claim, second, criteria), criteria, agreement)
+
+
+def _by_shares(claim: Claim, counts: Counts, criteria: Criteria, agreement: str) -> Judgement:
     trained_shares = counts.on_lines / counts.total
-    verdict: Verdict = "confirmed"
-    if claim.shares is not None:
-        mismatch = worst_mismatch(claim, claim.shares, counts, criteria)
-        if mismatch.chance < criteria.share_doubt:
-            verdict = "refuted" if mismatch.chance < criteria.share_refutation else "inconclusive"
-            reason = (
-                f"The lines are right, but line {mismatch.line + 1} took {mismatch.trained:.0%} of {counts.total} "
-                f"neurons where {mismatch.claimed:.0%} were predicted. Chance gives such a difference with "
-                f"probability {mismatch.chance:.1g}."
-            )
-        elif counts.open > criteria.most_astray * counts.total:
-            verdict = "inconclusive"
-            reason = (
-                f"The neurons that grew lie on the prediction, but {counts.open} of {counts.total} neurons had "
-                "neither arrived nor died, so the shares could not be tested."
-            )
-    return Judgement(verdict, reason, trained_shares=trained_shares)
+    if claim.shares is None:
+        return Judgement("confirmed", agreement, trained_shares=trained_shares)
+    mismatches = worst_mismatch(claim, claim.shares, counts, criteria), growing_mismatch(claim.shares, counts)
+    mismatch = min(mismatches, key=lambda found: found.chance)
+    if mismatch.chance < criteria.share_doubt:
+        subject = "together they" if mismatch.line is None else f"line {mismatch.line + 1}"
+        reason = (
+            f"The lines are right, but {subject} took {mismatch.trained:.0%} of {counts.total} neurons where "
+            f"{mismatch.claimed:.0%} were predicted. Chance gives such a difference with probability "
+            f"{mismatch.chance:.1g}."
+        )
+        verdict: Verdict = "refuted" if mismatch.chance < criteria.share_refutation else "inconclusive"
+        return Judgement(verdict, reason, trained_shares=trained_shares)
+    if counts.open > criteria.most_astray * counts.total:
+        reason = (
+            f"The neurons that grew lie on the prediction, but {counts.open} of {counts.total} neurons had "
+            "neither arrived nor died, so the shares could not be tested."
+        )
+        return Judgement("inconclusive", reason, trained_shares=trained_shares)
+    return Judgement("confirmed", agreement, trained_shares=trained_shares)
 
 
-def _agreement(claim: Claim, setup: Setup, placement: Placement, lines: Attraction) -> str:
+def _agreement(claim: Claim, setup: Setup, placement: Placement, evidence: Attraction) -> str:
     typical = np.median(placement.distance[placement.on_claim])
     reason = (
         f"{placement.on_claim.sum()} of the {placement.neurons.n_grown} neurons that grew lie on the "
         f"{counted(len(claim.lines), 'predicted line')}, typically within {max(typical, 1e-6):.1g}°."
     )
-    if len(lines.probed):
-        reason += f" None of them found {_named(lines.probed)}, but neurons set beside it stayed."
+    if len(evidence.probed):
+        reason += f" None of them found {_named(evidence.probed)}, but neurons set beside it stayed."
     if claim.shares is None:
         reason += " No shares were claimed."
     if claim.left_out:

@@ -9,10 +9,6 @@ from condensation.analysis.run import NeuronPaths
 from condensation.core import Array, Mask
 from condensation.verify.checks._criteria import Criteria
 
-LATE_GROWTH = 1 / 3  # the last part of a neuron's growth, in decades, over which its turning is measured
-_LAST_FACTOR = 1.5  # of growth, left out of that part, so that lingering at the end does not pass for having settled
-_BENDING_FACTOR = 10.0  # of growth; this far before the stage's end, higher orders bend a path 100 times less
-
 
 @dataclass(frozen=True, eq=False)
 class Neurons:
@@ -44,16 +40,17 @@ def neurons_of(paths: NeuronPaths, criteria: Criteria, left_out: tuple[int, ...]
         had_room = criteria.adam_travel * paths.adam_reach > initial_size
         failed = ~travelled & had_room
     else:
-        failed = (growth <= 1) & (paths.ended > 0)
+        failed = (growth <= 1) & (paths.ended > 0) & (paths.ended < paths.ended.max())  # it stopped before the run did
+        failed |= (growth <= 1 / criteria.clear_change) & (paths.ended > 0)
         failed |= (paths.ended == 0) & (paths.ended.max() > 0)  # it never had a gradient, while others moved
-    turning = _late_turning(paths, paths.final, left_out)
-    clean_turning = np.minimum(turning, _late_turning(paths, _before_bending(paths), left_out))
+    turning = _late_turning(paths, paths.final, left_out, criteria)
+    clean_turning = np.minimum(turning, _late_turning(paths, _before_bending(paths, criteria), left_out, criteria))
     return Neurons(w, growth, turning, clean_turning, (growth >= least_growth) & travelled, failed)
 
 
-def _before_bending(paths: NeuronPaths) -> Array:
-    """Return each neuron's last weights from before the final tenfold growth, or its first."""
-    limit = paths.growth(paths.final) / _BENDING_FACTOR
+def _before_bending(paths: NeuronPaths, criteria: Criteria) -> Array:
+    """Return each neuron's last weights from before the growth in which paths bend, or its first."""
+    limit = paths.growth(paths.final) / criteria.bending_factor
     earlier = paths.snapshots[0].copy()
     for step, w in paths.snapshots.items():
         chosen = (paths.growth(w) <= limit) & (step <= paths.ended)
@@ -61,14 +58,15 @@ def _before_bending(paths: NeuronPaths) -> Array:
     return earlier
 
 
-def _late_turning(paths: NeuronPaths, end: Array, left_out: tuple[int, ...]) -> Array:
+def _late_turning(paths: NeuronPaths, end: Array, left_out: tuple[int, ...], criteria: Criteria) -> Array:
     """Return each neuron's median angle to its direction in ``end``, over the late part of its growth until then."""
     final = without_coordinates(end, left_out)
     final_growth = paths.growth(end)
     angles = []
     for step, w in paths.snapshots.items():
         growth = paths.growth(w)
-        late = (growth >= final_growth ** (1 - LATE_GROWTH)) & (growth <= final_growth / _LAST_FACTOR)
+        late = growth >= final_growth ** (1 - criteria.late_growth)
+        late &= growth <= final_growth / criteria.last_factor
         cosines = (without_coordinates(w, left_out) * final).sum(axis=1)
         angles.append(np.where(late & (step <= paths.ended), degrees(cosines), np.nan))
     return np.asarray(np.ma.median(np.ma.masked_invalid(angles), axis=0).filled(180.0))  # type: ignore[no-untyped-call]

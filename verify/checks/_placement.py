@@ -9,7 +9,7 @@ from condensation.analysis.run import NeuronPaths
 from condensation.core import Array, Mask
 from condensation.verify.checks._claim import Claim
 from condensation.verify.checks._criteria import Criteria
-from condensation.verify.checks._neurons import LATE_GROWTH, Neurons, neurons_of
+from condensation.verify.checks._neurons import Neurons, neurons_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,7 @@ class Placement:
     line_distance: Array  # degrees to the nearest claimed line, on either side
     on_claim: Mask  # grown, and on a claimed direction
     stray: Mask  # grown, far from every claimed direction, and hardly turning
+    slow_stray: Mask  # far from every claimed direction and growing, but not yet counted as grown
     resting: Mask  # a stray whose turning has died out as it does at a maximum
     approach: float  # the factor by which a typical neuron has come closer to the line that attracts most slowly
     decisive: bool  # the neurons grew enough to reach even a line that attracts as slowly as the claim allows
@@ -37,8 +38,11 @@ def place(claim: Claim, paths: NeuronPaths, criteria: Criteria) -> Placement:
     if not (paths.setup.adam or paths.setup.sharp_kink):
         # At a maximum a neuron's angle to it falls from at most 90° as growth^(−gap). A neuron that turns more
         # than that allows may be crossing a nearly flat stretch of F, on its way to a listed line.
-        allowed = 90 * np.maximum(neurons.growth, 1) ** (-claim.gap * (1 - LATE_GROWTH))
+        allowed = 90 * np.maximum(neurons.growth, 1) ** (-claim.gap * (1 - criteria.late_growth))
         resting = stray & (neurons.clean_turning < np.maximum(criteria.still, allowed))
+    # On a sharp kink the neurons of a weak line grow far more slowly than others, even on their own clocks.
+    growing = ~neurons.grown & ~neurons.failed & (neurons.growth >= criteria.clear_change)
+    growing &= paths.setup.sharp_kink and paths.is_standard
     typical_growth = np.median(neurons.growth[neurons.grown]) if neurons.n_grown else 0.0
     approach = float(typical_growth**claim.gap) if typical_growth else 0.0
     return Placement(
@@ -48,6 +52,7 @@ def place(claim: Claim, paths: NeuronPaths, criteria: Criteria) -> Placement:
         line_distance=claim.angles_to_lines(neurons.w).min(axis=1, initial=90.0),
         on_claim=neurons.grown & (distance <= criteria.on_line),
         stray=stray,
+        slow_stray=growing & (distance > criteria.off_line),
         resting=resting,
         approach=approach,
         decisive=approach >= criteria.least_growth,

@@ -9,10 +9,12 @@ from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import angles_between, length, unit
 from condensation.analysis.orientations import Prediction, Tally, given_prediction
 from condensation.analysis.run import Setup, driving_residual, sign_fades
-from condensation.core import Array, DataError, as_floats, check_count, counted, some_of, warned
+from condensation.core import Array, DataError, Indices, as_floats, counted, some_of, warned
 from condensation.verify.checks._claim import Claim, Shares
+from condensation.verify.checks._criteria import CRITERIA
 
-_SAME_LINE = 1e-3  # degrees within which an orientation lies on a line
+_SAME_LINE = 1e-5  # degrees within which two lines differ only by rounding
+_ROUNDED_SHARES = 0.03  # by which shares that were rounded to whole percents may add up to more than 1
 _CANCELLED = 1e-5  # a gradient that cancels to this part of its terms is rounding, even of float32 data
 _TRIAL_DIRECTIONS = 16
 _NEGLIGIBLE = 1e-6  # a coordinate of a unit line that counts as 0
@@ -22,26 +24,28 @@ def read_claim(given: Any, own: Prediction, setup: Setup) -> tuple[Claim, Predic
     """Return what ``given`` claims, and ``given`` as a ``Prediction`` to show beside the verdict.
 
     ``given`` is a ``Prediction``, its ``to_dict()``, or an array of lines. ``own`` is the package's prediction
-    for this setup. It supplies the names, and how slowly lines may attract, which can only delay a verdict.
+    for this setup. It supplies the names, the sampling error of shares, and how slowly lines may attract.
     """
-    statements = _statements(given)
+    statements = _statements(given, own)
     lines = _unit_rows("lines", statements["lines"], setup)
-    orientations = _orientations(statements, lines, setup)
     shares = _shares(statements, len(lines), own)
-    directions = np.vstack([lines, -lines]) if orientations is None else orientations
-    line_of = np.abs(directions @ lines.T).argmax(axis=1) if len(lines) else np.zeros(0, dtype=np.intp)
-    if orientations is None:
-        line_of = np.tile(np.arange(len(lines)), 2)
+    orientations = statements.get("orientations")
+    if orientations is not None:
+        orientations = _unit_rows("orientations", orientations, setup)
+    has_signs = orientations is not None and _lie_on(orientations, lines)
+    line_of, signs = _sides(lines, orientations if has_signs else None)
+    directions = signs[:, None] * lines[line_of]
     claim = Claim(
         lines=lines,
         directions=directions,
         line_of=line_of,
-        each_side_attracts=orientations is not None and not sign_fades(setup),
+        each_side_attracts=has_signs and not sign_fades(setup),
         shares=shares,
         complete=statements.get("complete") is True,
         degenerate=statements.get("status") == "degenerate",
         gap=slowest_gap(own, setup),
         left_out=tuple(k for k in _undriven_coordinates(setup) if not (np.abs(lines[:, k]) > _NEGLIGIBLE).any()),
+        contradiction=_contradiction(lines, orientations, shares),
     )
     if isinstance(given, Prediction) and _is_whole(given):
         return claim, given
@@ -54,31 +58,60 @@ def slowest_gap(prediction: Prediction, setup: Setup) -> float:
     return 1.0 if setup.adam else float(prediction.gaps.min(initial=1.0))
 
 
-def _statements(given: Any) -> Mapping[str, Any]:
+def _statements(given: Any, own: Prediction) -> Mapping[str, Any]:
     if isinstance(given, Prediction):
-        if given.status == "given" or not _is_whole(given):  # its other fields were not made for these lines
-            return {"lines": given.lines}
-        names = ("lines", "orientations", "shares", "unlisted_share", "n_simulated", "complete", "status")
+        names = ["lines", "orientations", "complete", "status"]
+        if _is_whole(given):  # or else its shares cannot be worked out
+            names += ["shares", "unlisted_share"]
+        if given.status == "given" and len(given.orientations) == 2 * len(given.lines):  # it was given no signs
+            names.remove("orientations")
         return {name: getattr(given, name) for name in names}
-    if isinstance(given, Mapping):
-        if "lines" not in given:
-            raise DataError(f"`prediction` has no 'lines' among {list(given)[:8]}. Pass a prediction's `to_dict()`.")
-        return given
-    return {"lines": getattr(given, "lines", given)}
+    if not isinstance(given, Mapping):
+        return {"lines": getattr(given, "lines", given)}
+    if "lines" not in given:
+        raise DataError(f"`prediction` has no 'lines' among {list(given)[:8]}. Pass a prediction's `to_dict()`.")
+    unknown = [repr(key) for key in given if key not in dir(own)]
+    if unknown:
+        warned(f"`prediction` has {some_of(unknown, 5)}, which no prediction has, so that is not tested.")
+    return given
 
 
 def _is_whole(prediction: Prediction) -> bool:
-    """Tell a prediction as it was made from one whose lines alone were replaced."""
-    lines = np.asarray(prediction.lines, dtype=float)
-    if lines.shape != (len(prediction.strengths), prediction.orientations.shape[1]):
+    """Tell a prediction as it was made from one in which the lines or the orientations were replaced."""
+    lines, orientations = prediction.lines, prediction.orientations
+    if not (isinstance(lines, np.ndarray) and isinstance(orientations, np.ndarray)):
         return False
-    return _lie_on(prediction.orientations, unit(lines))
+    fits = orientations.ndim == 2 and lines.shape == (len(prediction.strengths), orientations.shape[1])
+    return fits and _lie_on(unit(orientations), unit(lines))
 
 
 def _lie_on(orientations: Array, lines: Array) -> bool:
     """Tell whether each orientation is on a line, and each line has an orientation."""
-    on = angles_between(orientations, lines, signed=False) < _SAME_LINE
-    return bool(on.any(axis=0).all() and on.any(axis=1).all())
+    if not (len(orientations) and len(lines)):
+        return len(orientations) == len(lines)
+    on_a_line = angles_between(orientations, lines, signed=False).min(axis=1) <= CRITERIA.on_line
+    return bool(on_a_line.all()) and len(set(_sides(lines, orientations)[0])) == len(lines)
+
+
+def _sides(lines: Array, orientations: Array | None) -> tuple[Indices, Array]:
+    """Return the line and the sign of each direction that is claimed. Without orientations, both sides are."""
+    if orientations is None or not len(lines):
+        return np.tile(np.arange(len(lines)), 2), np.repeat([1.0, -1.0], len(lines))
+    distances = [length(orientations[:, None] - side * lines) for side in (1, -1)]
+    line_of = np.minimum(*distances).argmin(axis=1)
+    return line_of, np.sign((orientations * lines[line_of]).sum(axis=1))
+
+
+def _contradiction(lines: Array, orientations: Array | None, shares: Shares | None) -> str | None:
+    repeats = np.argwhere(np.triu(angles_between(lines, lines, signed=False) < _SAME_LINE, k=1))
+    if len(repeats):
+        first, second = repeats[0] + 1
+        return f"Lines {first} and {second} of the prediction are the same line. List each once, without its opposite."
+    if orientations is not None and not _lie_on(orientations, lines):
+        return "The prediction's orientations do not lie on its lines. Make them agree, or pass the lines alone."
+    if shares is not None and shares.on_lines.sum() + shares.unlisted > 1 + _ROUNDED_SHARES:
+        return "The prediction's shares and its unlisted share add up to more than 1. Correct them, or leave them out."
+    return None
 
 
 def _unit_rows(name: str, value: Any, setup: Setup) -> Array:
@@ -93,20 +126,10 @@ def _unit_rows(name: str, value: Any, setup: Setup) -> Array:
     return unit(rows)
 
 
-def _orientations(statements: Mapping[str, Any], lines: Array, setup: Setup) -> Array | None:
-    if statements.get("orientations") is None:
-        return None
-    orientations = _unit_rows("orientations", statements["orientations"], setup)
-    if not _lie_on(orientations, lines):
-        warned("The prediction's 'orientations' do not lie on its 'lines', so the lines are tested without signs.")
-        return None
-    return orientations
-
-
 def _shares(statements: Mapping[str, Any], n_lines: int, own: Prediction) -> Shares | None:
     if statements.get("shares") is None:
         return None
-    on_lines = as_floats("`prediction`'s shares", statements["shares"])
+    on_lines = np.atleast_1d(as_floats("`prediction`'s shares", statements["shares"]))
     unlisted = as_floats("`prediction`'s unlisted_share", statements.get("unlisted_share") or 0.0)
     if on_lines.shape != (n_lines,) or unlisted.ndim:
         raise DataError(
@@ -116,9 +139,7 @@ def _shares(statements: Mapping[str, Any], n_lines: int, own: Prediction) -> Sha
     parts = np.append(on_lines, unlisted)
     if parts.min() < 0 or parts.max() > 1 + _NEGLIGIBLE:
         raise DataError("`prediction`'s shares must be parts of all neurons, from 0 to 1. Divide percentages by 100.")
-    n_simulated = statements.get("n_simulated")
-    check_count("n_simulated", n_simulated, least=0, optional=True)
-    return Shares(on_lines, float(unlisted), own.n_simulated if n_simulated is None else int(n_simulated))
+    return Shares(on_lines, float(unlisted), own.n_simulated)
 
 
 def _undriven_coordinates(setup: Setup) -> list[int]:

@@ -13,19 +13,20 @@ from condensation.verify.checks._placement import Placement
 
 @dataclass(frozen=True, eq=False)
 class Counts:
-    """Where the neurons of a fair sample ended."""
+    """Where the neurons of a standard run ended."""
 
     on_lines: Indices  # (k,)
     elsewhere: int
     open: int  # neither placed nor failed, so that they may yet end anywhere
     total: int
+    scatter: float  # degrees from their lines, within which nearly all of the placed neurons lie
 
 
 @dataclass(frozen=True)
 class Mismatch:
     """The line whose share agrees least."""
 
-    line: int
+    line: int | None  # None for all lines together
     claimed: float
     trained: float
     chance: float  # of so large a difference on any line, if the claim were true
@@ -33,13 +34,16 @@ class Mismatch:
 
 def count_neurons(claim: Claim, placement: Placement, criteria: Criteria) -> Counts:
     neurons = placement.neurons
-    placed = neurons.grown & (placement.distance <= criteria.off_line)
+    # A neuron that lags behind the others has its place all the same, once it has grown and is on a line.
+    arrived = ~neurons.failed & (neurons.growth >= criteria.least_growth) & (placement.distance <= criteria.on_line)
+    placed = arrived | (neurons.grown & (placement.distance <= criteria.off_line))
     lines = claim.line_of[placement.angles[placed].argmin(axis=1)] if placed.any() else claim.line_of[:0]
     return Counts(
         on_lines=np.bincount(lines, minlength=len(claim.lines)),
         elsewhere=int(placement.stray.sum()),
         open=int(np.sum(~(placed | placement.stray | neurons.failed))),
         total=len(placed),
+        scatter=float(np.quantile(placement.distance[placed], 1 - criteria.most_astray)) if placed.any() else 0.0,
     )
 
 
@@ -47,7 +51,11 @@ def worst_mismatch(claim: Claim, shares: Shares, counts: Counts, criteria: Crite
     """Test each line, with a correction for their number. Lines too close to tell apart are tested together."""
     from scipy.sparse.csgraph import connected_components
 
-    n_groups, group = connected_components(claim.angles_to_lines(claim.lines) <= criteria.off_line)
+    too_close = np.clip(criteria.resolution * counts.scatter, criteria.settled, criteria.off_line)
+    first, second = np.nonzero(claim.angles(claim.directions) <= too_close)
+    together = np.zeros((len(claim.lines), len(claim.lines)), dtype=bool)
+    together[claim.line_of[first], claim.line_of[second]] = True
+    n_groups, group = connected_components(together)
     claimed = np.bincount(group, shares.on_lines)
     trained = np.bincount(group, counts.on_lines)
     too_many = chance_of_at_least(trained, counts.total, claimed, shares.n_simulated)
@@ -57,6 +65,15 @@ def worst_mismatch(claim: Claim, shares: Shares, counts: Counts, criteria: Crite
     worst = int(chances.argmin())
     line = int(np.flatnonzero(group == worst)[0])
     return Mismatch(line, float(claimed[worst]), float(trained[worst] / counts.total), float(chances[worst]))
+
+
+def growing_mismatch(shares: Shares, counts: Counts) -> Mismatch:
+    """Test the part of all neurons that is said to grow, on listed lines or not."""
+    claimed = float(shares.on_lines.sum() + shares.unlisted)
+    trained = int(counts.on_lines.sum()) + counts.elsewhere
+    too_many = chance_of_at_least(trained, counts.total, claimed, shares.n_simulated)
+    too_few = chance_of_at_least(counts.total - trained - counts.open, counts.total, 1 - claimed, shares.n_simulated)
+    return Mismatch(None, claimed, trained / counts.total, float(2 * min(too_many, too_few)))
 
 
 def chance_of_at_least(count: Any, total: int, share: Any, n_simulated: int) -> Array:

@@ -12,24 +12,27 @@ def shortfall(trajectory: Trajectory, paths: NeuronPaths, neurons: Neurons, gap:
     most_growth = float(neurons.growth.max())
     grew_amply = most_growth > _AMPLE_GROWTH
     ran_out = trajectory.ending == "out of steps"
-    steps = trajectory.steps[-1]
+    steps = counted(int(trajectory.steps[-1]), "step")
     lr = paths.setup.lr
     if len(neurons.w) < criteria.fewest_neurons or (grew_amply and neurons.n_grown < criteria.fewest_neurons):
         remedy = "Use a wider layer, or Adam" if paths.init_std is None else "Raise `width` or `n_networks`"
         return f"Only {counted(neurons.n_grown, 'neuron')} grew, too few to show the lines. {remedy}."
     if grew_amply and ran_out:
-        return f"Neurons grew, but some had not settled after {steps} steps. Raise `steps`."
+        return f"Neurons grew, but some had not settled after {steps}. Raise `steps`."
     if grew_amply and lr:
         return f"Neurons grew but did not settle, as happens in unstable steps. Lower `lr` ({lr:g})."
 
-    if most_growth**gap > _AMPLE_GROWTH:
+    if most_growth**gap > criteria.least_growth:
         growth = f"Neurons grew {most_growth:.3g}-fold, but had not settled"
     else:
         growth = f"Neurons grew at most {most_growth:.3g}-fold, too little to align,"
     if ran_out:
-        return f"{growth} in {steps} steps. Raise `steps` or `lr`, or leave both unset."
+        was_set = lr or paths.setup.steps
+        remedy = "Raise `steps` or `lr`, or leave both unset" if was_set else "Raise `steps`, or use Adam"
+        return f"{growth} in {steps}. {remedy}."
     if paths.init_std is None:
-        return f"{growth} before the initial stage ended. Start from smaller weights, as `init_small_` gives."
+        remedy = "Lower `lr`, or start" if lr else "Start"
+        return f"{growth} before the initial stage ended. {remedy} from smaller weights, as `init_small_` gives."
     if paths.init_std <= paths.least_init_std:
         return (
             f"{growth} on a line that attracts slowly (gap {gap:.2g}), and rounding allows no smaller start. "

@@ -70,7 +70,8 @@ class Verification(Result):
     curve: OutputCurve | None
     notes: tuple[str, ...]
     _claim: Claim
-    _trained_shares: Array | None  # (k,), if they were counted in a fair sample
+    _trained_shares: Array | None  # (k,), if they were counted in a standard run
+    _counted_in_second_run: bool
 
     def _summary(self) -> Summary:
         predicted, observed = self.predicted, self.observed
@@ -103,11 +104,13 @@ class Verification(Result):
             if self._trained_shares is not None:
                 trained_share = self._trained_shares[k]
             share = None if self._claim.shares is None else self._claim.shares.on_lines[k]
-            angle = None if trained is None and k not in self.untested and trained_share is not None else self.angles[k]
+            only_probed = trained is None and trained_share is not None and k not in self.untested
+            angle = None if only_probed else self.angles[k]
             rows.append((k + 1, line, trained, angle, _percent(share), _percent(trained_share)))
         for j in np.flatnonzero(~near.any(axis=1)):
             rows.append((None, None, observed.lines[j], None, None, _percent(observed_shares[j])))
-        names = ("line", "predicted", "trained", "angle (°)", "share", "trained share")
+        counted_in = "share in second run" if self._counted_in_second_run else "trained share"
+        names = ("line", "predicted", "trained", "angle (°)", "share", counted_in)
         return dict(zip(names, zip(*rows, strict=True), strict=False))
 
 
@@ -158,6 +161,7 @@ def verification(
         notes=tuple(notes),
         _claim=claim,
         _trained_shares=judgement.trained_shares,
+        _counted_in_second_run=judgement.trained_shares is not None and paths.second_run is not None,
     )
 
 

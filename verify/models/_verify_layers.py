@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.geometry import angles_between
 from condensation.analysis.orientations import Measurement, Prediction
 from condensation.analysis.run import Setup
 from condensation.core import (
@@ -29,7 +28,6 @@ from condensation.verify.checks import (
     CRITERIA,
     Claim,
     FurtherRuns,
-    Judgement,
     Verdict,
     decide,
     followed_neurons,
@@ -47,6 +45,7 @@ from condensation.verify.training import MOST_STEPS
 
 _WARM_UP_GROWTH = 30.0  # by then a layer's inputs and signal have mostly turned to where they will stay
 _JUDGED_GROWTH = 10.0  # after a later prediction, so that nine tenths of the judged weights were not there to be seen
+_OUTRUN = 1.1  # times the largest weight; Adam's lines have a bias of at most that weight's size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -163,8 +162,6 @@ def _check_copy(
         claim, tested[name] = _layer_claim(copy, name, given.get(name, own.prediction), own)
         runs = FurtherRuns(own.setup, own.prediction, copy.traced.device, rng)
         judgement, trajectory = decide(claim, trajectory, name, runs)
-        if judgement.verdict == "refuted":
-            judgement = _allowing_for_change(judgement, copy, name, own, rng)
         followed = paths.final[followed_neurons(claim, paths)]
         initial_claim = _layer_claim(copy, name, start.prediction.lines, start)[0]
         shares[name] = own.signal_share
@@ -230,25 +227,12 @@ def _layer_claim(copy: WorkingCopy, name: str, given: Any, own: _Snapshot) -> tu
     # does not, so the bias falls behind. And with centred targets its gradient is only the output bias's jitter.
     is_deeper = name != next(iter(copy.traced.layers))
     follows_jitter = setup.order == 1 and not setup.sharp_kink and not copy.clear_means().any()
-    if setup.adam and setup.bias and (is_deeper or follows_jitter):
+    # Neither makes the bias outrun the fastest weight, so a claim that it does is tested as it stands.
+    sizes = np.abs(claim.lines)
+    outruns = bool((sizes[:, -1] > _OUTRUN * sizes[:, :-1].max(axis=1, initial=0)).any())
+    if setup.adam and setup.bias and (is_deeper or follows_jitter) and not outruns:
         claim = replace(claim, left_out=tuple({*claim.left_out, len(setup.coordinates) - 1}))
     return claim, shown
-
-
-def _allowing_for_change(
-    judgement: Judgement, copy: WorkingCopy, name: str, own: _Snapshot, rng: np.random.Generator
-) -> Judgement:
-    """Withdraw "refuted" if the layer's inputs or signal changed, since a snapshot assumes that they stay."""
-    now = _predict_again(copy, name, 0, 1.0, rng)
-    if now is not None and now.prediction.n_lines == own.prediction.n_lines:
-        moved = angles_between(now.prediction.lines, own.prediction.lines, signed=False).min(axis=1, initial=90.0)
-        if (moved <= CRITERIA.on_line).all():
-            return judgement
-    reason = (
-        f"{judgement.reason} But the layer's inputs, or the signal from the layers above, changed after step "
-        f"{own.step}, so a snapshot from then no longer applies."
-    )
-    return replace(judgement, verdict="inconclusive", reason=reason)
 
 
 def _overall(verdicts: list[Verdict]) -> Verdict:

@@ -52,6 +52,7 @@ def _row(stored: dict[str, Any] | None) -> dict[str, Any] | None:
         rng, repeat = settings["seed"]
         names = stored.get("names") or {"activation": _formula(settings["activation"]), "data": settings["data"][:12]}
         chosen = {name: settings[name] for name in ("optimizer", "width", "init_std", *_SETTINGS, "release")}
+        hash((*names.values(), *chosen.values(), repeat))  # only plain values can be sorted by
         return {**names, **chosen, "rng": rng, "repeat": repeat, **stored["result"]}
     except (KeyError, TypeError, ValueError, SyntaxError):
         return None

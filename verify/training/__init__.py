@@ -8,11 +8,12 @@ from condensation.verify.training._runtime import MOST_STEPS, as_device, check_s
 from condensation.verify.training._scales import Scales, usable_scales, without_cancellation
 from condensation.verify.training._step_rules import TINY_EPS, line_search_rule, optimizer_rule
 from condensation.verify.training._tasks import Poisson, Task, as_task
-from condensation.verify.training._two_layer import HIDDEN, draw_weights, train_networks
+from condensation.verify.training._two_layer import HIDDEN, STANDARD_NEURONS, draw_weights, train_networks
 
 __all__ = [
     "HIDDEN",
     "MOST_STEPS",
+    "STANDARD_NEURONS",
     "TINY_EPS",
     "AutogradLoss",
     "Plan",

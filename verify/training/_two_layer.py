@@ -15,7 +15,7 @@ from condensation.verify.training._plan import Plan
 from condensation.verify.training._step_rules import TINY_EPS, Descent, optimizer_rule
 
 HIDDEN = "hidden"  # the name of the one layer in the trajectory
-_ORDINARY_ADAM_RATIO = 2.0  # Adam shares neurons out as predicted if its rate is within this factor of their size
+STANDARD_NEURONS = 256  # of all networks together, which gives each share to about 3%
 
 
 def draw_weights(plan: Plan, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -52,7 +52,7 @@ def train_networks(
         adam_reach=float(rates[: recorder.ended.min()].sum()),
         init_std=plan.init_std,
         least_init_std=plan.scales.least,
-        fair_sample=_is_fair(plan),
+        is_standard=_is_standard(plan),
     )
     most_have_ended = arrivals.going.mean() <= 0.5
     ending = "finished" if trajectory.ending == "out of steps" and most_have_ended else trajectory.ending
@@ -66,10 +66,8 @@ def _adam_schedule(plan: Plan) -> Array:
     return plan.init_std * adam_rates(plan.most_steps, plan.goal / plan.init_std)
 
 
-def _is_fair(plan: Plan) -> bool:
-    """Tell whether the neurons share themselves out over the lines as any small Gaussian start would."""
+def _is_standard(plan: Plan) -> bool:
+    """Tell whether the run shows where any small Gaussian start would go, and in what shares."""
     setup = plan.setup
-    if setup.adam:
-        return 1 / _ORDINARY_ADAM_RATIO <= (setup.lr or plan.init_std) / plan.init_std <= _ORDINARY_ADAM_RATIO
-    has_own_steps = setup.lr is not None and plan.protocol == "clock"
-    return not (plan.is_race or has_own_steps)
+    has_own_settings = any(setting is not None for setting in (setup.lr, setup.steps, setup.init_std))
+    return plan.width * plan.n_networks >= STANDARD_NEURONS and not (plan.is_race or has_own_settings)

@@ -8,13 +8,14 @@ from condensation.analysis.geometry import angles_between, length, representativ
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._landscape import Landscape, Maxima
 from condensation.analysis.orientations.solvers._climb import KINK_ANGLE, affordable, climb, gaps, newton
-from condensation.analysis.orientations.solvers._simulation import destinations
-from condensation.core import Array, Mask
+from condensation.analysis.orientations.solvers._simulation import destinations, holds_neurons
+from condensation.core import Array, Indices, Mask
 
 SAME = 1e-5  # radians within which two ends of a climb are one maximum
 _FLAT_GAP = 1e-5
 _NUDGE = 0.03
 _HITS = 4
+_RARE = 0.02  # of the simulated neurons
 _CORNER_BUDGET = 4_000_000  # corners × rows
 _MOST_STARTS = 4096
 MOST_LINES = 200
@@ -39,7 +40,7 @@ def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
         first, hits = np.unique(which, return_counts=True)
         settled, found, used = bool((hits[first >= len(found)] >= _HITS).all()), both[first], used + count
     if landscape.on_cube and not settled:  # too many corners to list, so those that take neurons come first
-        taken = _fullest(destinations(landscape, rng)[0], SAME, landscape)
+        taken = _fullest(destinations(landscape, rng)[0], SAME, landscape)[0]
         found = distinct(landscape, np.vstack([taken, found[np.argsort(-quick.height(found))]]))[:MOST_LINES]
     found, converged = newton(landscape, found, radius=0.01)
     found = distinct(landscape, _above_noise(landscape, found[converged]), 100 * SAME if landscape.on_cube else SAME)
@@ -57,10 +58,13 @@ def simulated_maxima(landscape: Landscape, rng: np.random.Generator, known: Maxi
     coordinate. Such ends are added to the ``known`` maxima.
     """
     ends, count = destinations(landscape, rng)
-    found, method = (
-        _above_noise(landscape, _fullest(ends, KINK_ANGLE, landscape)),
-        f"a search by {count} simulated neurons",
-    )
+    found, neurons = _fullest(ends, KINK_ANGLE, landscape)
+    # Where only a few neurons ended, they may just have been passing by when the steps ran out.
+    rare = np.flatnonzero(neurons[:MOST_LINES] < _RARE * count)
+    if len(rare):
+        found = np.delete(found[:MOST_LINES], rare[~holds_neurons(landscape, found[rare])], axis=0)
+    found = _above_noise(landscape, found)
+    method = f"a search by {count} simulated neurons"
     if known is None:
         return Maxima(found[:MOST_LINES], method, complete=False)
     new = angles_between(unit(found), unit(known.points), signed=not landscape.symmetric) > np.degrees(KINK_ANGLE)
@@ -68,15 +72,16 @@ def simulated_maxima(landscape: Landscape, rng: np.random.Generator, known: Maxi
     return Maxima(points, f"{known.method} and {method}", False, known.degenerate)
 
 
-def _fullest(ends: Array, tolerance: float, landscape: Landscape) -> Array:
-    """Return the distinct ends, those with the most neurons first."""
+def _fullest(ends: Array, tolerance: float, landscape: Landscape) -> tuple[Array, Indices]:
+    """Return the distinct ends and how many neurons each has, the fullest first."""
     cosines = unit(ends) @ unit(ends).T
     near = (np.abs(cosines) if landscape.symmetric else cosines) >= 1 - (tolerance / 2) ** 2 / 2
     ends = ends[np.argsort(-near.sum(axis=1), kind="stable")]
     first, counts = np.unique(
         representatives(unit(ends), tolerance, signed=not landscape.symmetric), return_counts=True
     )
-    return ends[first[np.argsort(-counts, kind="stable")]]
+    order = np.argsort(-counts, kind="stable")
+    return ends[first[order]], counts[order]
 
 
 def _corners(landscape: Landscape) -> Array:

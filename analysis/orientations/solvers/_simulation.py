@@ -2,16 +2,21 @@
 
 import numpy as np
 
-from condensation.analysis.geometry import length
+from condensation.analysis.geometry import degrees, length, unit
 from condensation.analysis.orientations._landscape import Landscape
 from condensation.analysis.orientations.solvers._climb import affordable, settle
 from condensation.analysis.run import ADAM_STEPS, KINK_STEPS, SHRUNK, Clock, adam_rates
-from condensation.core import Array
+from condensation.core import Array, Mask
 
 _GROWN, _GROWN_ON_KINKS = 300.0, 1e5
 _MOST_STEPS = 1500
+_ARRIVING = 0.8  # of the growth that is aimed at
+_LAST_STEPS = 0.2  # of a full step
 _TRAVELLED = 0.1  # under Adam a neuron has grown if it went this part of the way that its steps allow
 _BETAS = 0.9, 0.999  # Adam's usual decay rates
+_SMALL_TURN = np.radians(0.2)  # of a step that is to stay in a shallow maximum
+_TRIAL_GROWTH = 4.0  # three quarters of a neuron's weight are then new
+_STAYED = 0.7  # degrees; Adam rests this close beside a maximum on a kink
 
 
 def destinations(landscape: Landscape, rng: np.random.Generator) -> tuple[Array, int]:
@@ -21,43 +26,72 @@ def destinations(landscape: Landscape, rng: np.random.Generator) -> tuple[Array,
     count = affordable(form, 32, 1000, cost=40) if form.sharp_kink or quick.on_cube else affordable(form, 100, 2000)
     w, a = rng.standard_normal((count, form.dim)), rng.standard_normal((count, form.outputs))
     if quick.on_cube:
-        return settle(quick, _adam(quick, w, a)), count
-    return settle(quick, _gradient_flow(quick, w, np.ones_like(a) if quick.one_sided else a)), count
+        rates = adam_rates(ADAM_STEPS)[: ADAM_STEPS if form.sharp_kink or form.outputs > 1 else ADAM_STEPS // 3]
+        w = _adam(quick, w, a, rates)
+        return settle(quick, w[np.abs(w * ~quick.undetermined).max(axis=1) > _TRAVELLED * rates.sum()]), count
+    w, grew = _gradient_flow(quick, w, a, _GROWN_ON_KINKS if form.sharp_kink else _GROWN)
+    return settle(quick, w[grew]), count
 
 
-def _gradient_flow(landscape: Landscape, w: Array, a: Array) -> Array:
-    """Integrate da/dt = F(w), dw/dt = ∇(a·F), and return the weights of the neurons that grow."""
+def holds_neurons(landscape: Landscape, directions: Array) -> Mask:
+    """Tell whether a neuron that is set on each direction stays there as it grows, in small steps."""
+    quick = landscape.compact
+    a = np.zeros((len(directions), quick.form.outputs))
+    if quick.on_cube:
+        steps = int((_TRIAL_GROWTH - 1) / _SMALL_TURN)
+        ends = _adam(quick, quick.place(directions) / _SMALL_TURN, a, np.ones(steps))
+    else:
+        ends = _gradient_flow(quick, unit(directions), a, _TRIAL_GROWTH, _SMALL_TURN / 4)[0]
+    return np.asarray(degrees((unit(ends) * unit(directions)).sum(axis=1)) < _STAYED)
+
+
+def _gradient_flow(
+    landscape: Landscape, w: Array, a: Array, goal: float, most_turn: float = np.inf
+) -> tuple[Array, Mask]:
+    """Integrate da/dt = F(w), dw/dt = ∇(a·F) until each neuron has grown ``goal``-fold.
+
+    Return where all neurons ended, and which of them grow.
+    """
     form = landscape.form
-    clock, start, finished = Clock(w, form.order, sharp_kink=form.sharp_kink), length(w), []
-    grown = _GROWN_ON_KINKS if form.sharp_kink else _GROWN
+    clock = Clock(w, form.order, sharp_kink=form.sharp_kink, most_turn=most_turn)
+    if landscape.one_sided:  # fitting the mean has made the output weights far larger than any later change
+        a = np.ones_like(a)
+    ends = w.copy()
+    grew = np.zeros(len(w), dtype=bool)
+    start = length(w)
+    moving = np.arange(len(w))
     for _ in range(KINK_STEPS if form.sharp_kink else _MOST_STEPS):
         da, dw = form.field(w, a)
-        if landscape.one_sided:  # fitting the mean has made the output weights far larger than any later change
+        if landscape.one_sided:
             da[:] = 0
-        steps = clock.steps(w, a, dw, da)
+        # A neuron may swing across a narrow valley, so its last steps are short, to bring it to the middle.
+        arriving = (length(w) > _ARRIVING * goal * start) & (not form.sharp_kink)
+        steps = clock.steps(w, a, dw, da, slowed=np.where(arriving, _LAST_STEPS, 1.0))
         steps[np.isinf(steps)] = 0
-        w, a = w + steps[:, None] * dw, a + steps[:, None] * da
+        w = w + steps[:, None] * dw
+        a = a + steps[:, None] * da
         growth = length(w) / start
-        going = (growth < grown) & ((growth > SHRUNK) | (clock.least > 0)) & (steps > 0)
+        going = (growth < goal) & ((growth > SHRUNK) | (clock.least > 0)) & (steps > 0)
         if not going.all():
-            finished.append(w[growth >= grown])
-            w, a, start = w[going], a[going], start[going]
+            ends[moving] = w
+            grew[moving] = growth >= goal
+            w, a, start, moving = w[going], a[going], start[going], moving[going]
             clock.keep(going)
         if not len(w):
             break
-    growing = ((a * form.values(w)).sum(axis=1) > 0) & (length(w) > start)
-    return np.vstack([*finished, w[growing]])
+    ends[moving] = w
+    grew[moving] = ((a * form.values(w)).sum(axis=1) > 0) & (length(w) > start)
+    return ends, grew
 
 
-def _adam(landscape: Landscape, w: Array, a: Array) -> Array:
-    """Run Adam's own updates on a·F, and return the weights of the neurons that grow.
+def _adam(landscape: Landscape, w: Array, a: Array, rates: Array) -> Array:
+    """Run Adam's own updates on a·F, and return the input weights.
 
     Plain sign descent has the same maxima, but shares them out differently.
     """
     form, state = landscape.form, np.hstack([w, a])
     w, a = state[:, : form.dim], state[:, form.dim :]
     mean, square = np.zeros_like(state), np.zeros_like(state)
-    rates = adam_rates(ADAM_STEPS)[: ADAM_STEPS if form.sharp_kink or form.outputs > 1 else ADAM_STEPS // 3]
     for step, rate in enumerate(rates, start=1):
         size = max(float(np.abs(w).max()), 1.0) if form.order > 20 else 1.0  # keeps high powers within float64
         da, dw = form.field(w / size, a)
@@ -65,4 +99,4 @@ def _adam(landscape: Landscape, w: Array, a: Array) -> Array:
         mean += (1 - _BETAS[0]) * (gradient - mean)
         square += (1 - _BETAS[1]) * (gradient * gradient - square)
         state += rate * np.sqrt(1 - _BETAS[1] ** step) / (1 - _BETAS[0] ** step) * mean / (np.sqrt(square) + 1e-300)
-    return np.asarray(w[np.abs(w * ~landscape.undetermined).max(axis=1) > _TRAVELLED * rates.sum()])
+    return w

@@ -53,7 +53,9 @@ def attraction(claim: Claim, placement: Placement, paths: NeuronPaths, criteria:
                 rounds[j] += 1
                 held[j] |= stayed
                 rounds_left_in[j] += left
-    repels = ~held & (rounds_left_in == n_rounds)
+    # Where trained neurons lie on a direction that probes leave, the two disagree, and nothing is concluded.
+    has_neurons = (placement.angles[placement.on_claim] <= criteria.on_line).any(axis=0)
+    repels = ~held & ~has_neurons & (rounds_left_in == n_rounds)
 
     line_holds = _on_lines(claim, held, all_sides=claim.each_side_attracts)
     line_repels = _on_lines(claim, repels, all_sides=not claim.each_side_attracts)

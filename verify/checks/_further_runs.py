@@ -11,8 +11,9 @@ import torch
 from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import degrees, length, unit
 from condensation.analysis.orientations import Prediction
-from condensation.analysis.run import NeuronPaths, Probes, Setup, Trajectory, sign_fades
+from condensation.analysis.run import NeuronPaths, Probes, Setup, Trajectory, is_one_sided, sign_fades
 from condensation.core import Array, Mask, SettingError
+from condensation.multiplicity import leading_term
 from condensation.verify.checks._attraction import probe_rounds
 from condensation.verify.checks._claim import Claim
 from condensation.verify.checks._criteria import CRITERIA, Criteria
@@ -57,7 +58,8 @@ class FurtherRuns:
 
     def probes(self, claim: Claim, directions: Array, probe_round: int) -> Probes:
         """Train pairs of neurons that start on opposite sides of each direction, with a readout of 0."""
-        plan, setup = self._plan, self._plan.setup
+        plan = _with_mean_balanced(self._plan)
+        setup = plan.setup
         settings = probe_rounds(setup)[probe_round]
         distance, step = math.radians(settings.distance), math.radians(settings.step)
         centres = claim.compared(directions)[:, None]
@@ -113,6 +115,18 @@ class FurtherRuns:
         if trajectory.ending == "interrupted":
             raise KeyboardInterrupt
         return trajectory.layers[HIDDEN]
+
+
+def _with_mean_balanced(plan: Plan) -> Plan:
+    """Take σ(0) off where, under Adam, the targets have mean 0 and a whole layer's σ(0) terms cancel.
+
+    A lone neuron has no others to cancel its own, which would hold its output weight at 0.
+    """
+    setup = plan.setup
+    if not (setup.adam and setup.offset) or is_one_sided(setup):
+        return plan
+    act = replace(plan.act, expression=plan.act.expression - setup.term.value)
+    return replace(plan, act=act, setup=replace(setup, term=leading_term(act)))
 
 
 def decide(

@@ -185,7 +185,7 @@ def _unproven_lines(claim: Claim, evidence: Attraction) -> Judgement | None:
 
 def _missing_line(placement: Placement, criteria: Criteria) -> Judgement | None:
     """Withhold "confirmed" from a list that lacks a line, however few neurons the claim admits to missing."""
-    group = largest_group(placement, placement.stray | placement.slow_stray, criteria)
+    group = largest_group(placement, placement.unclaimed, criteria)
     if group < max(criteria.smallest_group, criteria.missing_line * placement.neurons.n_grown):
         return None
     return Judgement("inconclusive", f"{group} growing neurons lie together on a line that is not listed.")

@@ -22,7 +22,7 @@ class Placement:
     line_distance: Array  # degrees to the nearest claimed line, on either side
     on_claim: Mask  # grown, and on a claimed direction
     stray: Mask  # grown, far from every claimed direction, and hardly turning
-    slow_stray: Mask  # far from every claimed direction and growing, but not yet counted as grown
+    unclaimed: Mask  # far from every claimed direction, and either settled or growing slowly
     resting: Mask  # a stray whose turning has died out as it does at a maximum
     approach: float  # the factor by which a typical neuron has come closer to the line that attracts most slowly
     decisive: bool  # the neurons grew enough to reach even a line that attracts as slowly as the claim allows
@@ -43,6 +43,7 @@ def place(claim: Claim, paths: NeuronPaths, criteria: Criteria) -> Placement:
     # On a sharp kink the neurons of a weak line grow far more slowly than others, even on their own clocks.
     growing = ~neurons.grown & ~neurons.failed & (neurons.growth >= criteria.clear_change)
     growing &= paths.setup.sharp_kink and paths.is_standard
+    settled = neurons.grown & (neurons.turning < criteria.settled)
     typical_growth = np.median(neurons.growth[neurons.grown]) if neurons.n_grown else 0.0
     approach = float(typical_growth**claim.gap) if typical_growth else 0.0
     return Placement(
@@ -52,7 +53,7 @@ def place(claim: Claim, paths: NeuronPaths, criteria: Criteria) -> Placement:
         line_distance=claim.angles_to_lines(neurons.w).min(axis=1, initial=90.0),
         on_claim=neurons.grown & (distance <= criteria.on_line),
         stray=stray,
-        slow_stray=growing & (distance > criteria.off_line),
+        unclaimed=(growing | settled) & (distance > criteria.off_line),
         resting=resting,
         approach=approach,
         decisive=approach >= criteria.least_growth,

@@ -51,7 +51,7 @@ def worst_mismatch(claim: Claim, shares: Shares, counts: Counts, criteria: Crite
     """Test each line, with a correction for their number. Lines too close to tell apart are tested together."""
     from scipy.sparse.csgraph import connected_components
 
-    too_close = np.clip(criteria.resolution * counts.scatter, criteria.settled, criteria.off_line)
+    too_close = np.clip(2 * counts.scatter, criteria.settled, criteria.off_line)  # their groups of neurons overlap
     first, second = np.nonzero(claim.angles(claim.directions) <= too_close)
     together = np.zeros((len(claim.lines), len(claim.lines)), dtype=bool)
     together[claim.line_of[first], claim.line_of[second]] = True

@@ -15,6 +15,7 @@ SAME = 1e-5  # radians within which two ends of a climb are one maximum
 _FLAT_GAP = 1e-5
 _NUDGE = 0.03
 _HITS = 4
+_WEAK_PULL = 1e-3  # of the largest entry of the gradient
 _RARE = 0.02  # of the simulated neurons
 _CORNER_BUDGET = 4_000_000  # corners × rows
 _MOST_STARTS = 4096
@@ -45,6 +46,9 @@ def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     found, converged = newton(landscape, found, radius=0.01)
     found = distinct(landscape, _above_noise(landscape, found[converged]), 100 * SAME if landscape.on_cube else SAME)
     found, gap, degenerate = _isolated(landscape, found)
+    if landscape.on_cube and len(found):
+        held = _adam_holds(landscape, found)
+        found, gap = found[held], gap[held]
     doubts = []
     if not (settled or degenerate) and len(found) > used / 16:
         doubts = [f"The search was still finding new lines after {used} starts; see `unlisted_share`."]
@@ -82,6 +86,18 @@ def _fullest(ends: Array, tolerance: float, landscape: Landscape) -> tuple[Array
     )
     order = np.argsort(-counts, kind="stable")
     return ends[first[order]], counts[order]
+
+
+def _adam_holds(landscape: Landscape, w: Array) -> Mask:
+    """Try the maxima that Adam's jitter in two or more free coordinates may shake off a face that barely holds."""
+    pull = np.abs(landscape.form.field(w, landscape.readout(landscape.form.values(w)))[1])
+    on_face = np.abs(w) == 1
+    barely = (on_face & (pull < _WEAK_PULL * pull.max(axis=1, keepdims=True))).any(axis=1)
+    doubtful = barely & ((~on_face & ~landscape.undetermined).sum(axis=1) >= 2)
+    held = np.ones(len(w), dtype=bool)
+    if doubtful.any():
+        held[doubtful] = holds_neurons(landscape, w[doubtful])
+    return held
 
 
 def _corners(landscape: Landscape) -> Array:

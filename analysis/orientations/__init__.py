@@ -8,14 +8,17 @@ from condensation.analysis.orientations._measure import (
     measure_orientations,
     neuron_directions,
 )
+from condensation.analysis.orientations._neuron_rows import ATTENTION_PARTS, WeightLayout, neuron_rows
 from condensation.analysis.orientations._predict import predict, predict_orientations
 from condensation.analysis.orientations._prediction import Prediction, Tally, given_prediction
 
 __all__ = [
+    "ATTENTION_PARTS",
     "FixedPoints",
     "Measurement",
     "Prediction",
     "Tally",
+    "WeightLayout",
     "check_angle",
     "fixed_point_polynomial",
     "fixed_points",
@@ -23,6 +26,7 @@ __all__ = [
     "line_sizes",
     "measure_orientations",
     "neuron_directions",
+    "neuron_rows",
     "predict",
     "predict_orientations",
 ]

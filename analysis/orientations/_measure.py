@@ -6,20 +6,12 @@ from typing import Any
 import numpy as np
 
 from condensation.analysis.geometry import degrees, length, unit, upright
+from condensation.analysis.orientations._neuron_rows import neuron_rows
 from condensation.analysis.run import MOST_NEURONS
-from condensation.core import (
-    Array,
-    DataError,
-    Indices,
-    Result,
-    SettingError,
-    Summary,
-    as_floats,
-    check_positive,
-    counted,
-)
+from condensation.core import Array, DataError, Indices, Mask, Result, SettingError, Summary, check_positive, counted
 
 _CHANCE = 1e-3
+_COVERING_COSINE = 0.95  # Zhang and Xu's, for the effective ratio
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,6 +39,24 @@ class Measurement(Result):
     def n_orientations(self) -> int:
         return len(self.orientations)
 
+    def effective_ratio(self) -> float:
+        """Return Zhang and Xu's effective ratio: the directions that cover all neurons, as a part of their number.
+
+        A direction covers the neurons at a cosine above 0.95 to it. The directions are those of neurons, chosen
+        greedily, so a smaller cover may exist. A neuron whose weights are all 0 needs none.
+        """
+        u = self._directions[self._directions.any(axis=1)]
+        near = _neighbours(u, _COVERING_COSINE, signed=True)
+        uncovered = np.ones(len(u), dtype=bool)
+        reach = near.sum(axis=1)
+        count = 0
+        while reach.max(initial=0) > 1:
+            covered = near[reach.argmax()] & uncovered
+            uncovered &= ~covered
+            reach -= near[covered].sum(axis=0)
+            count += 1
+        return (count + int(uncovered.sum())) / len(self._directions)
+
     def _summary(self) -> Summary:
         facts = {
             "orientations": self.n_orientations,
@@ -59,14 +69,21 @@ class Measurement(Result):
 
 
 def measure_orientations(
-    weights_or_layer: Any, *, initial: Any = None, min_growth: float = 10.0, angle: float = 5.0
+    weights_or_layer: Any,
+    *,
+    initial: Any = None,
+    min_growth: float = 10.0,
+    angle: float = 5.0,
+    part: str | None = None,
+    head: int | None = None,
 ) -> Measurement:
-    """Cluster neurons, given as (m, D) rows or as a layer with ``weight`` and ``bias``, into lines.
+    """Cluster neurons, given as (m, D) rows or as a linear, convolution or attention layer, into lines.
 
     The rule: take the neuron with the most others within ``angle`` degrees of its line, centre the
     line on that group, set the group aside, and repeat. A group is a line if it has two neurons or more,
     stands clear of the lines before it, and would arise among random weights less than once in 1000
     layers. With ``initial`` weights, only neurons that grew ``min_growth``-fold take part.
+    Of an ``nn.MultiheadAttention``, ``part`` picks the "query", "key" or "value" rows, and ``head`` one head.
 
     >>> found = measure_orientations([[1, 2], [-2, -4], [3, 6], [1, 0], [5, 0], [1, -1]])
     >>> found.counts.tolist(), found.n_orientations, found.unassigned.tolist()
@@ -74,12 +91,12 @@ def measure_orientations(
     """
     check_positive("min_growth", min_growth, or_zero=True)
     check_angle(angle)
-    w = neuron_rows("the weights", weights_or_layer)
+    w = neuron_rows("the weights", weights_or_layer, part, head)
     if len(w) > MOST_NEURONS:
         raise SettingError(f"{len(w):,} neurons pass the limit of {MOST_NEURONS:,} for clustering. Take a subset.")
     active = length(w) > 0
     if initial is not None:
-        start = neuron_rows("`initial`", initial)
+        start = neuron_rows("`initial`", initial, *((part, head) if hasattr(initial, "in_proj_weight") else ()))
         if start.shape != w.shape:
             raise DataError(f"`initial` must have the shape of the weights, {w.shape}, not {start.shape}.")
         active &= length(w) >= min_growth * length(start)
@@ -128,27 +145,17 @@ def line_sizes(w: Array, angle: float) -> list[int]:
     return [int(count) for count in np.bincount(labels[labels >= 0])]
 
 
-def neuron_rows(name: str, source: Any) -> Array:
-    """Return one row per neuron: its input weights, then its bias if the layer has one."""
-    if getattr(source, "transposed", False) is True:
-        raise DataError("A transposed convolution has no row for each neuron. Pass `weight.transpose(0, 1)`.")
-    if getattr(source, "has_uninitialized_params", bool)():
-        raise DataError("This lazy layer has no weights yet. Run it once first.")
-    w = as_floats(name, getattr(source, "weight", source))
-    if w.ndim < 2 or w.size == 0:
-        raise DataError(f"Give {name} as a layer, or with a row for each neuron, not with shape {w.shape}.")
-    w = w.reshape(len(w), -1)
-    bias = getattr(source, "bias", None)
-    if bias is not None and len(bias) != len(w):
-        raise DataError(f"The layer has {len(w)} rows of weights, but {len(bias)} biases. Pass a row for each neuron.")
-    return w if bias is None else np.column_stack([w, as_floats(name, bias)])
+def _neighbours(u: Array, least_cosine: float, *, signed: bool) -> Mask:
+    near = np.empty((len(u), len(u)), dtype=bool)
+    for start in range(0, len(u), 512):
+        cosines = u[start : start + 512] @ u.T
+        near[start : start + 512] = (cosines if signed else np.abs(cosines)) >= least_cosine
+    return near
 
 
 def _cluster(u: Array, angle: float) -> tuple[Array, Indices]:
     limit = np.cos(np.radians(angle))
-    near = np.empty((len(u), len(u)), dtype=bool)
-    for start in range(0, len(u), 512):
-        near[start : start + 512] = np.abs(u[start : start + 512] @ u.T) >= limit
+    near = _neighbours(u, limit, signed=False)
     free, neighbours = np.ones(len(u), dtype=bool), near.sum(axis=1)
     groups: list[tuple[Array, Indices, float]] = []
     while free.any() and neighbours[seed := np.where(free, neighbours, -1).argmax()] >= 2:

@@ -12,6 +12,7 @@ from condensation.analysis.rank._compress import Compression, compress
 from condensation.analysis.rank._distances import Distances, rigorous_distances
 from condensation.analysis.rank._quadrature import Quadrature, as_box, node_weights, quadrature_rule
 from condensation.analysis.rank._rank import Dependence, epsilon_rank, gram_spectrum, linear_dependence, spectrum_for
+from condensation.analysis.rank._selection import Ranking, rank_neurons
 from condensation.analysis.rank._spectrum import (
     DEFAULT_EPS,
     Spectrum,
@@ -22,7 +23,7 @@ from condensation.analysis.rank._spectrum import (
     squared_norm,
     warn_of_rank,
 )
-from condensation.analysis.rank._stairs import Stretch, find_jumps, find_plateaus
+from condensation.analysis.rank._stairs import Stretch, find_jumps, find_noisy_plateaus, find_plateaus
 
 __all__ = [
     "DEFAULT_EPS",
@@ -34,6 +35,7 @@ __all__ = [
     "GramAccumulator",
     "LossBound",
     "Quadrature",
+    "Ranking",
     "Spectrum",
     "Stretch",
     "accumulated",
@@ -45,6 +47,7 @@ __all__ = [
     "eigenvalue_spectrum",
     "epsilon_rank",
     "find_jumps",
+    "find_noisy_plateaus",
     "find_plateaus",
     "gram_factor",
     "gram_spectrum",
@@ -54,6 +57,7 @@ __all__ = [
     "poisson_stability_constant",
     "quadrature_rule",
     "rank_doubts",
+    "rank_neurons",
     "rigorous_distances",
     "spectrum_for",
     "squared_norm",

@@ -7,6 +7,7 @@ import numpy as np
 from condensation.core import EPS, Array, DataError, Result, Summary, check_positive, counted, warned
 
 DEFAULT_EPS = 1e-6
+_SRANK_PART = 0.99
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +27,31 @@ class Spectrum(Result):
         warn_of_rank(self, threshold)
         return count_above(self, threshold)
 
+    def srank(self) -> int:
+        """Return Kumar et al.'s srank: the fewest singular values that hold 99% of their sum.
+
+        >>> from condensation import gram_spectrum
+        >>> spectrum = gram_spectrum(np.diag([2.0, 2.0, 0.01]))
+        >>> spectrum.srank(), round(spectrum.effective_rank(), 2), round(spectrum.stable_rank(), 2)
+        (2, 2.03, 2.0)
+        """
+        sums = np.cumsum(self._singular_values())
+        return int(np.searchsorted(sums, _SRANK_PART * sums[-1])) + 1 if len(sums) else 0
+
+    def effective_rank(self) -> float:
+        """Return Roy and Vetterli's entropy rank: exp of the entropy of σ/Σσ, for the singular values σ."""
+        sizes = self._singular_values()
+        parts = sizes / sizes.sum()
+        return float(np.exp(-parts @ np.log(parts))) if len(parts) else 0.0
+
+    def stable_rank(self) -> float:
+        """Return Σσ²/σ₁², for the singular values σ. Like the two above, it is 0 if all neurons are."""
+        return float(self.eigenvalues.sum() / self.eigenvalues[0]) if self.eigenvalues[0] else 0.0
+
+    def _singular_values(self) -> Array:
+        """Leave out what is rounding, whose square roots would add up to a visible amount."""
+        return np.sqrt(self.eigenvalues[: count_above(self, 0.0)])
+
     def _basis(self) -> Array:
         if not self._vectors.size:
             raise DataError("This spectrum has no eigenvectors. Pass the features, or use `prune` on the model.")
@@ -39,6 +65,9 @@ class Spectrum(Result):
         thresholds = [t for t in (1e-2, 1e-4, 1e-6, 1e-9, 1e-12, 1e-15) if t >= self.precision_floor]
         facts = {
             "largest eigenvalue": self.eigenvalues[0],
+            "srank": self.srank(),
+            "entropy rank": self.effective_rank(),
+            "stable rank": self.stable_rank(),
             "precision floor": self.precision_floor,
             "noise floor": self.noise_floor,
         }

@@ -9,6 +9,9 @@ from condensation.core import Array, Indices, Result
 _LEVEL = 0.9  # a plateau ends when the best loss so far falls below this part of its first value
 _SHORTEST = 0.05  # of the run
 _PAUSE = 0.02  # of the run; a longer pause ends a jump
+_SMOOTH = 0.01  # noise in the log of the loss that does no harm: a tenth of the fall that ends a plateau
+_SURE = 4.0  # standard errors by which a noisy plateau must be flatter than the run; many stretches are tried
+_BLOCKS = 100  # of losses, whose means show noise that lasts for several steps
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +54,62 @@ def find_plateaus(steps: Indices, loss: Array, rank: Indices) -> tuple[Stretch, 
             free[i : j + 1] = False
             found.append((int(i), int(j)))
     return tuple(_stretch(steps, loss, rank, i, j) for i, j in sorted(found))
+
+
+def find_noisy_plateaus(steps: Indices, rank: Indices, loss_steps: Indices, losses: Array) -> tuple[Stretch, ...]:
+    """Find plateaus between the records at ``steps``, from all the losses of a run, such as those of minibatches.
+
+    The losses are averaged over as many steps as their noise needs, and at most the shortest plateau. A stretch
+    then counts only if a line through its own losses is flatter than the run's beyond doubt.
+    """
+    from scipy.ndimage import uniform_filter1d
+
+    covered = (steps >= loss_steps[0]) & (steps <= loss_steps[-1])
+    if not covered.any():
+        return ()
+    shift = -2 * min(0.0, float(losses.min()))
+    level = losses + shift
+    noise = _noise(level)
+    window = int(np.clip((noise / _SMOOTH) ** 2, 1, max(1, _SHORTEST * len(level))))
+    logs = _logs(level)
+    smooth = losses if window == 1 else np.exp(uniform_filter1d(logs, window)) - shift
+    candidates = find_plateaus(steps[covered], np.interp(steps[covered], loss_steps, smooth), rank[covered])
+    if window == 1:
+        return candidates
+    span = loss_steps[-1] - loss_steps[0]
+    smooth_logs = _logs(smooth + shift)
+    whole_fall = smooth_logs.max() - smooth_logs.min()
+
+    def is_flat(stretch: Stretch) -> bool:
+        within = (loss_steps >= stretch.start) & (loss_steps <= stretch.end)
+        count = int(within.sum())
+        if count < 3:
+            return False
+        duration = stretch.end - stretch.start
+        fall = -np.polyfit(loss_steps[within] - stretch.start, logs[within], 1)[0] * duration
+        if duration > span / 2:
+            return bool(fall <= -np.log(_LEVEL))
+        error = max(noise, _noise(level[within])) * np.sqrt(12 / count)  # of a fitted line's fall
+        return bool(fall + _SURE * error <= whole_fall * duration / span)
+
+    return tuple(filter(is_flat, candidates))
+
+
+def _logs(level: Array) -> Array:
+    """Take logarithms. A loss of exactly 0, as a lucky minibatch gives, counts as the least other one."""
+    return np.asarray(np.log(np.maximum(level, level[level > 0].min(initial=1.0))))
+
+
+def _noise(level: Array) -> float:
+    """Return the noise of one log loss, if all were independent. Second differences take out the trend."""
+    logs = _logs(level)
+    estimates = [0.0]
+    for size in {1, max(1, len(logs) // _BLOCKS)}:
+        means = logs[: len(logs) // size * size].reshape(-1, size).mean(axis=1)
+        if len(means) > 2:
+            typical = np.median(np.abs(np.diff(means, 2))) / 0.6745  # the standard deviation, if they are Gaussian
+            estimates.append(float(typical * np.sqrt(size / 6)))
+    return max(estimates)
 
 
 def find_jumps(steps: Indices, loss: Array, rank: Indices) -> tuple[Stretch, ...]:

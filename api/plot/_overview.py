@@ -37,7 +37,9 @@ PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
     "LeadingTerm": lambda _: [orientations.activation],
     "Spectrum": lambda _: [rank.spectrum],
     "Staircase": lambda _: [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history],
-    "MonitorHistory": lambda _: [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history],
+    "MonitorHistory": lambda history: (
+        [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history] if len(history.steps) else []
+    ),
     "Inspection": lambda _: [models.layer_sizes, models.layer_spectra],
     "Outcome": _experiment_panels,
     "DataFrame": lambda frame: [

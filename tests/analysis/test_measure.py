@@ -34,7 +34,7 @@ def test_the_corners_of_uniform_weights_are_no_lines(dim):
     assert measure_orientations(np.random.default_rng(0).uniform(-1, 1, (8192, dim))).n_lines == 0
 
 
-@pytest.mark.parametrize("layer", [torch.nn.ConvTranspose2d(4, 8, 3, bias=False), torch.nn.LazyLinear(4)])
+@pytest.mark.parametrize("layer", [torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.nn.LazyLinear(4)])
 def test_a_layer_without_rows_of_neurons_is_refused(layer):
     with pytest.raises(DataError):
         measure_orientations(layer)

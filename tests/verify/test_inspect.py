@@ -118,13 +118,6 @@ def test_convolutions_count_channels_over_positions(dim):
     assert found == pytest.approx(spectrum(model(x).movedim(1, -1)), abs=1e-9)
 
 
-def test_a_transformer_names_what_it_skips():
-    model = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
-    report = inspect_model(model, torch.randn(6, 9, 8))
-    assert (report.layers["linear1"].activation, report.layers["linear1"].epsilon_rank) == ("gelu", 16)
-    assert {"self_attn", "self_attn.out_proj"} <= set(report.skipped)
-
-
 def test_an_activation_after_a_sum():
     class Block(Net):
         def forward(self, x):
@@ -176,10 +169,27 @@ def test_rearranged_and_hand_written_activations(act):
     check(inspect_model(model, X), model)
 
 
-def test_an_activation_that_cannot_be_followed_is_called_unknown():
-    report = inspect_model(nn.Sequential(nn.Linear(2, 8), nn.GLU(), nn.Linear(4, 1)), X)
-    assert (report.layers["0"].activation, report.layers["0"].multiplicity) == ("unknown", None)
-    assert "glu" in report.notes[0]
+@pytest.mark.parametrize(
+    ("act", "words"),
+    [
+        (lambda z: torch.fft.rfft(z, 58).abs(), "fft"),
+        (lambda z: torch.from_numpy(np.tanh(z.detach().numpy())), "cannot be watched"),
+        (lambda z: z.unflatten(1, (15, 2)).amax(2).repeat(1, 2), "amax"),
+        (lambda z: (z[:, :9].relu_(), z)[1], "in place"),
+    ],
+)
+def test_what_cannot_be_followed_shows_no_number(act, words, tmp_path):
+    class Hiding(Net):
+        def forward(self, x):
+            return self.head(self.second(act(self.first(x))).tanh())
+
+    report = inspect_model(Hiding(None), X)
+    first = report.layers["first"]
+    assert (first.activation, first.epsilon_rank, first.spectrum, first.srank) == ("unknown", None, None, None)
+    assert words in first.note
+    assert report.layers["second"].epsilon_rank > 0
+    assert report.to_dict()["layers"]["first"]["epsilon_rank"] is None
+    write_report(report, tmp_path / "report.html")
 
 
 def test_a_spectral_norm_and_a_loader_in_use_are_left_alone():
@@ -188,22 +198,6 @@ def test_a_spectral_norm_and_a_loader_in_use_are_left_alone():
     state, loader = copy.deepcopy(model.state_dict()), DataLoader(X, 60, num_workers=1, persistent_workers=True)
     assert len([inspect_model(model, loader) for _ in loader]) == 2
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    "mix",
-    [
-        lambda z: torch.cat([z, z], 1).relu()[:, :30],
-        lambda z: (torch.eye(120) @ z).relu(),
-        lambda z: (z * X[:, :1]).sin(),
-    ],
-)
-def test_an_activation_on_a_mixture_is_called_unknown(mix):
-    class Mixing(Net):
-        def forward(self, x):
-            return self.second(mix(self.first(x)))
-
-    assert inspect_model(Mixing(None), X).layers["first"].activation == "unknown"
 
 
 @pytest.mark.parametrize("swap", [False, True])

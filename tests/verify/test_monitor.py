@@ -1,18 +1,32 @@
 import contextlib
+import copy
 import json
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.signal import lfilter
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from condensation import CondensationWarning, DataError, Monitor, SettingError, init_small_, inspect_model, plot
+from condensation import (
+    CondensationWarning,
+    DataError,
+    Monitor,
+    SettingError,
+    init_small_,
+    inspect_model,
+    plot,
+    write_report,
+)
+from condensation.analysis.rank import find_noisy_plateaus
 
 X = torch.linspace(-1, 1, 64)[:, None]
 
@@ -159,3 +173,97 @@ def test_a_steady_fall_has_no_plateau():
         for step in range(100):
             monitor.step(-1.0 - step)
     assert monitor.history.plateaus == ()
+
+
+def test_a_run_resumes_in_its_file_as_if_it_had_never_stopped(tmp_path):
+    whole = small()
+    with Monitor(whole, X, every=10) as uninterrupted:
+        train(whole, uninterrupted, 60)
+
+    model, path = small(), tmp_path / "run.jsonl"
+    killed = Monitor(model, X, every=10, path=path, resume=True)
+    train(model, killed, 20)
+    checkpoint = copy.deepcopy(model.state_dict())
+    train(model, killed, 25)
+    path.write_text(path.read_text()[:-30])
+    model.load_state_dict(checkpoint)
+    with pytest.warns(CondensationWarning, match="cut off"):
+        resumed = Monitor(model, X, every=10, path=path, resume=True, start_step=20)
+    train(model, resumed, 20)
+    with pytest.warns(CondensationWarning, match="damaged"):
+        again = Monitor(model, X, every=10, path=path, resume=True)
+    train(model, again, 20)
+    pd.testing.assert_frame_equal(again.to_frame(), uninterrupted.to_frame())
+    with pytest.warns(CondensationWarning, match="damaged"):
+        pd.testing.assert_frame_equal(Monitor.load(path).to_frame(), uninterrupted.to_frame())
+    assert Monitor.load(tmp_path / "run.replaced-1.jsonl").steps.tolist() == [30]
+
+
+def test_a_released_file_resumes_and_another_model_is_refused(tmp_path):
+    path = shutil.copy(Path(__file__).with_name("monitor-v1.jsonl"), tmp_path / "run.jsonl")
+    before = path.read_bytes()
+    with pytest.raises(SettingError, match="widths"):
+        Monitor(small(), X, path=path, resume=True)
+    assert path.read_bytes() == before
+    Monitor(nn.Sequential(nn.Linear(1, 2), nn.Tanh(), nn.Linear(2, 1)), X, every=1, path=path, resume=True).step(1.0)
+    assert Monitor.load(path).steps.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("damage", [b"\xff\x00{", b'{"step": 3}', b"[1, 2]"])
+@pytest.mark.parametrize("line", range(5))
+def test_one_damaged_line_loses_only_itself(tmp_path, line, damage):
+    path = tmp_path / "run.jsonl"
+    train(model := small(), Monitor(model, X, every=1, path=path), 3)
+    lines = path.read_bytes().split(b"\n")
+    lines[line] = damage
+    path.write_bytes(b"\n".join(lines))
+    with pytest.warns(CondensationWarning, match=f"line {line + 1}"):
+        assert Monitor.load(path).steps.tolist() == [step for step in range(4) if step != line - 1]
+
+
+def plateaus(losses, every):
+    steps = np.arange(0, len(losses) + 1, every)
+    found = find_noisy_plateaus(steps, 0 * steps, np.arange(1, len(losses) + 1), losses)
+    return [(plateau.start, plateau.end) for plateau in found]
+
+
+@pytest.mark.parametrize("every", [5, 100])
+@pytest.mark.parametrize(("noise", "memory"), [(0.05, 0), (0.3, 0), (1, 0), (0.3, 0.8)])
+def test_noise_makes_no_plateau_and_hides_none(every, noise, memory):
+    steps = np.arange(5000)
+    stairs = np.interp(steps, [0, 1500, 2000, 3500, 5000], [0, 0, -3, -3, -7])
+    for seed in range(10):
+        shocks = np.random.default_rng(seed).standard_normal(5000)
+        jitter = noise * lfilter([np.sqrt(1 - memory**2)], [1, -memory], shocks)
+        assert plateaus(np.exp(-3 * steps / 5000 + jitter), every) == []
+        found = plateaus(np.exp(stairs + jitter), every)
+        on_plateau = sum((steps >= start) & (steps <= end) for start, end in found) > 0
+        assert on_plateau[:1500].mean() > 0.5 < on_plateau[2000:3500].mean()
+        assert not on_plateau[[1750, *range(3900, 5000)]].any()
+
+
+def test_the_monitor_uses_every_loss_and_says_what_it_lacked():
+    model, rng = small(), np.random.default_rng(0)
+    with Monitor(model, X, every=100) as noisy, Monitor(model, X, every=1000) as blind:
+        for step in range(5000):
+            noisy.step(np.exp(-3 * step / 5000 + 0.3 * rng.normal()))
+            blind.step()
+    assert (noisy.history.plateaus, noisy.history.notes) == ((), ())
+    assert "no loss was given" in str(blind.history)
+    monitor = Monitor(model, X, every=3)
+    monitor.step(1.0)
+    monitor.step(float("inf"))
+    with pytest.warns(CondensationWarning, match="not finite at step 2"):
+        monitor.step(1.0)
+
+
+def test_a_trainer_may_convert_the_model_later(tmp_path):
+    model = nn.Sequential(nn.Linear(1, 12), nn.Tanh(), nn.Linear(12, 1))
+    monitor = Monitor(model, X.double() / 3, every=1, path=tmp_path / "run.jsonl")
+    model.double()
+    monitor.step(1.0)
+    expected = torch.linalg.svdvals(model[:2](X.double() / 3).detach()) ** 2 / 64
+    assert monitor.history.eigenvalues[-1][:4] == pytest.approx(expected[:4].numpy(), rel=1e-6)
+    (tmp_path / "empty.jsonl").write_text((tmp_path / "run.jsonl").read_text().splitlines()[0])
+    write_report(Monitor.load(tmp_path / "empty.jsonl"), tmp_path / "report.html")
+    assert "0 records" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -1,12 +1,14 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from condensation import CondensationWarning, SettingError, prune
+from condensation import CondensationWarning, SettingError, compress, prune
 from condensation.analysis.data._samples import SAMPLES
+from condensation.analysis.rank import rank_neurons
 
 X = torch.linspace(-1, 1, 200)[:, None]
 
@@ -125,3 +127,81 @@ def test_a_forward_that_ignores_the_copy_is_refused():
     model = mlp()
     with pytest.raises(SettingError, match="original"):
         prune(model, X, forward=lambda _, batch: model(batch[0]))
+
+
+def relu_net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 40), nn.ReLU(), nn.Linear(40, 30), nn.ReLU(), nn.Linear(30, 3))
+
+
+POINTS, HELD_OUT = torch.randn(2, 500, 4, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.filterwarnings("ignore:The output changed much")
+@pytest.mark.parametrize("keep", [0.1, 0.5, 1])
+def test_a_part_of_the_parameters(keep):
+    result = prune(model := relu_net(), POINTS, keep=keep, validation=HELD_OUT)
+    assert sum(p.numel() for p in result.model.parameters()) == result.parameters_after
+    assert keep - 0.05 < result.parameters_after / result.parameters_before <= keep
+    true = (result.model(HELD_OUT) - model(HELD_OUT)).square().sum(1).mean().item()
+    assert result.validation_error == pytest.approx(true, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+def test_a_width_is_met_exactly_and_beats_the_theorems_choice():
+    model = relu_net()
+    small = prune(model, POINTS, width=35).model
+    assert (small[0].out_features, small[2].out_features) == (35, 30)
+    result = prune(model, POINTS, width={"0": 8})
+    cut, hidden = result.layers["0"], model[:2](POINTS)
+    assert cut.error == pytest.approx(
+        (result.model[:3](POINTS) - model[:3](POINTS)).square().sum(1).mean().item(), rel=1e-3
+    )
+    assert cut.error < compress(hidden, model[2].weight.T, rank=8).error <= cut.bound
+    above_rank = prune(mlp(), X, width=25)
+    assert (above_rank.model[0].out_features, above_rank.error < 1e-10) == (25, True)
+
+
+def test_neurons_are_ranked_as_a_search_by_least_squares_ranks_them():
+    rng = np.random.default_rng(0)
+    features, readout, chosen = (
+        rng.standard_normal((30, 8)) @ rng.standard_normal((8, 8)),
+        rng.standard_normal((8, 2)),
+        [],
+    )
+
+    def error(neurons):
+        return np.linalg.lstsq(features[:, neurons], features @ readout)[1].sum()
+
+    for _ in range(5):
+        chosen.append(min(set(range(8)) - set(chosen), key=lambda j: error([*chosen, j])))
+    ranking = rank_neurons(features.T @ features, readout, 5)
+    assert (ranking.order.tolist(), ranking.errors[-1]) == (chosen, pytest.approx(error(chosen)))
+
+
+def test_a_rescaled_network_warns_and_a_relative_eps_does_not_see_the_scale():
+    model, rescaled = relu_net().double(), relu_net().double()
+    for parameter in rescaled[0].parameters():
+        parameter.data *= 1e-4
+    rescaled[2].weight.data *= 1e4
+    with pytest.warns(CondensationWarning, match="relative=True"):
+        assert "changed much" in prune(rescaled, POINTS).notes[0]
+    first, second = (prune(net, POINTS, eps=1e-4, relative=True) for net in (model, rescaled))
+    assert first.removed == second.removed != {"0": 0, "2": 0}
+    assert first.error == pytest.approx(second.error)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"keep": 50}, "at most 1"),
+        ({"keep": 0.001}, "are left"),
+        ({"keep": 0.5, "width": 3}, "only one"),
+        ({"width": 0}, "1 or more"),
+        ({"width": 3, "eps": 0.1}, "Leave out"),
+        ({"width": {"7": 3}}, "No layer matches"),
+    ],
+)
+def test_sizes_that_make_no_sense(settings, words):
+    with pytest.raises(SettingError, match=words):
+        prune(relu_net(), POINTS, **settings)

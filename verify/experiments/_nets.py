@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from condensation.analysis.data import SAMPLES
+from condensation.analysis.orientations import neuron_rows
 from condensation.core import Array
 from condensation.verify.experiments._images import load_images
 from condensation.verify.experiments._outcome import Context
-from condensation.verify.models import neuron_weights
 from condensation.verify.rank import Staircase, staircase
 
 _QUICK_IMAGES = 2000
@@ -56,7 +56,7 @@ class Net:
         weights, outputs = {}, {}
 
         def keep(step: int, model: Any) -> None:
-            weights[step] = [neuron_weights(layer) for layer in model.hidden]
+            weights[step] = [neuron_rows("the weights", layer) for layer in model.hidden]
             if self.data == "fig5":
                 outputs[step] = model(model.readout.weight.new_tensor(data[0][:, None])).detach().cpu().numpy()[:, 0]
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from condensation.analysis.orientations import neuron_rows
 from condensation.analysis.run import Trajectory
 from condensation.core import Array
 from condensation.multiplicity import as_activation
 from condensation.verify.experiments._images import Images, load_images
 from condensation.verify.experiments._outcome import Context
-from condensation.verify.models import neuron_weights
 from condensation.verify.training import AutogradLoss, RunSoFar, optimizer_rule, train
 
 _BATCH, _HEAD, _PAPER_STEPS_PER_EPOCH = 128, 1024, 391
@@ -120,7 +120,7 @@ class Classifier:
         def observe(run: RunSoFar) -> None:
             if run.step in {steps * k // 3 for k in range(4)}:
                 accuracy = _accuracy(model, images, context) if self.decays else math.nan
-                run.record(weights=neuron_weights(model.head[0]), accuracy=accuracy)
+                run.record(weights=neuron_rows("the weights", model.head[0]), accuracy=accuracy)
 
         objective = AutogradLoss(batch_loss)
         rule = optimizer_rule(torch.optim.Adam(model.parameters(), lr, fused=True), objective, rate)

@@ -5,8 +5,8 @@ from condensation.verify.models._inspect import Inspection, LayerReport, inspect
 from condensation.verify.models._monitor import Monitor
 from condensation.verify.models._predict_layers import LayerPredictions, predict_layers
 from condensation.verify.models._verify_layers import LayerCheck, LayerVerification, verify_layers
-from condensation.verify.models.editing._prune import LayerCut, Pruning, prune
-from condensation.verify.models.tracing._traced_model import neuron_weights
+from condensation.verify.models.editing._prune import prune
+from condensation.verify.models.editing._pruning import LayerCut, Pruning
 
 __all__ = [
     "Inspection",
@@ -19,7 +19,6 @@ __all__ = [
     "MonitorHistory",
     "Pruning",
     "inspect_model",
-    "neuron_weights",
     "predict_layers",
     "prune",
     "verify_layers",

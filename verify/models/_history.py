@@ -1,26 +1,24 @@
-"""What a ``Monitor`` has recorded, and its file: JSON Lines, a header and then a line for each record."""
+"""What a ``Monitor`` has recorded."""
 
-import json
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from condensation.analysis.rank import Stretch, find_jumps, find_plateaus
+from condensation.analysis.rank import Stretch, find_jumps, find_noisy_plateaus, find_plateaus
 from condensation.analysis.run import Trajectory
-from condensation.core import Array, DataError, Indices, Result, Summary, counted, warned, written
-from condensation.verify.models._inspect import skipped_notes
+from condensation.core import Array, DataError, Indices, Result, Summary, counted, written
+from condensation.verify.models._history_file import as_line
+from condensation.verify.models.tracing._selection import skipped_notes
 
-FORMAT, VERSION = "condensation-monitor", 1
+_NO_LOSS = "No finite loss was given, so plateaus are unknown. Pass the loss to `step`."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MonitorHistory(Result):
-    """t records of l layers. Where a layer's values were not finite, its rank and lines are −1."""
+    """t records of l layers. Where a layer gave no finite values, its rank and lines are −1."""
 
     layers: tuple[str, ...]
     widths: tuple[int, ...]
@@ -29,10 +27,10 @@ class MonitorHistory(Result):
     skipped: dict[str, str]
     eps: float
     steps: Indices  # (t,), calls of ``step`` so far
-    loss: Array  # (t,), NaN where none was given
+    loss: Array  # (t,), that of the record's own step; NaN where none was given, or it was not finite
     ranks: Indices  # (t, l)
     n_lines: Indices  # (t, l)
-    plateaus: tuple[Stretch, ...]  # of the loss
+    plateaus: tuple[Stretch, ...]  # of all the losses that were given
     jumps: dict[str, tuple[Stretch, ...]]  # of each layer's rank
     stage_end: int | None  # the first record past the initial stage
     notes: tuple[str, ...]
@@ -76,9 +74,10 @@ class MonitorHistory(Result):
             temporary.write_text("".join(map(as_line, (self._header, *self._trajectory.records))), encoding="utf-8")
 
     def _summary(self) -> Summary:
+        plateaus = ", ".join(f"{s.start} to {s.end} (loss {s.loss_after:.3g})" for s in self.plateaus)
         facts = {
             "initial stage": "not over" if self.stage_end is None else f"over at step {self.stage_end}",
-            "plateaus": ", ".join(f"{s.start} to {s.end} (loss {s.loss_after:.3g})" for s in self.plateaus) or "none",
+            "plateaus": "unknown, as no loss was given" if _NO_LOSS in self.notes else plateaus or "none",
         }
         table = {"layer": self.layers, "activation": self.activations, "width": self.widths}
         if len(self.steps):
@@ -89,10 +88,6 @@ class MonitorHistory(Result):
         return Summary(title, facts, table, (*skipped_notes(self.skipped), *self.notes))
 
 
-def as_line(entry: Mapping[str, Any]) -> str:
-    return json.dumps(entry, default=lambda array: array.tolist(), allow_nan=False) + "\n"
-
-
 def build_history(header: dict[str, Any], records: list[dict[str, Any]], *notes: str) -> MonitorHistory:
     names = tuple(header["layers"])
     steps = np.array([record["step"] for record in records], dtype=np.intp)
@@ -100,7 +95,14 @@ def build_history(header: dict[str, Any], records: list[dict[str, Any]], *notes:
     trajectory = Trajectory(steps, loss, records=tuple(records))
     ranks = trajectory.series("ranks").astype(np.intp).reshape(-1, len(names))
     lines = np.array([list(map(len, record["line_sizes"])) for record in records], dtype=np.intp).reshape(ranks.shape)
-    known = np.isfinite(loss)
+    loss_steps, losses = _all_losses(records)
+    plateaus: tuple[Stretch, ...] = ()
+    if len(losses) and any("losses" in record for record in records):
+        plateaus = find_noisy_plateaus(steps, ranks[:, -1], loss_steps, losses)
+    elif len(losses):  # release 0.1.0 kept one loss for each record
+        plateaus = find_plateaus(loss_steps, losses, ranks[np.isfinite(loss), -1])
+    elif len(records) > 1:
+        notes = (*notes, _NO_LOSS)
     return MonitorHistory(
         layers=names,
         widths=tuple(header["widths"]),
@@ -112,7 +114,7 @@ def build_history(header: dict[str, Any], records: list[dict[str, Any]], *notes:
         loss=loss,
         ranks=ranks,
         n_lines=np.where(ranks < 0, -1, lines),
-        plateaus=find_plateaus(steps[known], loss[known], ranks[known, -1]) if known.any() else (),
+        plateaus=plateaus,
         jumps={name: find_jumps(steps, loss, ranks[:, k]) for k, name in enumerate(names)},
         stage_end=next((record["step"] for record in records if not record["initial_stage"]), None),
         notes=(*(note for record in records for note in record["notes"]), *notes),
@@ -121,21 +123,12 @@ def build_history(header: dict[str, Any], records: list[dict[str, Any]], *notes:
     )
 
 
-def read_history(path: str | os.PathLike[str]) -> MonitorHistory:
-    try:
-        *lines, last = Path(path).expanduser().read_text(encoding="utf-8").split("\n")
-        notes = []
-        try:
-            lines += [last] if last and json.loads(last) else []
-        except ValueError:
-            notes = [warned("The file's last record was cut off, and is left out.")] if lines else []
-        header, *records = (json.loads(line) for line in lines if line.strip())
-        if header["format"] != FORMAT:
-            raise ValueError("it has another format")
-        if header["version"] == VERSION:
-            return build_history(header, records, *notes)
-    except OSError as error:
-        raise DataError(f"Cannot open {path}: {error.strerror}. Check the path.") from error
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise DataError(f"{path} is damaged or is no Monitor file ({error}). Load a file that one wrote.") from error
-    raise DataError(f"{path} has format version {header['version']}, but this release reads {VERSION}. Upgrade.")
+def _all_losses(records: list[dict[str, Any]]) -> tuple[Indices, Array]:
+    """Return the steps that had a finite loss, and those losses."""
+    steps, losses = [np.zeros(0, dtype=np.intp)], [np.zeros(0)]
+    for record in records:
+        own = np.array(record.get("losses", [record["loss"]]), dtype=float)
+        steps.append(record["step"] + np.arange(1 - len(own), 1))
+        losses.append(own)
+    known = np.isfinite(np.concatenate(losses))
+    return np.concatenate(steps)[known], np.concatenate(losses)[known]

@@ -1,38 +1,81 @@
 """The ε-rank and the condensed lines of each layer of a model."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.orientations import Measurement, measure_orientations
+from condensation.analysis.orientations import Measurement, check_angle, measure_orientations
 from condensation.analysis.rank import DEFAULT_EPS, Spectrum, count_above, warn_of_rank
-from condensation.core import DataError, Result, Summary, check_positive, counted
-from condensation.verify.models._spectra import process_group, read_spectra
-from condensation.verify.models.tracing._batches import Batches, Forward
-from condensation.verify.models.tracing._preserve import unwrap
-from condensation.verify.models.tracing._traced_model import Selection, TracedModel, neuron_weights
+from condensation.core import DataError, Result, Summary, check_positive, counted, some_of
+from condensation.verify.models._spectra import LayerSpectra, process_group, read_spectra
+from condensation.verify.models.tracing._batches import Batches
+from condensation.verify.models.tracing._calling import Forward
+from condensation.verify.models.tracing._layers import Layer
+from condensation.verify.models.tracing._selection import Selection, select, skipped_notes
+from condensation.verify.models.tracing._traced_model import TracedModel
+
+_RELATIVE_CUTS = (1e-2, 1e-3, 1e-4)  # as parts of the largest eigenvalue
+_MOST_NAMED = 4  # groups of layers in a note
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LayerReport(Result):
-    """One layer of an inspected model."""
+    """One layer of an inspected model. What could not be measured is ``None``, and ``note`` says why."""
 
-    layer: str  # the weight module's name
+    layer: str  # the name of the module that holds its weight, or of the weight
     kind: str
     width: int
     activation: str
     multiplicity: int | None
-    epsilon_rank: int  # after the activation
-    n_lines: int
-    line_sizes: tuple[int, ...]
-    spectrum: Spectrum
-    measurement: Measurement
+    epsilon_rank: int | None  # of its neurons: after the activation, and after a gate
+    n_lines: int | None
+    line_sizes: tuple[int, ...] | None
+    spectrum: Spectrum | None
+    measurement: Measurement | None
+    dormant_ratio: float | None = None
+    role: str | None = None  # "query", "key" or "value"
+    heads: "tuple[LayerReport, ...]" = ()
+    note: str | None = None
+
+    _derived = ("relative_ranks", "srank", "effective_rank", "stable_rank", "effective_ratio")
+
+    @property
+    def relative_ranks(self) -> dict[float, int] | None:
+        """The number of eigenvalues above each of a few parts of the largest."""
+        spectrum = self.spectrum
+        if spectrum is None:
+            return None
+        return {cut: count_above(spectrum, cut * spectrum.eigenvalues[0]) for cut in _RELATIVE_CUTS}
+
+    @property
+    def srank(self) -> int | None:
+        return self.spectrum.srank() if self.spectrum else None
+
+    @property
+    def effective_rank(self) -> float | None:
+        """The entropy rank."""
+        return self.spectrum.effective_rank() if self.spectrum else None
+
+    @property
+    def stable_rank(self) -> float | None:
+        return self.spectrum.stable_rank() if self.spectrum else None
+
+    @property
+    def effective_ratio(self) -> float | None:
+        return self.measurement.effective_ratio() if self.measurement else None
+
+    def _summary(self) -> Summary:
+        reports = (self, *self.heads)
+        return Summary(f"Layer {self.layer!r}", {}, _printed_table(reports), [self.note] if self.note else ())
 
 
-_COLUMNS = ("layer", "kind", "width", "activation", "multiplicity", "epsilon_rank", "n_lines", "line_sizes")
+_FIELDS = ("layer", "kind", "width", "activation", "multiplicity", "epsilon_rank", "n_lines", "line_sizes")
+_MEASURES = ("srank", "effective_rank", "stable_rank", "dormant_ratio", "effective_ratio", "role")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,25 +87,48 @@ class Inspection(Result):
     eps: float
     notes: tuple[str, ...]
 
-    def _table(self) -> dict[str, list[Any]]:
-        return {column: [getattr(report, column) for report in self.layers.values()] for column in _COLUMNS}
-
     def to_frame(self) -> Any:
         """Return a pandas DataFrame with a row for each layer."""
         import pandas as pd
 
-        return pd.DataFrame(self._table())
+        reports = self.layers.values()
+        table = {column: [getattr(report, column) for report in reports] for column in _FIELDS}
+        for cut in _RELATIVE_CUTS:
+            table[f"relative_rank_{cut:g}"] = [(report.relative_ranks or {}).get(cut) for report in reports]
+        table |= {column: [getattr(report, column) for report in reports] for column in _MEASURES}
+        table["head_ranks"] = [tuple(head.epsilon_rank for head in report.heads) for report in reports]
+        table["note"] = [report.note for report in reports]
+        return pd.DataFrame(table)
 
     def _summary(self) -> Summary:
         title = f"{counted(len(self.layers), 'layer')} at ε = {self.eps:g}"
-        return Summary(title, {}, self._table(), (*skipped_notes(self.skipped), *self.notes))
+        facts = {
+            "relative ranks": f"eigenvalues above {', '.join(f'{cut:g}' for cut in _RELATIVE_CUTS)} of the largest"
+        }
+        table = _printed_table(tuple(self.layers.values()))
+        return Summary(title, facts, table, (*skipped_notes(self.skipped), *self.notes))
 
 
-def skipped_notes(skipped: dict[str, str], verb: str = "Skipped") -> list[str]:
-    by_reason = defaultdict(list)
-    for name, reason in skipped.items():
-        by_reason[reason].append(name or "the model")
-    return [f"{verb} {', '.join(names)}: {reason.rstrip('.')}." for reason, names in by_reason.items()]
+def _printed_table(reports: tuple[LayerReport, ...]) -> dict[str, list[Any]]:
+    def column(name: str, form: str = "") -> list[Any]:
+        return [None if (value := getattr(report, name)) is None else format(value, form) for report in reports]
+
+    table = {
+        "layer": column("layer"),
+        "activation": [report.role or report.activation for report in reports],
+        "width": column("width"),
+        "ε-rank": column("epsilon_rank"),
+        "relative ranks": [report.relative_ranks and tuple(report.relative_ranks.values()) for report in reports],
+        "srank": column("srank"),
+        "entropy": column("effective_rank", ".1f"),
+        "stable": column("stable_rank", ".1f"),
+        "dormant": column("dormant_ratio", ".0%"),
+        "eff. ratio": column("effective_ratio", ".0%"),
+        "lines": column("n_lines"),
+    }
+    if any(report.heads for report in reports):
+        table["ε-rank by head"] = [tuple(head.epsilon_rank for head in report.heads) or None for report in reports]
+    return table
 
 
 def inspect_model(
@@ -72,10 +138,15 @@ def inspect_model(
     layers: Selection = None,
     eps: float = DEFAULT_EPS,
     angle: float = 5.0,
+    dormant_below: float = 0.0,
     target: Target = None,
     forward: Forward | None = None,
 ) -> Inspection:
-    """Measure each Linear and Conv layer: its activation, its ε-rank on the data, and its condensed lines.
+    """Measure each layer: its activation, the ranks of its neurons on the data, and their condensed lines.
+
+    A layer is any weight that multiplies the data, and its neurons are what the next layer reads. Attention
+    gives queries, keys and values, whole and by head. A neuron is dormant if its mean absolute value is at most
+    ``dormant_below`` times the layer's mean (the τ of Sokar et al.).
 
     ``data`` is inputs, a tuple ``(X, y)``, a Dataset, or any batches, which are streamed. Each position of
     a sequence or an image is a node. ``layers`` holds names, patterns such as ``"*.mlp.fc1"``, or modules.
@@ -90,28 +161,75 @@ def inspect_model(
     ('relu', 1, (8,))
     """
     check_positive("eps", eps, or_zero=True)
-    batches = Batches(unwrap(model), data, target, forward)
-    traced = TracedModel(model, batches.first())
-    chosen, skipped = traced.select(layers)
-    spectra = read_spectra(traced, batches, chosen, eps, process_group(model)).spectra
-    unusable = [name for name in chosen if name not in spectra]
-    if unusable:
+    check_positive("dormant_below", dormant_below, or_zero=True)
+    check_angle(angle)
+    batches = Batches(model, data, target, forward)
+    traced = TracedModel(model, batches)
+    chosen, skipped = select(traced, layers)
+    measured = {part.name: part for layer in chosen.values() if not layer.doubt for part in (layer, *layer.heads)}
+    found = read_spectra(traced, batches, measured, eps, process_group(model), with_activity=True)
+    broken = next((name for name in measured if name in found.not_finite), None)
+    if broken is not None:
         raise DataError(
-            f"Layer {unusable[0]!r} gives no finite values. Check the model's weights and the scale of the data."
+            f"Layer {broken!r} gives no finite values. Check the model's weights and the scale of the data."
         )
-    reports, notes = {}, [*batches.notes]
-    for name, layer in chosen.items():
-        found, spectrum = measure_orientations(neuron_weights(layer.call.module), angle=angle), spectra[name]
-        multiplicity = layer.term.multiplicity if layer.term else None
-        facts = name, type(layer.call.module).__name__, layer.width, layer.activation, multiplicity
-        reports[name] = LayerReport(
-            *facts, count_above(spectrum, eps), found.n_lines, (*found.counts.tolist(),), spectrum, found
-        )
-        notes += warn_of_rank(spectrum, eps, f"Layer {name!r}: ")
-        if layer.activation == "unknown":
-            notes.append(f"Layer {name!r} feeds {layer.call.lost_at}, so its rank is taken before any activation.")
-        if layer.call.branches:
-            notes.append(f"Layer {name!r} is read through several functions, and its rank is that of the first.")
-        if layer.n_calls > 1:
-            notes.append(f"Layer {name!r} runs {layer.n_calls} times in a pass, and all its outputs are pooled.")
-    return Inspection(reports, skipped, eps, tuple(notes))
+    reports = {name: _report(layer, found, eps, angle, dormant_below) for name, layer in chosen.items()}
+    notes = [*batches.notes, *traced.notes]
+    for name, report in reports.items():
+        if report.note:
+            notes.append(f"Layer {name!r}: {report.note}")
+        if report.spectrum is not None:
+            notes += warn_of_rank(report.spectrum, eps, f"Layer {name!r}: ")
+    return Inspection(reports, skipped, eps, (*notes, *_shared_notes(traced.layers, chosen)))
+
+
+def _report(layer: Layer, found: LayerSpectra, eps: float, angle: float, dormant_below: float) -> LayerReport:
+    spectrum = found.spectra.get(layer.name)
+    weights = layer.neuron_weights()
+    measurement = None if weights is None else measure_orientations(weights, angle=angle)
+    activity = found.activity.get(layer.name, np.zeros(1))
+    return LayerReport(
+        layer=layer.name,
+        kind=layer.kind,
+        width=layer.width,
+        activation=layer.activation,
+        multiplicity=layer.multiplicity,
+        epsilon_rank=count_above(spectrum, eps) if spectrum else None,
+        n_lines=measurement.n_lines if measurement else None,
+        line_sizes=tuple(measurement.counts.tolist()) if measurement else None,
+        spectrum=spectrum,
+        measurement=measurement,
+        dormant_ratio=float(np.mean(activity <= dormant_below * activity.mean())) if spectrum else None,
+        role=layer.role,
+        heads=tuple(_report(head, found, eps, angle, dormant_below) for head in layer.heads),
+        note=_note(layer, spectrum, measurement),
+    )
+
+
+def _note(layer: Layer, spectrum: Spectrum | None, measurement: Measurement | None) -> str | None:
+    sentences = []
+    if spectrum is None:
+        sentences.append(f"It has no rank here, since {layer.doubt or 'it met only padding, or no finite values'}.")
+    if measurement is None:
+        sentences.append("It is one of several convolutions that are added up, so its lines are not counted.")
+    if layer.neurons.bypassed and layer.outputs is None:
+        sentences.append("It is read through several functions, and its rank is that of the first.")
+    if len(layer.calls) > 1:
+        sentences.append(f"It runs {len(layer.calls)} times in a pass, and all its outputs are pooled.")
+    return " ".join(sentences) or None
+
+
+def _shared_notes(layers: Mapping[str, Layer], chosen: Mapping[str, Layer]) -> list[str]:
+    """Name the layers that make one set of neurons together."""
+    groups = defaultdict(list)
+    for name, layer in layers.items():
+        groups[layer.same_as or name].append(name)
+    by_cause = defaultdict(list)
+    for names in groups.values():
+        if len(names) > 1 and not chosen.keys().isdisjoint(names):
+            is_gated = layers[names[0]].neurons.is_gated
+            by_cause["gate" if is_gated else "sum"].append((" × " if is_gated else " + ").join(names))
+    return [
+        f"The rows of a {cause} give the rank of the neurons that they make together: {some_of(found, _MOST_NAMED)}."
+        for cause, found in by_cause.items()
+    ]

@@ -11,7 +11,6 @@ import torch
 from condensation.analysis.geometry import length
 from condensation.analysis.run import PathRecorder, Setup, Trajectory, adam_rates
 from condensation.verify.models._working_copy import WorkingCopy
-from condensation.verify.models.tracing._traced_model import neuron_weights
 from condensation.verify.training import TINY_EPS, AutogradLoss, RunSoFar, optimizer_rule, train
 
 _STEPS = 2000
@@ -62,7 +61,7 @@ class _Follower:
         self._copy = copy
         self._given_steps = steps
         self._on_growth = on_growth
-        self.recorders = {name: PathRecorder(neuron_weights(copy.traced.modules[name])) for name in names}
+        self.recorders = {name: PathRecorder(copy.neuron_weights(name)) for name in names}
         self.last_state = self._state()
         self.past_stage = False
 
@@ -77,7 +76,7 @@ class _Follower:
         self.last_state = self._state()
         growth = {}
         for name, recorder in self.recorders.items():
-            w = neuron_weights(self._copy.traced.modules[name])
+            w = self._copy.neuron_weights(name)
             if not recorder.snapshots[0].any():  # a layer that starts at 0 is measured from its first move
                 recorder.snapshots[0] = w
             recorder.observe(run.step, w, np.ones(len(w), dtype=bool))
@@ -90,7 +89,7 @@ class _Follower:
 
 def _typical_weight(copy: WorkingCopy, names: Iterable[str]) -> float:
     """Return the median size of these layers' weights, or that of any trained ones if these start at 0."""
-    sizes = [np.sqrt(np.mean(neuron_weights(copy.traced.modules[name]) ** 2)) for name in names]
+    sizes = [np.sqrt(np.mean(copy.neuron_weights(name) ** 2)) for name in names]
     return float(np.median(sizes)) or max(float(p.detach().square().mean().sqrt()) for p in copy.trained)
 
 
@@ -103,7 +102,7 @@ def _paced_rate(copy: WorkingCopy) -> float:
         float(gradient.abs().max()) / (size or least_size) for (_, gradient), size in zip(weights, sizes, strict=True)
     ]
     layers = copy.traced.layers.values()
-    largest_offset = max(abs(float(layer.term.value)) if layer.term else 0 for layer in layers)
+    largest_offset = max(abs(float(term.value)) if (term := layer.neurons.term) else 0 for layer in layers)
     stable_rate = 1 / (1 + max(layer.width for layer in layers) * largest_offset**2)
     fastest = max(paces, default=0.0)
     return min(_PACE / fastest, stable_rate) if fastest else stable_rate

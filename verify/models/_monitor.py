@@ -1,6 +1,5 @@
 """Record ε-ranks and condensed lines from inside a user's training loop."""
 
-import itertools
 import math
 import os
 from collections.abc import Callable
@@ -15,13 +14,17 @@ from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import check_angle, line_sizes
 from condensation.analysis.rank import DEFAULT_EPS, count_above, rank_doubts
 from condensation.analysis.run import residual_drift, stage_is_over
-from condensation.core import SettingError, check_count, check_positive, warned, written
-from condensation.verify.models._history import FORMAT, VERSION, MonitorHistory, as_line, build_history, read_history
-from condensation.verify.models._spectra import process_group, read_spectra
-from condensation.verify.models.tracing._batches import Batches, Forward, tensors_in
-from condensation.verify.models.tracing._forward_trace import LayerCall
-from condensation.verify.models.tracing._preserve import unwrap
-from condensation.verify.models.tracing._traced_model import Selection, TracedModel, neuron_weights
+from condensation.core import SettingError, check_count, check_positive, warned
+from condensation.verify.models._history import MonitorHistory, build_history
+from condensation.verify.models._history_file import FORMAT, VERSION, as_line, read_file, start_file
+from condensation.verify.models._losses import PendingLosses
+from condensation.verify.models._spectra import LayerSpectra, process_group, read_spectra
+from condensation.verify.models.tracing._batches import Batches
+from condensation.verify.models.tracing._calling import Forward
+from condensation.verify.models.tracing._graph import tensors_in
+from condensation.verify.models.tracing._layers import Layer
+from condensation.verify.models.tracing._selection import Selection, select
+from condensation.verify.models.tracing._traced_model import Reading, TracedModel
 
 
 class Monitor:
@@ -31,6 +34,9 @@ class Monitor:
     is bit for bit the same as without it. Each record goes to ``callback(step, scalars)``, to
     ``tensorboard`` (a folder or a SummaryWriter), and at once to the new file ``path``. Under
     DistributedDataParallel every rank must call it, and only rank 0 writes.
+
+    With ``resume`` it carries on in an existing ``path``, counting from that file's last record or from
+    ``start_step``, the step of the checkpoint. Records past that step move to a file beside it.
 
     >>> model, x = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1)), torch.linspace(-1, 1, 50)[:, None]
     >>> with Monitor(model, x, every=2) as monitor:
@@ -53,6 +59,8 @@ class Monitor:
         callback: Callable[[int, dict[str, float]], object] | None = None,
         tensorboard: Any = None,
         path: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        start_step: int | None = None,
         target: Target = None,
         forward: Forward | None = None,
     ) -> None:
@@ -60,40 +68,56 @@ class Monitor:
         check_count("max_samples", max_samples)
         check_positive("eps", eps, or_zero=True)
         check_angle(angle)
-        self._model, self._every, self._eps, self._angle, self._callback = model, every, eps, angle, callback
+        check_count("start_step", start_step, least=0, optional=True)
+        if resume not in (True, False) or (resume and path is None):
+            raise SettingError("`resume=True` carries on in the file `path`. Give that, and any step as `start_step`.")
+        self._every = every
+        self._eps = eps
+        self._angle = angle
+        self._callback = callback
         if callback is not None and not callable(callback):
             raise SettingError(f"`callback` must be a function of the step and the scalars, not {callback!r}.")
         self._owns_writer = isinstance(tensorboard, str | os.PathLike)
         if not (tensorboard is None or self._owns_writer or hasattr(tensorboard, "add_scalar")):
             raise SettingError(f"`tensorboard` must be a folder or a SummaryWriter, not {tensorboard!r}.")
-        batches = Batches(unwrap(model), data, target, forward, max_samples)
-        self._batches, self._notes = list(batches), batches.notes
-        self._traced = TracedModel(model, self._batches[0])
-        self._layers, skipped = self._traced.select(layers)
-        self._header = {
-            "format": FORMAT,
-            "version": VERSION,
-            "layers": list(self._layers),
-            "widths": [layer.width for layer in self._layers.values()],
-            "activations": [layer.activation for layer in self._layers.values()],
-            "multiplicities": [layer.term.multiplicity if layer.term else None for layer in self._layers.values()],
-            "skipped": skipped,
-            "eps": float(eps),
-        }
+        batches = Batches(model, data, target, forward, max_samples)
+        self._batches = list(batches)
+        self._traced = TracedModel(model, self._batches)
+        self._layers, skipped = select(self._traced, layers, only_understood=True)
+        self._header = _header(self._layers, skipped, eps)
         self._group = process_group(model)
         writes = self._group is None or torch.distributed.get_rank(self._group) == 0
-        self._writer = None if not writes else _summary_writer(tensorboard) if self._owns_writer else tensorboard
         self._path = Path(path).expanduser().absolute() if writes and path is not None else None
-        if self._path is not None:
-            if self._path.exists():
-                raise SettingError(f"{path} exists, and would be lost. Remove it, or choose another `path`.")
-            with written(self._path) as temporary:
-                temporary.write_text(as_line(self._header), encoding="utf-8")
-        self._records: list[dict[str, Any]] = []
-        self._count, self._initial_stage = 0, True
-        self._loss: Any = None
+        self._notes = batches.notes  # for the next record
+        earlier = self._earlier_records(resume, start_step)
+        self._writer = None if not writes else _summary_writer(tensorboard) if self._owns_writer else tensorboard
+        self._losses = PendingLosses()
         self._warned_of: set[tuple[str, str]] = set()  # each kind of doubt is given once for a layer
-        self._record()
+        self._start(earlier, start_step)
+
+    def _earlier_records(self, resume: bool, start_step: int | None) -> list[dict[str, Any]]:
+        shared = [[] if self._path is None else start_file(self._path, self._header, resume, start_step)]
+        if resume and self._group is not None:  # the others may not see the file
+            first = torch.distributed.get_global_rank(self._group, 0)
+            torch.distributed.broadcast_object_list(shared, src=first, group=self._group)
+        return shared[0]
+
+    def _start(self, earlier: list[dict[str, Any]], start_step: int | None) -> None:
+        """Go back to a checkpoint's step, and take a first record unless there is one at that step."""
+        last_step = earlier[-1]["step"] if earlier else 0
+        self._count = last_step if start_step is None else int(start_step)
+        self._records = [record for record in earlier if record["step"] <= self._count]
+        self._initial_stage = not self._records or self._records[-1]["initial_stage"]
+        later = earlier[len(self._records) :]
+        if later:
+            self._notes.append(
+                f"The run was resumed at step {self._count}. Its records up to step {last_step} were moved to a file "
+                "with 'replaced' in its name."
+            )
+            for loss in _losses_until(later[0], self._count):
+                self._losses.add(loss)
+        if not self._records or self._records[-1]["step"] < self._count:
+            self._record()
 
     def __enter__(self) -> Self:
         return self
@@ -114,9 +138,9 @@ class Monitor:
             self._writer.close() if self._owns_writer else self._writer.flush()
 
     def step(self, loss: Any = None) -> None:
-        """Count one training step. Call it after the optimiser's."""
+        """Count one training step. Call it after the optimiser's. Every loss counts towards the plateaus."""
+        self._losses.add(loss)
         self._count += 1
-        self._loss = loss.detach() if isinstance(loss, torch.Tensor) else loss
         if self._count % self._every == 0:
             self._record()
 
@@ -135,53 +159,88 @@ class Monitor:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> MonitorHistory:
-        """Read what ``save`` or ``path`` wrote, even if the run was killed."""
-        return read_history(path)
+        """Read what ``save`` or ``path`` wrote, even if the run was killed or a line is damaged."""
+        stored = read_file(path)
+        return build_history(stored.header, stored.records, *stored.notes)
 
     def __repr__(self) -> str:
         return repr(self.history)
 
     def _record(self) -> None:
-        try:
-            loss = math.nan if self._loss is None else float(self._loss)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise SettingError(f"`loss` must be one number ({error}). Take its mean first.") from error
-        spectra, output, calls = read_spectra(
-            self._traced, self._batches, self._layers, self._eps, self._group, keep=self._initial_stage
+        losses, first_not_finite = self._losses.take(self._group, self._traced.device)
+        if first_not_finite is not None:
+            step = self._count - len(losses) + first_not_finite + 1
+            self._warn_once("", "loss", f"The loss was not finite at step {step}. Such losses are left out.")
+        loss = float(losses[-1]) if len(losses) else math.nan
+        taylor_errors = [0.0]
+
+        def look_at(reading: Reading) -> None:
+            if not stage_is_over(taylor_errors[-1], 0.0):
+                taylor_errors.append(self._layers[reading.name].taylor_error(reading.rows()))
+
+        found = read_spectra(
+            self._traced,
+            self._batches,
+            self._layers,
+            self._eps,
+            self._group,
+            on_preactivation=look_at if self._initial_stage else None,
         )
-        over = not self._initial_stage or self._past_initial_stage(output, calls, loss)
-        if self._group is not None:
-            shared = torch.tensor([loss, over], dtype=torch.float64, device=self._traced.device)
-            torch.distributed.all_reduce(shared, group=self._group)
-            loss, over = float(shared[0]) / torch.distributed.get_world_size(self._group), bool(shared[1])
-        self._initial_stage = not over
-        record: dict[str, Any] = {"step": self._count, "loss": loss if math.isfinite(loss) else None}
-        record |= {"initial_stage": not over, "ranks": [], "line_sizes": [], "eigenvalues": []}
+        self._initial_stage = self._initial_stage and not self._is_past_stage(taylor_errors[-1], found.output, loss)
+        record: dict[str, Any] = {
+            "step": self._count,
+            "loss": loss if math.isfinite(loss) else None,
+            "losses": [value if math.isfinite(value) else None for value in losses.tolist()],
+            "initial_stage": self._initial_stage,
+            **self._measured(found),
+        }
         record["notes"], self._notes = self._notes, []
-        for name, layer in self._layers.items():
-            spectrum = spectra.get(name)
-            record["ranks"].append(count_above(spectrum, self._eps) if spectrum else -1)
-            record["line_sizes"].append(line_sizes(neuron_weights(layer.call.module), self._angle) if spectrum else [])
-            record["eigenvalues"].append(spectrum.eigenvalues if spectrum else np.empty(0))
-            doubts = rank_doubts(spectrum, self._eps) if spectrum else {"not finite": "Its values are not finite."}
-            for kind, message in doubts.items():
-                if (name, kind) not in self._warned_of:
-                    self._warned_of.add((name, kind))
-                    record["notes"].append(warned(f"Layer {name!r}, from step {self._count}: {message}"))
+        if not any("header" in earlier for earlier in self._records):
+            record["header"] = self._header  # a spare one, in case the file's first line is damaged
         self._records.append(record)
         self._publish(record)
 
-    def _past_initial_stage(self, output: Any, calls: list[LayerCall], loss: float) -> bool:
+    def _measured(self, found: LayerSpectra) -> dict[str, list[Any]]:
+        ranks, sizes, eigenvalues = [], [], []
+        for name, layer in self._layers.items():
+            spectrum = found.spectra.get(name)
+            weights = layer.neuron_weights() if spectrum else None
+            ranks.append(count_above(spectrum, self._eps) if spectrum else -1)
+            sizes.append([] if weights is None else line_sizes(weights, self._angle))
+            eigenvalues.append(spectrum.eigenvalues if spectrum else np.empty(0))
+            if spectrum:
+                doubts = rank_doubts(spectrum, self._eps)
+            elif name in found.not_finite or self._group is not None:
+                doubts = {"not finite": "Its values are not finite."}
+            else:
+                doubts = {"not reached": "The data did not reach it."}
+            for kind, message in doubts.items():
+                self._warn_once(name, kind, f"Layer {name!r}, from step {self._count}: {message}")
+        for note in self._traced.notes:
+            self._notes += [] if ("", note) in self._warned_of else [note]
+            self._warned_of.add(("", note))
+        return {"ranks": ranks, "line_sizes": sizes, "eigenvalues": eigenvalues}
+
+    def _warn_once(self, layer: str, kind: str, message: str) -> None:
+        if (layer, kind) not in self._warned_of:
+            self._warned_of.add((layer, kind))
+            self._notes.append(warned(message))
+
+    def _is_past_stage(self, taylor_error: float, output: Any, loss: float) -> bool:
         """Apply the rule for the stage. No targets are seen here, so the root of the loss stands for the signal."""
         signal = math.sqrt(loss) if loss > 0 else 1.0  # without a loss, the targets are taken to have size 1
         drift = 0.0
-        tensor = next(iter(tensors_in(output)), None)
-        if self._count and tensor is not None and tensor.ndim and len(tensor) > 1:  # no loss is known before a step
+        tensor = next((tensor for tensor in tensors_in(output) if tensor.ndim and tensor.is_floating_point()), None)
+        if self._count and tensor is not None and len(tensor) > 1:  # no loss is known before a step
             values = tensor.detach().reshape(len(tensor), -1).T.double().cpu().numpy()
             # A loss is usually a mean over the outputs as well, while the drift sums over them.
             drift = float(residual_drift(values, signal * math.sqrt(len(values)), None))
-        errors = (self._layers[call.name].taylor_error(call) for call in calls if call.name in self._layers)
-        return any(stage_is_over(error, drift) for error in itertools.chain([0.0], errors))
+        over = bool(stage_is_over(taylor_error, drift))
+        if self._group is None:
+            return over
+        shared = torch.tensor(float(over), device=self._traced.device)
+        torch.distributed.all_reduce(shared, group=self._group)
+        return bool(shared)
 
     def _publish(self, record: dict[str, Any]) -> None:
         if self._path is not None:
@@ -202,6 +261,25 @@ class Monitor:
                 self._writer.add_scalar(tag, value, self._count)
         if self._callback is not None:
             self._callback(self._count, scalars)
+
+
+def _header(layers: dict[str, Layer], skipped: dict[str, str], eps: float) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "layers": list(layers),
+        "widths": [layer.width for layer in layers.values()],
+        "activations": [layer.activation for layer in layers.values()],
+        "multiplicities": [layer.multiplicity for layer in layers.values()],
+        "skipped": skipped,
+        "eps": float(eps),
+    }
+
+
+def _losses_until(record: dict[str, Any], step: int) -> list[float | None]:
+    """Return the losses of a record that belong to steps up to this one."""
+    losses = record.get("losses", [record["loss"]])
+    return list(losses[: max(0, len(losses) - (record["step"] - step))])
 
 
 def _summary_writer(folder: Any) -> Any:

@@ -25,19 +25,20 @@ from condensation.core import (
     warned,
 )
 from condensation.multiplicity import activation_of, leading_term
-from condensation.verify.models._inspect import skipped_notes
 from condensation.verify.models._working_copy import WorkingCopy, output_rows
-from condensation.verify.models.tracing._batches import Forward
-from condensation.verify.models.tracing._forward_trace import LayerCall
-from condensation.verify.models.tracing._traced_model import Layer, Selection, as_nodes
+from condensation.verify.models.tracing._calling import Forward
+from condensation.verify.models.tracing._layers import Layer, Site
+from condensation.verify.models.tracing._selection import Selection, select, skipped_notes
+from condensation.verify.models.tracing._traced_model import Reading
 
 _RANK_ONE = 0.99
+_NO_GRADIENT = "it runs without gradients. If it is inside a checkpoint, give that `use_reentrant=False`"
 _SNAPSHOT = "This is a snapshot: each layer's inputs and signal change as the others train, so predict again later."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LayerPredictions(Result, Mapping[str, Prediction]):
-    """A ``Prediction`` for each hidden layer, by the name of its Linear module."""
+    """A ``Prediction`` for each hidden layer, by its name."""
 
     layers: dict[str, Prediction]
     signal_shares: dict[str, float]  # of the signal from above, the part that the prediction used
@@ -73,15 +74,16 @@ def snapshot(
     copy: WorkingCopy, selection: Selection, rng: np.random.Generator
 ) -> tuple[LayerPredictions, dict[str, Setup]]:
     """Predict at the present weights. Also return the two-layer setup that stands for each layer."""
-    chosen, skipped = copy.traced.select(selection)
+    chosen, skipped = select(copy.traced, selection)
     moving = set(map(id, copy.trained))
     for name, layer in chosen.items():
-        if moving.isdisjoint(map(id, layer.call.module.parameters())):
+        if moving.isdisjoint(map(id, layer.parameters)):
             skipped[name] = "it is frozen"
         elif reason := _uncovered(layer):
             skipped[name] = reason
     inputs, signals, residual = _signals(copy, [name for name in chosen if name not in skipped])
     predictions, setups, shares, notes = {}, {}, {}, []
+    skipped |= {name: _NO_GRADIENT for name in chosen if name not in skipped and name not in inputs}
     for name in inputs:
         try:
             setup, share = _stand_in(copy, chosen[name], inputs[name], signals[name], residual)
@@ -106,36 +108,37 @@ def snapshot(
 
 def _signals(copy: WorkingCopy, names: list[str]) -> tuple[dict[str, Array], dict[str, Array], Array]:
     """Return each layer's inputs, minus the loss gradient at its neurons, and the residuals at the output."""
+    inputs: dict[str, list[Tensor]] = {name: [] for name in names}
     signals: dict[str, list[Tensor]] = {name: [] for name in names}
 
-    def listen(event: str, call: LayerCall, tensor: Tensor) -> None:
-        if call.name not in signals or event != copy.traced.layers[call.name].neuron_event:
-            return
-        rows = as_nodes(torch.zeros_like(tensor), call).clone()
-        signals[call.name].append(rows)
+    def listen(reading: Reading) -> None:
+        columns = reading.tap.columns
+        if reading.site == "input":
+            inputs[reading.name].append(columns(reading.tensor.detach()).clone())
+        elif reading.tensor.requires_grad:
+            rows = columns(torch.zeros_like(reading.tensor)).clone()
+            signals[reading.name].append(rows)
 
-        def keep_gradient(gradient: Tensor) -> None:
-            rows.copy_(as_nodes(gradient, call))
+            def keep_gradient(gradient: Tensor) -> None:
+                rows.copy_(columns(gradient))
 
-        tensor.register_hook(keep_gradient)  # type: ignore[no-untyped-call]
+            reading.tensor.register_hook(keep_gradient)  # type: ignore[no-untyped-call]
 
+    sites: tuple[Site, ...] = ("input", "activation")
+    wanted = [(name, site) for name in names for site in sites]
     with torch.enable_grad():
-        runs = [copy.traced.run(batch, listen, keep=True, grad=True) for batch in copy.batches]
-        output = torch.cat([output_rows(result) for result, _ in runs])
+        output = torch.cat([output_rows(copy.traced.run(batch, wanted, listen, grad=True)) for batch in copy.batches])
     if not output.isfinite().all():
         raise DataError("The model's output is not finite. Check its weights and the scale of the data.")
     residual = copy.residual(output)
-    fits_mean = copy.has_constant and copy.ends_plainly and copy.optimizer == "gd"
-    torch.autograd.backward(output, residual - residual.mean(dim=0) if fits_mean else residual)
-    copy.model.zero_grad()
-    inputs: dict[str, list[Tensor]] = {name: [] for name in names}
-    for _, calls in runs:
-        for call in calls:
-            if call.name in inputs and call.inputs is not None:
-                inputs[call.name].append(as_nodes(call.inputs, call))
+    reached = [name for name in names if signals[name]]
+    if reached:
+        fits_mean = copy.has_constant and copy.ends_plainly and copy.optimizer == "gd"
+        torch.autograd.backward(output, residual - residual.mean(dim=0) if fits_mean else residual)
+        copy.model.zero_grad()
     return (
-        {name: torch.cat(rows).cpu().numpy() for name, rows in inputs.items()},
-        {name: torch.cat(rows).cpu().numpy() for name, rows in signals.items()},
+        {name: torch.cat(inputs[name]).cpu().numpy() for name in reached},
+        {name: torch.cat(signals[name]).cpu().numpy() for name in reached},
         residual.cpu().numpy(),
     )
 
@@ -145,12 +148,11 @@ def _stand_in(copy: WorkingCopy, layer: Layer, x: Array, signal: Array, residual
 
     Just under the output layer it is the model's own. Deeper, its targets are the signal's main singular vector.
     """
-    term, call = layer.term, layer.call
+    term = layer.neurons.term
     assert term is not None
-    above = copy.traced.layers[call.consumers[0]] if len(call.consumers) == 1 and not call.obstacles else None
-    if above and above.is_last and copy.ends_plainly and len(residual) == len(x) and not call.per_neuron:
+    if copy.ends_plainly and len(residual) == len(x) and layer.feeds_only(copy.last_layer):
         targets, share = residual, 1.0
-        output_bias = above.call.module.bias is not None
+        output_bias = copy.last_layer.has_bias
     else:
         vectors, sizes, _ = np.linalg.svd(signal, full_matrices=False)
         targets = vectors[:, :1] * sizes[0]
@@ -165,28 +167,33 @@ def _stand_in(copy: WorkingCopy, layer: Layer, x: Array, signal: Array, residual
     setup = Setup(
         term=term,
         data=kind(x, targets, input_names, target_names, EPS),
-        bias=call.module.bias is not None,
+        bias=layer.has_bias,
         output_bias=output_bias,
         optimizer=copy.optimizer,
-        width=layer.width,
+        width=layer.use.width,
     )
     return setup, share
 
 
 def _uncovered(layer: Layer) -> str | None:
-    if layer.call.axis != -1:
+    neurons = layer.neurons
+    if layer.use.is_convolution or layer.use.layout.groups > 1:
         return "only Linear layers are predicted"
     if layer.is_last:
         return "it is the output layer"
-    if layer.call.activation and layer.call.activation.moves:
-        return "its output is rearranged before its activation"
-    if layer.call.branches:
+    if layer.doubt:
+        return layer.doubt
+    if neurons.flow.roles:
+        return "it is part of attention"
+    if layer.calls[0].linear.source is not None:
+        return "it is one of several branches that are added up"
+    if neurons.bypassed:
         return "its output is read through several functions, so it has no one activation"
-    if layer.n_calls > 1:
+    if len(layer.calls) > 1:
         return "it runs more than once"
-    if not layer.call.direct and layer.call.activation:
-        return "a norm or a sum stands before its activation, so small weights do not make its argument small"
-    return "its activation has no one formula" if layer.term is None else None
+    if not neurons.is_direct:
+        return "a norm, a sum or a rearrangement stands before its activation"
+    return "its activation has no one formula" if neurons.term is None else None
 
 
 def predict_layers(

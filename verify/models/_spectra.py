@@ -1,24 +1,28 @@
 """The Gram spectra of a model's layers on data, pooled over the processes of a distributed model."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from condensation.analysis.rank import GramAccumulator, Spectrum, decides, eigenvalue_spectrum
 from condensation.core import Array, DataError
-from condensation.verify.models.tracing._batches import Batch
-from condensation.verify.models.tracing._forward_trace import LayerCall
-from condensation.verify.models.tracing._traced_model import Layer, TracedModel
+from condensation.verify.models.tracing._calling import Batch
+from condensation.verify.models.tracing._layers import Layer, Site
+from condensation.verify.models.tracing._traced_model import Reading, TracedModel
 
 
-class Reading(NamedTuple):
+@dataclass(eq=False)
+class LayerSpectra:
     """What one pass over the data showed."""
 
-    spectra: dict[str, Spectrum]  # of the layers whose values were finite
-    output: Any  # of the last batch
-    calls: list[LayerCall]  # of the last batch
+    spectra: dict[str, Spectrum] = field(default_factory=dict)  # of the layers that gave finite values
+    not_finite: set[str] = field(default_factory=set)
+    activity: dict[str, Array] = field(default_factory=dict)  # each neuron's sum of absolute values, on request
+    output: Any = None  # of the last batch
 
 
 def process_group(model: nn.Module) -> Any:
@@ -34,41 +38,77 @@ def read_spectra(
     eps: float,
     group: Any,
     *,
-    keep: bool = False,
-) -> Reading:
-    """Take each layer's spectrum. With ``keep``, the calls hold on to their inputs and pre-activations.
+    with_activity: bool = False,
+    on_preactivation: Callable[[Reading], None] | None = None,
+) -> LayerSpectra:
+    """Take each layer's spectrum. Layers that make the same neurons are read once.
 
     A layer whose Gram matrix cannot decide the rank at ε is read again, into a QR factor. Factors cannot
     be summed across processes, so a distributed model keeps the first reading and its warning.
     """
-    reading = _read(traced, batches, layers, group, precise=False, keep=keep)
-    undecided = {name: layers[name] for name, spectrum in reading.spectra.items() if not decides(spectrum, eps)}
+    twins = {name: layer.same_as for name, layer in layers.items() if layer.same_as in layers}
+    own = {name: layer for name, layer in layers.items() if name not in twins}
+    found = _Pass(own, precise=False, with_activity=with_activity).run(traced, batches, group, on_preactivation)
+    undecided = {name: own[name] for name, spectrum in found.spectra.items() if not decides(spectrum, eps)}
     if undecided and group is None:
-        reading.spectra.update(_read(traced, batches, undecided, None, precise=True, keep=False).spectra)
-    return reading
+        found.spectra |= _Pass(undecided, precise=True).run(traced, batches, None).spectra
+    for name, twin in twins.items():
+        if twin in found.spectra:
+            found.spectra[name] = found.spectra[twin]
+        if twin in found.activity:
+            found.activity[name] = found.activity[twin]
+        if twin in found.not_finite:
+            found.not_finite.add(name)
+    return found
 
 
-def _read(
-    traced: TracedModel, batches: Iterable[Batch], layers: Mapping[str, Layer], group: Any, *, precise: bool, keep: bool
-) -> Reading:
-    grams = {name: GramAccumulator(precise=precise) for name in layers}
+class _Pass:
+    def __init__(self, layers: Mapping[str, Layer], *, precise: bool, with_activity: bool = False) -> None:
+        self._layers = layers
+        self._grams = {name: GramAccumulator(precise=precise) for name in layers}
+        self._found = LayerSpectra()
+        if with_activity:
+            self._found.activity = {name: np.zeros(layer.width) for name, layer in layers.items()}
 
-    def add(name: str, features: Tensor) -> None:
-        if name in grams and len(features):
-            try:
-                grams[name].add(features)
-            except DataError:  # the values are not finite
-                del grams[name]
+    def run(
+        self,
+        traced: TracedModel,
+        batches: Iterable[Batch],
+        group: Any,
+        on_preactivation: Callable[[Reading], None] | None = None,
+    ) -> LayerSpectra:
+        def listen(reading: Reading) -> None:
+            if reading.site == "neurons":
+                self._add(reading)
+            elif on_preactivation is not None:
+                on_preactivation(reading)
 
-    def add_up(array: Array) -> Array:
-        total = torch.tensor(array, device=traced.device)
-        torch.distributed.all_reduce(total, group=group)
-        return total.cpu().numpy()
+        def add_up(array: Array) -> Array:
+            total = torch.tensor(array, device=traced.device)
+            torch.distributed.all_reduce(total, group=group)
+            return total.cpu().numpy()
 
-    output, calls = traced.read(batches, layers, add, keep=keep)
-    spectra = {}
-    for name, layer in layers.items():
-        spectrum = eigenvalue_spectrum(grams.get(name), layer.width, None if group is None else add_up)
-        if spectrum is not None:
-            spectra[name] = spectrum
-    return Reading(spectra, output, calls)
+        found = self._found
+        sites: list[Site] = ["neurons"] if on_preactivation is None else ["preactivation", "neurons"]
+        for batch in batches:
+            found.output = None  # a language model's output is large
+            found.output = traced.run(batch, [(name, site) for name in self._layers for site in sites], listen)
+        for name, layer in self._layers.items():
+            spectrum = eigenvalue_spectrum(self._grams.pop(name, None), layer.width, None if group is None else add_up)
+            if spectrum is not None:
+                found.spectra[name] = spectrum
+            if group is not None and name in found.activity:
+                found.activity[name] = add_up(found.activity[name])
+        return found
+
+    def _add(self, reading: Reading) -> None:
+        name, rows = reading.name, reading.rows()
+        if name not in self._grams or not len(rows):
+            return
+        try:
+            self._grams[name].add(rows)
+        except DataError:
+            del self._grams[name]
+            self._found.not_finite.add(name)
+        if name in self._found.activity:
+            self._found.activity[name] += rows.abs().sum(dim=0, dtype=torch.float32).cpu().numpy()

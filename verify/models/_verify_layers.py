@@ -35,12 +35,11 @@ from condensation.verify.checks import (
     observed_lines,
     read_claim,
 )
-from condensation.verify.models._inspect import skipped_notes
 from condensation.verify.models._layer_training import train_copy
 from condensation.verify.models._predict_layers import LayerPredictions, snapshot
 from condensation.verify.models._working_copy import WorkingCopy
-from condensation.verify.models.tracing._batches import Forward
-from condensation.verify.models.tracing._traced_model import Selection
+from condensation.verify.models.tracing._calling import Forward
+from condensation.verify.models.tracing._selection import Selection, skipped_notes
 from condensation.verify.training import MOST_STEPS
 
 _WARM_UP_GROWTH = 30.0  # by then a layer's inputs and signal have mostly turned to where they will stay
@@ -213,7 +212,7 @@ def _predict_again(
     try:
         with warnings.catch_warnings():  # those of the first prediction were given already
             warnings.simplefilter("ignore", CondensationWarning)
-            found, setups = snapshot(copy, copy.traced.modules[name], rng)
+            found, setups = snapshot(copy, name, rng)
     except TheoryError:
         return None
     return _Snapshot(step, growth, found[name], setups[name], found.signal_shares[name])

@@ -15,9 +15,13 @@ from condensation.analysis.run import (
     stage_is_over,
 )
 from condensation.core import Array, DataError, TheoryError, check_choice
-from condensation.verify.models.tracing._batches import Batches, Forward, joined_targets, tensors_in
+from condensation.verify.models.tracing._batches import Batches, joined_targets
+from condensation.verify.models.tracing._calling import Forward
+from condensation.verify.models.tracing._graph import tensors_in
+from condensation.verify.models.tracing._layers import Site
 from condensation.verify.models.tracing._preserve import copy_of, unwrap
-from condensation.verify.models.tracing._traced_model import TracedModel, as_nodes
+from condensation.verify.models.tracing._selection import select
+from condensation.verify.models.tracing._traced_model import Reading, TracedModel
 
 
 class WorkingCopy:
@@ -43,18 +47,29 @@ class WorkingCopy:
             table = read_data(data, target=target, labels=loss == "cross_entropy")
             data, target = (table.x, table.y), None
         self.batches = list(Batches(self.model, data, target, forward))
-        self.traced = TracedModel(self.model, self.batches[0])
+        self.traced = TracedModel(self.model, self.batches)
+        if self.batches[0].differentiates:
+            raise TheoryError("The model returns derivatives, which the theory does not cover. Pass its network alone.")
+        if not self.traced.layers:
+            select(self.traced, None)  # says why there is none
+        layers = list(self.traced.layers.values())
+        self.last_layer = next((layer for layer in layers if layer.is_last), layers[-1])
         self.ends_plainly = self._ends_plainly()
         self.y = self._targets()
 
     @property
     def has_constant(self) -> bool:
         """Whether the output has a constant part that can move while the neurons are still small."""
-        last_two = list(self.traced.layers.values())[-2:]
-        return last_two[-1].call.module.bias is not None or bool(last_two[0].term and last_two[0].term.value)
+        term = list(self.traced.layers.values())[-2:][0].neurons.term
+        return self.last_layer.has_bias or bool(term and term.value)
+
+    def neuron_weights(self, name: str) -> Array:
+        rows = self.traced.layers[name].neuron_weights()
+        assert rows is not None  # only sums of convolutions have none, and they are not predicted
+        return rows
 
     def output(self) -> Tensor:
-        return torch.cat([output_rows(batch.run(self.model)) for batch in self.batches])
+        return torch.cat([output_rows(batch.fresh(self.model).call(self.model)) for batch in self.batches])
 
     def mean_loss(self) -> Tensor:
         """Return the cross-entropy, or half the squared error summed over the outputs, as a mean over the rows."""
@@ -74,13 +89,18 @@ class WorkingCopy:
 
     def is_past_stage(self) -> bool:
         """Apply the rule for the end of the initial stage to the present weights."""
-        outputs, last_inputs, error = [], [], 0.0
+        outputs, last_inputs, errors = [], [], [0.0]
+
+        def listen(reading: Reading) -> None:
+            rows = reading.tap.columns(reading.tensor)
+            if reading.site == "input":
+                last_inputs.append(rows.clone())
+            else:
+                errors.append(self.traced.layers[reading.name].taylor_error(rows))
+
+        wanted: list[tuple[str, Site]] = [(name, "preactivation") for name in self.traced.layers]
         for batch in self.batches:
-            result, calls = self.traced.run(batch, lambda *_: None, keep=True)
-            outputs.append(output_rows(result))
-            error = max(error, *(self.traced.layers[call.name].taylor_error(call) for call in calls))
-            assert calls[-1].inputs is not None
-            last_inputs.append(as_nodes(calls[-1].inputs, calls[-1]))
+            outputs.append(output_rows(self.traced.run(batch, [*wanted, (self.last_layer.name, "input")], listen)))
         output = torch.cat(outputs).cpu().numpy().T
         features = torch.cat(last_inputs).cpu().numpy().T
         if features.shape[1] != output.shape[1]:  # positions were pooled after the last layer
@@ -93,14 +113,16 @@ class WorkingCopy:
             residual = residual - residual.mean(axis=0)
             unfitted_mean = None
         signal = signal_size(np.vstack([features, features - features.mean(axis=1, keepdims=True)]), residual)
-        return bool(stage_is_over(error, residual_drift(output, signal, unfitted_mean)))
+        return bool(stage_is_over(max(errors), residual_drift(output, signal, unfitted_mean)))
 
     def _ends_plainly(self) -> bool:
         """Tell whether the output is the last layer's own. A log-softmax under the cross-entropy changes nothing."""
-        output, calls = self.traced.run(self.batches[0], lambda *_: None, keep=True)
-        if not calls or calls[-1].preactivation is None:
+        seen: list[Tensor] = []
+        wanted: list[tuple[str, Site]] = [(self.last_layer.name, "preactivation")]
+        output = self.traced.run(self.batches[0], wanted, lambda reading: seen.append(reading.tensor.clone()))
+        ends = seen[-1:]
+        if not ends:
             return False
-        ends = [calls[-1].preactivation]
         if self.loss == "cross_entropy":
             ends.append(ends[0].log_softmax(dim=-1))
         return any(torch.equal(end.flatten(), output_rows(output).flatten()) for end in ends)
@@ -125,7 +147,8 @@ class WorkingCopy:
 
 def output_rows(output: object) -> Tensor:
     """Return a model's first output tensor, with a row for each sample and position."""
-    tensor = next(iter(tensors_in(output)), None)
-    if tensor is None:
+    tensors = tensors_in(output)
+    if not tensors:
         raise DataError("The model returns no tensor. Pass `forward` to pick its output.")
+    tensor = next((tensor for tensor in tensors if tensor.ndim), tensors[0])  # a loss may come before it
     return tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 1 else 1)

@@ -1,8 +1,9 @@
-"""Initialisers for any ``nn.Linear``.
+"""Initialisers for the layers of any model.
 
 Like torch's own, they work in place, return their argument, and follow ``torch.manual_seed`` unless given ``rng``.
 """
 
+import re
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,26 +12,47 @@ from torch import Tensor, nn
 
 from condensation.analysis.geometry import length, unit
 from condensation.analysis.rank import as_box
-from condensation.core import Array, Seed, SettingError, check_positive, generator
+from condensation.core import Array, Seed, SettingError, check_positive, generator, warned
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+_TABLE = re.compile("pos|emb|token|table")  # in the name of a matrix that is looked up or added, and multiplies nothing
+_BIAS = re.compile(r"bias|^b_?\d*$")
 
 
 def init_small_(module: _Module, *, std: float = 1e-4, rng: Seed = None) -> _Module:
-    """Draw the weights and biases of every Linear, Conv and attention layer in ``module`` from N(0, std²).
+    """Draw the weights and biases of every layer in ``module`` from N(0, std²), whatever class holds them.
+
+    Embeddings, norms and the parameters of activations are left as they are.
 
     >>> bool(init_small_(nn.Linear(3, 2), std=1e-6, rng=0).weight.abs().max() < 1e-5)
     True
     """
     check_positive("std", std)
-    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
-    layers = [part for part in module.modules() if isinstance(part, kinds)] if isinstance(module, nn.Module) else []
-    if not layers:
+    parts = module.named_modules() if isinstance(module, nn.Module) else []
+    parameters = [parameter for path, part in parts for parameter in _weights_and_biases(path, part)]
+    if not parameters:
         raise SettingError(f"`module` must be or hold a Linear or Conv layer, but is {type(module).__name__}.")
     random = _random(rng)
-    for parameter in [parameter for layer in layers for parameter in _plain(layer).parameters(recurse=False)]:
+    for parameter in parameters:
         _fill(parameter, std * random.standard_normal(tuple(parameter.shape)))
     return module
+
+
+def _weights_and_biases(path: str, part: nn.Module) -> list[nn.Parameter]:
+    """Return what a module holds itself for a layer. With no data to run it on, that is told by shape and name."""
+    own = dict(part.named_parameters(recurse=False))
+    if isinstance(part, _LAYERS):
+        return list(_plain(part).parameters(recurse=False))
+    if isinstance(part, nn.Embedding | nn.EmbeddingBag) or "Norm" in type(part).__name__:
+        return []
+    if any(map(nn.parameter.is_lazy, own.values())) or nn.utils.parametrize.is_parametrized(part):
+        _plain(part)
+    matrices = {name: p for name, p in own.items() if p.ndim == 2 or (p.ndim > 2 and max(p.shape) < p.numel())}
+    weights = [p for name, p in matrices.items() if p.is_floating_point() and not _TABLE.search(name)]
+    for name in (name for name, p in matrices.items() if p.is_complex()):
+        warned(f"{f'{path}.{name}'.removeprefix('.')} is complex, and is left as it was.")
+    return weights + [p for name, p in own.items() if weights and p.ndim == 1 and _BIAS.search(name)]
 
 
 def init_grid_(layer: nn.Linear, *, domain: Any = (-1, 1)) -> nn.Linear:

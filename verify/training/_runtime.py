@@ -31,7 +31,7 @@ def as_device(device: str | torch.device | None) -> torch.device:
     return probe.device
 
 
-def progress(count: int, label: str) -> Iterator[int]:
+def progress(count: int, label: str, unit: str = "step") -> Iterator[int]:
     """Count steps, with a bar on standard error once a run has lasted three seconds."""
-    with tqdm(range(count), desc=label, delay=3, mininterval=0.5, leave=False, unit="step") as bar:
+    with tqdm(range(count), desc=label, delay=3, mininterval=0.5, leave=False, unit=unit) as bar:
         yield from bar

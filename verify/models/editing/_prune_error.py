@@ -1,76 +1,71 @@
-"""Measure what a cut costs: in the next layer's pre-activations, and in the model's output."""
+"""Measure how far a smaller model's output is from the original's."""
 
-import numpy as np
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from condensation.analysis.rank import Spectrum, squared_norm
-from condensation.core import Array, DataError
-from condensation.verify.models.editing._surgery import as_weight
-from condensation.verify.models.tracing._batches import Batch, Batches, tensors_in, unpadded
-from condensation.verify.models.tracing._forward_trace import LayerCall
-from condensation.verify.models.tracing._preserve import undisturbed
-from condensation.verify.models.tracing._traced_model import Layer, TracedModel, as_nodes, is_transposed, weight_of
+from condensation.core import DataError
+from condensation.verify.models.tracing._calling import Batch
+from condensation.verify.models.tracing._graph import tensors_in
+from condensation.verify.models.tracing._traced_model import TracedModel
+
+_CHUNK = 2**22  # numbers turned into float64 at a time
 
 
-def _passed_on(traced: TracedModel, layer: Layer, batch: Batch) -> list[Tensor]:
-    """Return the inputs of the layer that reads this one."""
-    found = []
+@dataclass(frozen=True)
+class OutputError:
+    """Sums of squares over everything that the model returns but padding, as means over the samples."""
 
-    def listen(event: str, call: LayerCall, tensor: Tensor) -> None:
-        if event == "input" and call.name == layer.call.consumers[0]:
-            found.append(tensor.detach().clone())
+    error: float  # of the change
+    size: float  # of the original's output
+    spread: float  # of that output less its mean in each batch
 
-    traced.run(batch, listen)
-    return found
-
-
-def received(traced: TracedModel, layer: Layer, batch: Batch, width: int) -> Tensor:
-    """Return the neurons as the next layer receives them, after any pooling or normalisation, with a row per node."""
-    found = [
-        unpadded(tensor if layer.call.axis == -1 else tensor.reshape(len(tensor), width, -1).mT, batch.mask)
-        for tensor in _passed_on(traced, layer, batch)
-    ]
-    return torch.cat(found) if found else torch.zeros(0, width)
+    @property
+    def relative(self) -> float:
+        return self.error / self.size if self.size else math.nan
 
 
-def layer_error(
-    traced: TracedModel, layer: Layer, batches: Batches, spectrum: Spectrum, change: Array
-) -> tuple[float, float]:
-    """Return the mean squared change in the next layer's pre-activations, if ``change`` is added to its readout.
-
-    The second figure turns a bound on the readout's columns into one on that change. A convolution or a
-    flattening adds up K columns, each at a part of the nodes, and Cauchy–Schwarz charges for both.
-    """
-    call = traced.layers[layer.call.consumers[0]].call
-    if layer.call.axis == -1:
-        return squared_norm(spectrum, change), 1.0
-    weight = as_weight(call.module, torch.tensor(change, device=traced.device))
-    weights = {"weight": weight.T if is_transposed(call.module) else weight}
-    if isinstance(call.module.bias, Tensor):
-        weights["bias"] = torch.zeros_like(call.module.bias, dtype=torch.float64)
-    total, nodes = 0.0, 0
+def output_error(original: TracedModel, smaller: TracedModel, batches: Iterable[Batch]) -> OutputError:
+    error, size, spread, n_samples = 0.0, 0.0, 0.0, 0
     for batch in batches:
-        for tensor in _passed_on(traced, layer, batch):
-            rows = as_nodes(torch.func.functional_call(call.module, weights, tensor.double()), call, batch.mask)
-            total, nodes = total + float(rows.square().sum()), nodes + len(rows)
-    return total / nodes, change.shape[1] / len(weight_of(call.module)) * spectrum.n_nodes / nodes
+        padding = original.output_padding(batch)
+        for old, new in zip(_outputs(original, batch, padding), _outputs(smaller, batch, padding), strict=True):
+            if old.shape != new.shape:
+                raise DataError(
+                    "The smaller model's output has another shape. Pass `forward` to pick a part to compare."
+                )
+            step = max(1, _CHUNK // old.shape[1])
+            squares = 0.0
+            sums = torch.zeros(old.shape[1], dtype=torch.float64, device="cpu")
+            for old_rows, new_rows in zip(torch.split(old, step), torch.split(new, step), strict=True):
+                exact = old_rows.to("cpu", torch.float64)
+                error += float((new_rows.to(exact) - exact).square().sum())
+                squares += float(exact.square().sum())
+                sums += exact.sum(dim=0)
+            size += squares
+            spread += squares - float(sums.square().sum()) / len(old) if len(old) > 1 else squares
+        n_samples += len(batch)
+    return OutputError(error / n_samples, size / n_samples, spread / n_samples)
 
 
-def model_error(original: TracedModel, smaller: TracedModel, batches: Batches) -> tuple[float, float]:
-    """Return the mean squared norms of the change in the output, and of the output itself."""
-    totals, count = np.zeros(2), 0
-    for batch in batches:
-        old, new = (_output(traced, batch) for traced in (original, smaller))
-        totals += [float((new - old).square().sum()), float(old.square().sum())]
-        count += len(batch)
-    return float(totals[0] / count), float(totals[1] / count)
-
-
-def _output(traced: TracedModel, batch: Batch) -> Tensor:
-    with undisturbed(traced.everything, traced.device):  # so both models draw the same random numbers
-        output = batch.run(traced.model)
-    tensors = [tensor.detach().double() for tensor in tensors_in(output) if tensor.is_floating_point()]
-    if not tensors:
+def _outputs(traced: TracedModel, batch: Batch, padding: list[Tensor | None]) -> list[Tensor]:
+    """Return each tensor of numbers as rows. A loss that comes beside other outputs is a function of those."""
+    pairs = itertools.zip_longest(tensors_in(traced.output(batch)), padding)
+    numbers = [(tensor, marks) for tensor, marks in pairs if tensor.is_floating_point() or tensor.is_complex()]
+    if not numbers:
         raise DataError("The model returns no floating-point tensor to compare. Pass `forward` to pick one.")
-    return torch.cat([(unpadded(tensor, batch.mask) if tensor.ndim > 2 else tensor).flatten() for tensor in tensors])
+    found = []
+    for tensor, marks in [pair for pair in numbers if pair[0].ndim] or numbers:
+        tensor = tensor.detach()
+        if marks is not None and marks.shape[-1] > 1:  # the positions lie along the last axis
+            tensor = tensor[~marks.expand(tensor.shape).to(tensor.device)]
+        elif marks is not None:
+            tensor = tensor[~marks[..., 0].expand(tensor.shape[:-1]).to(tensor.device)]
+        rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(-1, 1)
+        if rows.numel():
+            found.append(torch.view_as_real(rows).flatten(1) if rows.is_complex() else rows)
+    return found

@@ -1,14 +1,13 @@
-"""Turn data in any usual form into calls of a model."""
+"""Read data in any usual form as batches for a model."""
 
 import contextlib
 import copy
-import inspect
 import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,63 +15,17 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from condensation.analysis.data import Dataset, Target, read_data
-from condensation.core import CondensationError, DataError, as_floats, to_numpy, warned
-from condensation.verify.models.tracing._preserve import random_state_kept, undisturbed
+from condensation.core import DataError, as_floats, to_numpy, warned
+from condensation.verify.models.tracing._calling import Batch, Caller, Forward
+from condensation.verify.models.tracing._graph import tensors_in
+from condensation.verify.models.tracing._preserve import random_state_kept, undisturbed, unwrap
 
-Forward: TypeAlias = Callable[[nn.Module, Any], Any]
-
-_LABELS = ("labels", "label", "y", "target", "targets")
-_REMEDY = (
-    "Check that `data` suits it in shape and type, or pass `forward=lambda model, batch: ...`. Predictions use a "
-    "float64 copy, so drop any cast of the input. If it differentiates inside `forward`, pass "
-    "`forward=torch.enable_grad()(lambda model, x: model(x.requires_grad_()))`."
-)
-_SQUARE = "A batch has as many samples as positions, so some of its padding counts as nodes. Use another batch size."
 _NUMBERS = 2**19  # of the input in one batch, where the data comes whole
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
-
-
-def unpadded(values: Tensor, mask: Any) -> Tensor:
-    """Return a row for each position that the mask keeps, with the samples along either of the first two axes."""
-    rows = values if values.ndim == 2 else values.reshape(-1, values.shape[-1])
-    if not isinstance(mask, Tensor) or mask.numel() != len(rows):
-        return rows
-    swapped = mask.ndim == 2 and mask.shape != values.shape[:2] == mask.T.shape
-    return rows[(mask.T if swapped else mask).flatten() != 0]
-
-
-@dataclass(frozen=True)
-class Batch:
-    args: tuple[Any, ...]
-    keywords: dict[str, Any]
-    target: Any = None
-    forward: Forward | None = None
-    mask: Any = None  # 0 at the positions that are padding
-
-    def __len__(self) -> int:
-        return next((len(tensor) for tensor in tensors_in([self.args, self.keywords]) if tensor.ndim), 1)
-
-    def run(self, model: nn.Module) -> Any:
-        try:
-            return self.forward(model, *self.args) if self.forward else model(*self.args, **self.keywords)
-        except CondensationError:
-            raise
-        except Exception as error:  # the user's own code ran, and may raise anything
-            shapes = [tuple(tensor.shape) for tensor in tensors_in([self.args, self.keywords])]
-            raise DataError(
-                f"The model failed on inputs of shape {shapes}: {type(error).__name__}: {error}. {_REMEDY}"
-            ) from error
+_EXAMPLES = 256  # in one batch, where it comes one by one
 
 
 class Batches:
-    """The data as batches on the model's device and in its number type. It can be read many times.
+    """The data as calls of a model. It can be read many times.
 
     With ``most``, only the first batches that hold so many samples are read, or a fixed draw from whole arrays.
     """
@@ -80,142 +33,145 @@ class Batches:
     def __init__(
         self, model: nn.Module, data: Any, target: Target = None, forward: Forward | None = None, most: float = math.inf
     ) -> None:
-        self.most, self.notes = most, list[str]()
-        self.sequence_first = any(getattr(module, "batch_first", True) is False for module in model.modules())
-        self.like = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(0))
-        self.takes_dict: bool | None = None
-        self.model, self.forward, self.parameters = model, forward, inspect.signature(model.forward).parameters
-        first = next((module for module in model.modules() if isinstance(module, nn.Linear)), None)
-        self.takes_numbers = first is not None and first.in_features == 1
-        is_table = hasattr(data, "iloc") and hasattr(data, "columns")
-        extra_column = is_table and first is not None and data.shape[1] == first.in_features + 1
-        if isinstance(data, str | os.PathLike | Dataset) or target is not None or extra_column:
-            try:
-                found = read_data(data, target=target)
-            except DataError:  # the target may hold the names of classes
-                found = read_data(data, target=target, labels=True)
-            data = found.x, found.y
-        if isinstance(data, torch.utils.data.Dataset):
-            data = DataLoader(data, batch_size=256)
-        if getattr(data, "persistent_workers", False):  # such a loader has one iterator, which may be in use
-            data = copy.copy(data)
-            data.__dict__.update(persistent_workers=False, _iterator=None)
-        self.embeds = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
-        if isinstance(data, list) and data and all(map(np.isscalar, _entries(data[0]))):
-            data = to_numpy("X", data)
-        if isinstance(data, tuple | Mapping) or hasattr(data, "shape"):
-            data = self._cut(data)
-        if not isinstance(data, Iterable):
-            raise DataError(f"`data` must be inputs, a tuple (X, y), a Dataset or batches, not {type(data).__name__}.")
-        self.source: Iterable[Any] = data
-        if isinstance(data, Iterator):
-            self.source = [item for item, _ in self._read()]
+        self.notes: list[str] = []
+        self._model = unwrap(model)
+        self._most = most
+        self._has_forward = forward is not None
+        self._caller = Caller(self._model, forward)
+        self._way = 0
+        self._differentiates = False
+        self._embeds = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
+        first_matrix = next((p for p in model.parameters() if p.ndim > 1), None)
+        first_linear = next((module for module in model.modules() if isinstance(module, nn.Linear)), None)
+        self._n_inputs = None if first_linear is None else first_linear.in_features
+        if first_matrix is not None and first_matrix.shape[1:] == (1,):
+            self._n_inputs = 1
+        self._source = self._as_items(self._read_table(data, target))
+        if isinstance(self._source, Iterator):
+            self._source = [item for item, _ in self._read()]
+        self._find_way(examples=data if isinstance(data, list) and self._source is data else None)
 
     def __iter__(self) -> Iterator[Batch]:
         with contextlib.closing(self._read()) as pairs:
-            yield from (batch for _, batch in pairs)
-
-    def first(self) -> Batch:
-        with contextlib.closing(self._read()) as pairs:
-            return next(pairs)[1]
+            for _, batch in pairs:
+                self.notes += [warned(doubt) for doubt in batch.doubts if doubt not in self.notes]
+                self.notes += [remark for remark in batch.remarks if remark not in self.notes]
+                yield batch
 
     def _read(self) -> Generator[tuple[Any, Batch], None, None]:
         count = 0
-        with random_state_kept(self.source):
-            for item in self.source:
-                if len(batch := self._unambiguous(self._batch(item))):
+        with random_state_kept(self._source):
+            for item in self._source:
+                ways = list(itertools.islice(self._caller.ways(self._as_tensors(item)), self._way + 1))
+                batch = replace(ways[-1], differentiates=self._differentiates)
+                if len(batch):
                     yield item, batch
-                if (count := count + len(batch)) >= self.most:
+                count += len(batch)
+                if count >= self._most:
                     break
         if not count:
             raise DataError("The data is empty. Give it rows.")
 
-    def _unambiguous(self, batch: Batch) -> Batch:
-        """A square mask fits either layout, so where both occur, only what is padding in both is left out."""
-        mask = batch.mask
-        if not (self.sequence_first and isinstance(mask, Tensor) and mask.shape == (len(mask),) * 2) or mask.all():
-            return batch
-        if _SQUARE not in self.notes:
-            self.notes.append(warned(_SQUARE))
-        return replace(batch, mask=(mask != 0) | (mask.T != 0))
+    def _find_way(self, examples: list[Any] | None) -> None:
+        """Try the ways to call the model on the first batch, since nothing else tells which one it wants."""
+        with contextlib.closing(self._read()) as pairs:
+            ways = list(self._caller.ways(self._as_tensors(next(pairs)[0])))
+        errors = []
+        for differentiates in (False, True):
+            working = []
+            for way, batch in enumerate(ways):
+                try:
+                    output = self._try(replace(batch, differentiates=differentiates))
+                except DataError as error:
+                    errors.append(error)
+                    continue
+                working.append(way)
+                if any(tensor.ndim for tensor in tensors_in(output)):  # with labels, a model may give only its loss
+                    working = [way]
+                    break
+            if working:
+                self._way, self._differentiates = working[0], differentiates
+                return None
+        if examples is not None:  # the list may hold single examples, and not batches
+            self._source = DataLoader(examples, batch_size=_EXAMPLES)  # type: ignore[arg-type]
+            with contextlib.suppress(DataError, RuntimeError, TypeError):
+                return self._find_way(None)
+        raise errors[0]
+
+    def _try(self, batch: Batch) -> Any:
+        device = next(self._model.parameters(), torch.zeros(0)).device
+        with undisturbed(list(self._model.modules()), device, grad=batch.differentiates):
+            return batch.fresh(self._model).call(self._model)
+
+    def _read_table(self, data: Any, target: Target) -> Any:
+        is_table = hasattr(data, "iloc") and hasattr(data, "columns")
+        has_extra_column = is_table and self._n_inputs is not None and data.shape[1] == self._n_inputs + 1
+        if not (isinstance(data, str | os.PathLike | Dataset) or target is not None or has_extra_column):
+            return data
+        try:
+            found = read_data(data, target=target)
+        except DataError:  # the target may hold the names of classes
+            found = read_data(data, target=target, labels=True)
+        return found.x, found.y
+
+    def _as_items(self, data: Any) -> Iterable[Any]:
+        if isinstance(data, list) and data:
+            entries = data[0] if isinstance(data[0], tuple | list) else [data[0]]
+            if all(map(np.isscalar, entries)):
+                data = to_numpy("X", data)
+            elif len(entries) > 1 and _is_one_number(entries[-1]) and not self._has_forward:  # (x, label) examples
+                data = DataLoader(data, batch_size=_EXAMPLES)  # type: ignore[arg-type]
+        if isinstance(data, torch.utils.data.Dataset):
+            data = DataLoader(data, batch_size=_EXAMPLES)
+        if getattr(data, "persistent_workers", False):  # such a loader has one iterator, which may be in use
+            data = copy.copy(data)
+            data.__dict__.update(persistent_workers=False, _iterator=None)
+        if isinstance(data, tuple | Mapping) or hasattr(data, "shape"):
+            data = self._cut(data)
+        if not isinstance(data, Iterable):
+            raise DataError(f"`data` must be inputs, a tuple (X, y), a Dataset or batches, not {type(data).__name__}.")
+        return data
 
     def _cut(self, data: Any) -> list[Any]:
-        """Cut whole arrays, alone or as a pair, into batches."""
+        """Cut whole arrays, alone or as a tuple, into batches."""
         parts = data if isinstance(data, tuple) else (data,)
-        if self.forward or any(isinstance(part, Mapping | tuple) or part is None for part in parts) or not parts:
+        if self._has_forward or any(isinstance(part, Mapping | tuple) or part is None for part in parts) or not parts:
             return [data]
         parts = tuple(part.to_dense() if isinstance(part, Tensor) else to_numpy("the data", part) for part in parts)
+        if parts[0].ndim == 3 and all(part.ndim for part in parts):
+            return [parts]  # sequences may have their samples along the second axis, so they stay whole
         if any(part.ndim == 0 or len(part) != len(parts[0]) for part in parts):
             raise DataError(f"The parts of `data` need the same rows, not shapes {[tuple(p.shape) for p in parts]}.")
-        if len(parts[0]) > self.most and parts[0].ndim != 3:
-            self.notes.append(f"A fixed draw of {self.most:,} of the {len(parts[0]):,} samples is read: `max_samples`.")
-            rows = np.sort(np.random.default_rng(0).choice(len(parts[0]), int(self.most), replace=False))
+        count = len(parts[0])
+        if count > self._most:
+            self.notes.append(f"A fixed draw of {self._most:,} of the {count:,} samples is read: `max_samples`.")
+            rows = np.sort(np.random.default_rng(0).choice(count, int(self._most), replace=False))
             parts = tuple(part[rows] for part in parts)
-        # Sequences may have their samples along the second axis, so three axes stay whole.
-        step = len(parts[0]) if parts[0].ndim == 3 else min(8192, _NUMBERS // max(int(np.prod(parts[0].shape[1:])), 1))
-        return [tuple(part[k : k + max(step, 1)] for part in parts) for k in range(0, len(parts[0]), max(step, 1))]
+        step = int(np.clip(_NUMBERS // max(math.prod(parts[0].shape[1:]), 1), 1, 8192))
+        return [tuple(part[k : k + step] for part in parts) for k in range(0, len(parts[0]), step)]
 
-    def _batch(self, item: Any) -> Batch:
-        if self.forward:
-            item = self._placed(item)
-            masks = (part.get("attention_mask") for part in _entries(item) if isinstance(part, Mapping))
-            return Batch((item,), {}, _target_of(item, 1), self.forward, next(masks, None))
-        kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-        needed = sum(p.default is p.empty and p.kind in kinds for p in self.parameters.values())
-        # All entries before the last, which is the target, fill the optional arguments too.
-        count = max(1, needed, min(len(_entries(item)) - 1, sum(p.kind in kinds for p in self.parameters.values())))
-        inputs = _entries(item)[:count] or [item]
-        target = _target_of(item, len(inputs))
-        if not isinstance(inputs[0], Mapping):
-            args = tuple(map(self._placed, inputs))
-            return Batch(args, {}, target, mask=dict(zip(self.parameters, args, strict=False)).get("attention_mask"))
-        entries = self._placed(inputs[0])
-        required = list(self.parameters)[:needed]
-        open_ended = not needed and all(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in self.parameters.values())
-        accepted = [key for key in entries if open_ended or key in self.parameters]
-        named = {key: entries[key] for key in accepted if key in required or key not in _LABELS}
-        rest = [value for key, value in entries.items() if key not in _LABELS and isinstance(value, Tensor)]
-        if named or not rest:
-            return Batch((), named, target, mask=entries.get("attention_mask"))
-        if self.takes_dict is None:  # nothing but a try tells whether it wants the dict or its one input
-            try:
-                with undisturbed(list(self.model.modules()), self.like.device):
-                    self.model(entries)
-                self.takes_dict = True
-            except Exception:
-                self.takes_dict = len(rest) > 1
-        return Batch((entries if self.takes_dict else rest[0],), {}, target, mask=entries.get("attention_mask"))
-
-    def _placed(self, value: Any) -> Any:
+    def _as_tensors(self, value: Any, is_input: bool = True) -> Any:
         if isinstance(value, Mapping):
-            return {key: self._placed(item) for key, item in value.items()}
+            return {key: self._as_tensors(item, "mask" not in str(key)) for key, item in value.items()}
         if isinstance(value, tuple | list):
-            return [self._placed(item) for item in value]
+            return [self._as_tensors(item, k == 0 or k < len(value) - 1) for k, item in enumerate(value)]
         if isinstance(value, np.ndarray):
-            value = torch.tensor(
-                np.ascontiguousarray(
-                    value if value.dtype.kind in ("fiub" if self.embeds else "f") else as_floats("X", value)
-                )
-            )
+            if not is_input and value.dtype.kind not in "fiub":  # the names of classes
+                return value
+            is_usable = value.dtype.kind in ("fiubc" if self._embeds or not is_input else "fc")
+            value = torch.tensor(np.ascontiguousarray(value if is_usable else as_floats("X", value)))
         if not isinstance(value, Tensor):
             return value
-        value = value.to_dense()
+        value = value.detach().to_dense().clone()
         if not value.is_floating_point():
-            return value.to(self.like.device)
-        if not value.isfinite().all():
+            return value
+        if is_input and not value.isfinite().all() and not (value[~value.isfinite()] == -math.inf).all():
             as_floats("The input", value)
-        value = value[:, None] if value.ndim == 1 and self.takes_numbers else value
-        return value.detach().to(self.like.device, self.like.dtype, copy=True)
+        return value[:, None] if value.ndim == 1 and self._n_inputs == 1 else value
 
 
-def _entries(item: Any) -> list[Any]:
-    return list(item) if isinstance(item, tuple | list) else [item]
-
-
-def _target_of(item: Any, inputs: int) -> Any:
-    if isinstance(item, Mapping):
-        return next((item[key] for key in _LABELS if key in item), None)
-    return item[inputs] if isinstance(item, tuple | list) and len(item) > inputs else None
+def _is_one_number(value: Any) -> bool:
+    return bool(np.isscalar(value)) or getattr(value, "ndim", None) == 0
 
 
 def joined_targets(batches: Iterable[Batch]) -> Any:

@@ -1,207 +1,210 @@
-"""Find a model's layers and their activations, and read their neurons on data."""
+"""A user's model with its layers known, which can be run so as to read them."""
 
-import fnmatch
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
-import sympy as sp
 import torch
 from torch import Tensor, nn
 
-from condensation.analysis.rank import MOST_WIDTH
-from condensation.analysis.run import leading_term_error
-from condensation.core import ActivationError, Array, SettingError
-from condensation.multiplicity import Activation, LeadingTerm, X, activation_of, cancelled, leading_term, with_slope
-from condensation.multiplicity.tracing import call_expression, constant_of
-from condensation.verify.models.tracing._batches import Batch, unpadded
-from condensation.verify.models.tracing._forward_trace import LayerCall, Listener, Node, Watcher, uniform_value
+from condensation.core import DataError, warned
+from condensation.verify.models.tracing._calling import Batch
+from condensation.verify.models.tracing._graph import Value
+from condensation.verify.models.tracing._layers import Layer, Site, Tap, Trace
+from condensation.verify.models.tracing._padding import Padding
 from condensation.verify.models.tracing._preserve import host_random_state, random_state_kept, undisturbed, unwrap
+from condensation.verify.models.tracing._watch import Listener, Reader, Recorder, ShowScripts
 
-Selection: TypeAlias = str | nn.Module | Sequence[str | nn.Module] | None
-
-_KINDS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-
-
-def is_transposed(module: nn.Module) -> bool:
-    """Tell the linear layer of GPT-2, whose weight has a column for each neuron."""
-    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
-
-
-def weight_of(module: nn.Module) -> Tensor:
-    """Return the weight with a row for each neuron."""
-    if "parametrizations" in module._modules and module.training:  # reading a spectral norm would advance it
-        with undisturbed(list(module.modules()), next(module.parameters()).device):
-            return weight_of(module)
-    weight = module.weight
-    assert isinstance(weight, Tensor)
-    return weight.T if is_transposed(module) else weight
-
-
-def neuron_weights(module: nn.Module) -> Array:
-    """Return each neuron's input weights, then its bias."""
-    parts = [
-        part.numpy(force=True) if part.dtype != torch.bfloat16 else part.float().numpy(force=True)
-        for part in (weight_of(module), module.bias)
-        if isinstance(part, Tensor)
-    ]
-    return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype=np.float64)
+NOT_REACHED = "the data never reaches it"
+_MOST_TRACES = 32  # that are kept, each for one shape of batch
+_MOST_TRIES = 4  # a model may fill a cache in its first pass, and so take another path in its second
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
-    """A layer as the first forward pass showed it."""
+class Reading:
+    """A tensor of one layer as a pass goes by. It may be changed in place later, so copy what is to be kept."""
 
-    call: LayerCall
-    n_calls: int
-    is_last: bool
+    name: str
+    site: Site
+    tensor: Tensor
+    tap: Tap
+    padding: Mapping[Value, Tensor]
 
-    @property
-    def width(self) -> int:
-        return len(weight_of(self.call.module))
-
-    @property
-    def neuron_event(self) -> str:
-        """The event at which a listener is handed this layer's neurons."""
-        return "neurons" if self.call.activation else "output"
-
-    @functools.cached_property
-    def activation(self) -> str:
-        node = self.call.activation
-        if node is None:
-            return "unknown" if self.call.lost_at else "none"
-        simple = not any(isinstance(arg, Node) and arg.func for arg in node.args) and node.func is not None
-        name = getattr(node.func, "__name__", "").strip("_")
-        formula = None if self.term is None else str(activation_of(self.term).expression)
-        return name if formula is None or (simple and name not in ("mul", "pow")) else formula
-
-    @functools.cached_property
-    def term(self) -> LeadingTerm | None:
-        """The activation's leading term, if it has one formula for all neurons."""
-        if self.call.activation is None and self.call.lost_at:
-            return None
-        try:
-            expression = cancelled(_expression(self.call.activation)) if self.call.activation else X
-            return leading_term(Activation(str(expression), expression))
-        except (ActivationError, TypeError, ValueError):
-            return None
-
-    def taylor_error(self, call: LayerCall) -> float:
-        """Return how far the activation is from its leading term in this call, for the neuron where it is farthest."""
-        if self.term is None or call.preactivation is None or not self.call.direct:
-            return 0.0
-        with torch.inference_mode(False):
-            z = as_nodes(call.preactivation.detach(), call).T.to("cpu", torch.float64, copy=True)
-            slopes = with_slope(activation_of(self.term), z)[1]
-        return float(leading_term_error(self.term, z.numpy(), slopes.numpy()).max(initial=0))
-
-
-def _expression(value: Any) -> sp.Basic:
-    if not isinstance(value, Node):
-        return constant_of(value)
-    if value.func in (None, uniform_value):
-        return constant_of(value.args[0]) if value.func else X
-    assert value.func is not None
-    keywords = {key: _expression(item) for key, item in value.keywords.items()}
-    return call_expression(value.func, [*map(_expression, value.args)], keywords)
+    def rows(self) -> Tensor:
+        """Return a row for each sample and position that is no padding, and a column for each neuron or input."""
+        return self.tap.columns(self.tensor.detach(), self.padding.get(self.tap.value))
 
 
 class TracedModel:
-    """A model whose layers are known, in the order in which they run."""
+    """The batches are run until every weight was seen, since some may reach only some experts."""
 
-    def __init__(self, model: nn.Module, batch: Batch) -> None:
+    def __init__(self, model: nn.Module, batches: Iterable[Batch]) -> None:
         self.model = unwrap(model)
-        named = {name.replace("._orig_mod", ""): module for name, module in self.model.named_modules()}
-        self.everything = list(self.model.modules())
-        self.modules = {name: m for name, m in named.items() if isinstance(m, _KINDS) or is_transposed(m)}
-        if any(p.is_complex() for p in self.model.parameters()):
-            raise SettingError("The model has complex weights, which the theory does not cover. Use a real model.")
-        if any(isinstance(p, nn.UninitializedParameter) for p in self.model.parameters()):
-            raise SettingError("The model has lazy layers without weights. Run it once first.")
-        self.device = next(self.model.parameters(), torch.zeros(0)).device
-        self.parametrised = any("parametrizations" in module._modules for module in self.modules.values())
-        with random_state_kept(None):
-            self.draws, before = False, host_random_state()
-            calls = self.run(batch, lambda *_: None)[1]
-            self.draws = host_random_state() != before
-        names = [call.name for call in calls]
-        self.layers = {n: Layer(calls[names.index(n)], names.count(n), n == names[-1]) for n in dict.fromkeys(names)}
-        self.skipped = {name: "it was not called as a layer" for name in self.modules if name not in self.layers}
-        for name, module in named.items():
-            if name not in self.modules and any(p.ndim > 1 for p in module.parameters(recurse=False)):
-                self.skipped[name] = f"{type(module).__name__} is no Linear or Conv layer"
+        self.modules = {name.replace("._orig_mod", ""): module for name, module in self.model.named_modules()}
+        self.layers: dict[str, Layer] = {}  # each as the first batch that reaches it shows it
+        self.traces: dict[str, Trace] = {}  # of that batch
+        self.skipped: dict[str, str] = {}
+        self.notes: list[str] = []
+        self._cache: dict[object, Trace] = {}
+        self._has_scripts = any(isinstance(module, torch.jit.ScriptModule) for module in self.modules.values())
+        self._draws = False
+        self._discover(batches)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters(), torch.zeros(0)).device
 
     def run(
-        self, batch: Batch, listen: Listener, *, keep: bool = False, grad: bool = False
-    ) -> tuple[Any, list[LayerCall]]:
-        with undisturbed(self.everything, self.device, grad=grad, draws=self.draws):
-            if self.parametrised:
-                with nn.utils.parametrize.cached():
-                    return self._watched(batch, listen, keep)
-            return self._watched(batch, listen, keep)
-
-    def _watched(self, batch: Batch, listen: Listener, keep: bool) -> tuple[Any, list[LayerCall]]:
-        with Watcher(self.modules, listen, keep=keep) as watcher:
-            output = batch.run(self.model)
-        watcher.finish(output)
-        return output, watcher.calls
-
-    def select(self, selection: Selection) -> tuple[dict[str, Layer], dict[str, str]]:
-        """Return the layers to work on, and the reason for each that is skipped. Names may hold ``*``."""
-        wanted = set(self.layers) | set(self.skipped)
-        if selection is not None:
-            items = [selection] if isinstance(selection, str) or not isinstance(selection, Sequence) else selection
-            wanted = {name for item in items for name in self._matches(item, wanted)}
-        skipped = {name: reason for name, reason in self.skipped.items() if name in wanted}
-        for name, layer in self.layers.items():
-            if name in wanted and layer.width > MOST_WIDTH:
-                skipped[name] = f"its {layer.width:,} neurons pass the limit of {MOST_WIDTH:,}"
-            elif selection is None and layer.is_last and layer.call.activation is None:
-                skipped[name] = "it is the output layer"
-        chosen = {name: layer for name, layer in self.layers.items() if name in wanted and name not in skipped}
-        if not chosen:
-            reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(skipped.items())[:5]) or "none was found"
-            raise SettingError(
-                f"There is no layer to analyse ({reasons}). Use a model with hidden Linear or Conv layers, not "
-                "TorchScript, or name an output layer in `layers`."
-            )
-        return chosen, skipped
-
-    def _matches(self, item: object, names: set[str]) -> list[str]:
-        inside = set(item.modules()) if isinstance(item, nn.Module) else set()
-        found = [name for name, module in self.modules.items() if module in inside]
-        if isinstance(item, str):
-            pattern = item if item in names else item.removeprefix("_orig_mod.").removeprefix("module.")
-            found = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
-        if not found:
-            raise SettingError(f"No layer matches {item!r}. Choose `layers` from {list(self.layers)[:30]}.")
-        return found
-
-    def read(
         self,
-        batches: Iterable[Batch],
-        names: Iterable[str],
-        add: Callable[[str, Tensor], object],
+        batch: Batch,
+        wanted: Iterable[tuple[str, Site]],
+        listen: Callable[[Reading], object],
         *,
-        keep: bool = False,
-    ) -> tuple[Any, list[LayerCall]]:
-        """Hand ``add`` the (nodes, neurons) values of these layers. Return the last batch's output and calls."""
-        events = {name: self.layers[name].neuron_event for name in names}
-        last: tuple[Any, list[LayerCall]] = None, []
-        for batch in batches:
+        grad: bool = False,
+    ) -> Any:
+        """Hand ``listen`` each wanted tensor that the batch reaches, and return the model's output."""
+        wanted = list(wanted)
+        trace = self._cached(batch, grad)
+        n_read = 0
+        for _ in range(_MOST_TRIES):
+            trace = trace or self._record(batch, grad)
+            reader = Reader(trace.graph.signature, self._listeners(trace, batch, wanted, listen, n_read))
+            output = self._pass(batch.fresh(self.model), reader, grad)
+            reader.finish()
+            if reader.strayed_at is None:
+                return output
+            n_read = max(n_read, reader.strayed_at)
+            trace = None
+        raise DataError(
+            "The model takes another path each time that it runs on the same batch. Turn off its random choices "
+            "in evaluation mode, or draw them from torch's own generator."
+        )
 
-            def listen(event: str, call: LayerCall, tensor: Tensor, mask: Any = batch.mask) -> None:
-                if events.get(call.name) == event:
-                    add(call.name, as_nodes(tensor.detach(), call, mask))
+    def output(self, batch: Batch) -> Any:
+        """Run the model unwatched."""
+        return self._pass(batch.fresh(self.model), contextlib.nullcontext(), grad=False)
 
-            del last  # a language model's output is large
-            last = self.run(batch, listen, keep=keep)
-        return last
+    def output_padding(self, batch: Batch) -> list[Tensor | None]:
+        """Return the padding of each tensor that the model returns, or nothing if the batch has none."""
+        if not batch.padding:
+            return []
+        trace = self._trace_of(batch)
+        padding = self._padding(trace, batch)
+        return [padding.get(value) for value in trace.graph.outputs]
+
+    def _pass(self, batch: Batch, watcher: contextlib.AbstractContextManager[Any], grad: bool) -> Any:
+        modules = list(self.modules.values())
+        with undisturbed(modules, self.device, grad=grad or batch.differentiates, draws=self._draws):
+            if not self._has_scripts:
+                with watcher:
+                    return batch.call(self.model)
+            with torch.jit.optimized_execution(False), watcher, ShowScripts():  # type: ignore[attr-defined,no-untyped-call]
+                return batch.call(self.model)
+
+    def _trace_of(self, batch: Batch) -> Trace:
+        trace = self._cached(batch, grad=False)
+        if trace is not None:
+            reader = Reader(trace.graph.signature, {})
+            self._pass(batch.fresh(self.model), reader, grad=False)
+            reader.finish()
+            if reader.strayed_at is None:
+                return trace
+        return self._record(batch, grad=False)
+
+    def _cached(self, batch: Batch, grad: bool) -> Trace | None:
+        return self._cache.get((batch.shapes, grad))
+
+    def _record(self, batch: Batch, grad: bool) -> Trace:
+        fresh = batch.fresh(self.model)
+        recorder = Recorder(self.modules, fresh.inputs)
+        trace = Trace(recorder.finish(self._pass(fresh, recorder, grad)))
+        if not self._has_scripts and any(_vanishes(layer) for layer in trace.layers.values()):
+            self._has_scripts = True  # a scripted function is no module, and shows only in this way
+            self._cache.clear()
+            return self._record(batch, grad)
+        self._cache.pop((batch.shapes, grad), None)
+        if trace.fits_other_batches:
+            self._cache[batch.shapes, grad] = trace
+        if len(self._cache) > _MOST_TRACES:
+            del self._cache[next(iter(self._cache))]
+        return trace
+
+    def _listeners(
+        self,
+        trace: Trace,
+        batch: Batch,
+        wanted: list[tuple[str, Site]],
+        listen: Callable[[Reading], object],
+        n_read: int,
+    ) -> dict[int, list[Listener]]:
+        padding = self._padding(trace, batch)
+
+        def hand_over(name: str, site: Site, tap: Tap, inputs: list[Tensor], results: list[Tensor]) -> None:
+            listen(Reading(name, site, tap.pick(inputs, results), tap, padding))
+
+        listeners = defaultdict(list)
+        for name, site in wanted:
+            layer = trace.find(name)
+            if layer is None:
+                continue
+            known = self.layers.get(name, layer)
+            if site == "neurons" and (layer.doubt or layer.width != known.width):
+                raise DataError(f"Layer {name!r} is used in another way in a later batch. Leave it out of `layers`.")
+            for tap in layer.taps(site):
+                if tap.op.call >= n_read:
+                    listeners[tap.op.call].append(functools.partial(hand_over, name, site, tap))
+        return dict(listeners)  # type: ignore[arg-type]
+
+    def _padding(self, trace: Trace, batch: Batch) -> Mapping[Value, Tensor]:
+        padding = Padding(trace.graph, batch.padding)
+        if padding.lost_at:
+            note = f"Padding cannot be followed through `{padding.lost_at}`, so after it every position counts."
+            if note not in self.notes:
+                self.notes.append(warned(note))
+        return padding.of
+
+    def _discover(self, batches: Iterable[Batch]) -> None:
+        unseen = _matrices(self.modules)
+        other_uses: dict[Tensor, str] = {}
+        with random_state_kept(None):
+            for batch in batches:
+                before = host_random_state()
+                trace = self._trace_of(batch)
+                self._draws = self._draws or host_random_state() != before
+                for name in trace.layers:
+                    self.layers.setdefault(name, trace.layers[name])
+                    self.traces.setdefault(name, trace)
+                self.skipped |= trace.skipped
+                for use in trace.names:
+                    for leaf in use.weight.stored:
+                        unseen.pop(leaf.owners[0].tensor, None)
+                for leaf in trace.graph.stored:
+                    if leaf.users and not any(op in trace.uses for op in leaf.users):
+                        other_uses[leaf.owners[0].tensor] = leaf.users[0].name
+                has_stacks = any(name.endswith("]") for name in self.layers)
+                if not has_stacks and all(tensor in other_uses for tensor in unseen):
+                    break
+        for tensor, name in unseen.items():
+            if tensor not in other_uses:
+                self.skipped.setdefault(name, NOT_REACHED)
+            elif sum(size > 1 for size in tensor.shape) > 1:  # and not just a number for each neuron
+                self.skipped.setdefault(name, f"it is used by `{other_uses[tensor]}`, and as no layer's weight")
 
 
-def as_nodes(tensor: Tensor, call: LayerCall, mask: Any = None) -> Tensor:
-    """Give each sample and each position a row, and leave out padding."""
-    axis = -1 if call.axis == -1 else 1 - weight_of(call.module).ndim
-    return unpadded(tensor if axis == -1 else tensor.movedim(axis, -1), mask)
+def _vanishes(layer: Layer) -> bool:
+    """Tell whether a hidden layer's values go where no watched call takes them."""
+    ends = (value for value in layer.calls[0].flow.carried if not value.users and not value.live)
+    return not layer.is_last and not layer.use.output.live and any(ends)
+
+
+def _matrices(modules: Mapping[str, nn.Module]) -> dict[Tensor, str]:
+    """Name each parameter that might be a layer's weight."""
+    return {
+        parameter: path if attribute == "weight" else f"{path}.{attribute}".removeprefix(".")
+        for path, module in modules.items()
+        for attribute, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim > 1
+    }

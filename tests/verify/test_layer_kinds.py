@@ -1,0 +1,444 @@
+"""Each kind of layer must give the rank of values that were computed by hand, and be cut without a change."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import condensation as c
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+def eigenvalues(values, axis=-1):
+    rows = values.detach().movedim(axis, -1).flatten(0, -2).double().numpy()
+    found = np.linalg.svd(rows, compute_uv=False) ** 2 / len(rows)
+    return np.pad(found, (0, rows.shape[1] - len(found)))
+
+
+def rank(values, axis=-1):
+    return int((eigenvalues(values, axis) > 1e-6).sum())
+
+
+class Net(nn.Module):
+    """``neurons(net, x)`` is what the layer ``out`` reads."""
+
+    def __init__(self, neurons, out, **parts):
+        super().__init__()
+        self.neurons = neurons
+        for name, part in parts.items():
+            setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
+        self.out = out
+
+    def forward(self, x):
+        return self.out(self.neurons(self, x))
+
+
+def linear(inputs=1, outputs=24):
+    return nn.Linear(inputs, outputs)
+
+
+def by_hand(z, axis=-1):
+    centred = z - z.mean(axis, keepdim=True)
+    return centred / (centred.square().mean(axis, keepdim=True) + 1e-3).sqrt()
+
+
+def halves(z):
+    gate, value = z.chunk(2, -1)
+    return functional.silu(gate) * value
+
+
+def snake(z, a):
+    return z + torch.sin(a * z) ** 2 / (a + 1e-9)
+
+
+# Each case: the model, the rows that must have the rank of what `out` reads, and whether it can be cut.
+DENSE = {
+    "gate": (
+        lambda: Net(lambda n, x: functional.silu(n.a(x)) * n.b(x), linear(24, 2), a=linear(), b=linear()),
+        "ab",
+        True,
+    ),
+    "bilinear": (lambda: Net(lambda n, x: n.a(x) * n.b(x), linear(24, 2), a=linear(), b=linear()), "ab", True),
+    "fused gate": (lambda: Net(lambda n, x: halves(n.a(x)), linear(12, 2), a=linear()), "a", True),
+    "glu": (lambda: Net(lambda n, x: functional.glu(n.a(x)), linear(12, 2), a=linear()), "a", True),
+    "interleaved gate": (
+        lambda: Net(lambda n, x: (z := n.a(x))[:, ::2].tanh() * (z[:, 1::2] + 1), linear(12, 2), a=linear()),
+        "a",
+        True,
+    ),
+    "layer norm": (
+        lambda: Net(lambda n, x: n.n(n.a(x)).tanh(), linear(24, 2), a=linear(), n=nn.LayerNorm(24)),
+        "a",
+        False,
+    ),
+    "norm by hand": (lambda: Net(lambda n, x: by_hand(n.a(x)).tanh(), linear(24, 2), a=linear()), "a", False),
+    "sum": (lambda: Net(lambda n, x: (n.a(x) + n.b(x**2)).tanh(), linear(24, 2), a=linear(), b=linear()), "ab", True),
+    "lora": (
+        lambda: Net(
+            lambda n, x: (n.a(x) + 2 * n.b(n.down(x))).tanh(), linear(24, 2), a=linear(), down=linear(1, 1), b=linear()
+        ),
+        "ab",
+        True,
+    ),
+    "sine and cosine": (
+        lambda: Net(lambda n, x: torch.cat([(z := n.a(x)).sin(), z.cos()], 1), linear(48, 2), a=linear()),
+        "a",
+        True,
+    ),
+    "matmul": (
+        lambda: Net(lambda n, x: (x @ n.a + n.bias).tanh(), linear(24, 2), a=torch.randn(1, 24), bias=torch.randn(24)),
+        "a",
+        True,
+    ),
+    "einsum": (
+        lambda: Net(lambda n, x: torch.einsum("...i,oi", x, n.a).tanh(), linear(24, 2), a=torch.randn(24, 1)),
+        "a",
+        True,
+    ),
+    "snake": (
+        lambda: Net(lambda n, x: snake(n.a(x), n.log.exp()), linear(24, 2), a=linear(), log=torch.rand(24)),
+        "a",
+        True,
+    ),
+    "graph": (lambda: Net(lambda n, x: ((x @ x.T).cos() / 99 @ n.a(x)).tanh(), linear(24, 2), a=linear()), "a", True),
+    "film": (lambda: Net(lambda n, x: (n.a(x) * n.b(x) + x).tanh(), linear(24, 2), a=linear(), b=linear()), "ab", True),
+    "softmax": (lambda: Net(lambda n, x: n.a(x).softmax(-1), linear(24, 2), a=linear()), "a", False),
+    "logged": (
+        lambda: Net(lambda n, x: ((z := n.a(x)).abs().mean(), z.tanh())[1], linear(24, 2), a=linear()),
+        "a",
+        True,
+    ),
+    "scripted module": (
+        lambda: Net(lambda n, x: n.f(n.a(x)), linear(24, 2), a=linear(), f=torch.jit.script(nn.Tanh())),
+        "a",
+        True,
+    ),
+    "scripted function": (
+        lambda: Net(lambda n, x: torch.jit.script(snake)(n.a(x), torch.ones(())), linear(24, 2), a=linear()),
+        "a",
+        True,
+    ),
+}
+
+
+def conv(inputs, outputs, size=1, **keywords):
+    return nn.Conv2d(inputs, outputs, size, **keywords)
+
+
+def excited(n, x):
+    h = n.a(x).tanh()
+    return h * n.up(n.down(h.mean((2, 3), keepdim=True)).relu()).sigmoid()
+
+
+IMAGES = {
+    "transposed": (
+        lambda: Net(lambda n, x: n.a(x).tanh(), nn.ConvTranspose2d(24, 2, 2), a=nn.ConvTranspose2d(1, 24, 1)),
+        "a",
+        True,
+    ),
+    "grouped": (
+        lambda: Net(lambda n, x: n.a(x.repeat(1, 2, 1, 1)).tanh(), conv(24, 2), a=conv(2, 24, groups=2)),
+        "a",
+        False,
+    ),
+    "depthwise": (
+        lambda: Net(
+            lambda n, x: n.b(n.n(n.a(x)).tanh()).tanh(),
+            conv(24, 2),
+            a=conv(1, 24),
+            n=nn.BatchNorm2d(24),
+            b=conv(24, 24, groups=24),
+        ),
+        "b",
+        True,
+    ),
+    "pixel norm": (lambda: Net(lambda n, x: by_hand(n.a(x), 1).tanh(), conv(24, 2), a=conv(1, 24)), "a", False),
+    "instance norm by hand": (
+        lambda: Net(lambda n, x: by_hand(n.a(x), (2, 3)).tanh(), conv(24, 2), a=conv(1, 24)),
+        "a",
+        True,
+    ),
+    "channels last": (
+        lambda: Net(lambda n, x: n.a(x.movedim(1, -1)).tanh().movedim(-1, 1), conv(24, 2, 3), a=linear()),
+        "a",
+        True,
+    ),
+}
+
+
+def build(name):
+    torch.manual_seed(0)
+    make, rows, can_cut = (DENSE | IMAGES)[name]
+    x = torch.linspace(-1, 1, 200)[:, None] if name in DENSE else 2 * torch.rand(8, 1, 6, 6) - 1
+    return make().eval(), x, rows, can_cut
+
+
+@pytest.mark.parametrize("name", DENSE | IMAGES)
+def test_a_layers_neurons_are_what_the_next_one_reads(name):
+    model, x, rows, _ = build(name)
+    report = c.inspect_model(model, x)
+    expected = eigenvalues(model.neurons(model, x), 1)
+    for row in rows:
+        assert report.layers[row].spectrum.eigenvalues == pytest.approx(expected, rel=1e-4, abs=1e-9)
+        assert report.layers[row].width == len(expected)
+
+
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+@pytest.mark.parametrize("name", DENSE | IMAGES)
+def test_it_is_cut_with_a_true_error_or_left_whole(name):
+    model, x, rows, can_cut = build(name)
+    result = c.prune(model, x, layers=rows[0])
+    change = (result.model(x) - model(x)).detach().double()
+    assert result.error == pytest.approx(change.square().sum().item() / len(x), rel=1e-3, abs=1e-14)
+    assert change.abs().max() < 0.01
+    assert (result.parameters_after < 0.7 * result.parameters_before) == can_cut
+    assert (rows[0] in result.skipped) != can_cut
+    assert all(cut.error <= cut.bound for cut in result.layers.values())
+    result.model.train()(x).sum().backward()
+
+
+def test_concatenated_layers_keep_their_own_neurons_through_a_shared_norm():
+    def neurons(n, x):
+        return n.norm(torch.cat([n.a(x), x, n.b(x)], 1)).tanh()
+
+    torch.manual_seed(0)
+    model = Net(neurons, linear(45, 2), a=linear(1, 20), b=linear(), norm=nn.BatchNorm1d(45)).eval()
+    model.norm.weight.data.uniform_(0.5, 2)
+    x = torch.linspace(-1, 1, 200)[:, None]
+    expected = {"a": rank(neurons(model, x)[:, :20]), "b": rank(neurons(model, x)[:, 21:])}
+    assert {name: row.epsilon_rank for name, row in c.inspect_model(model, x).layers.items()} == expected
+    small = c.prune(model, x).model
+    assert small.out.in_features == small.norm.num_features == expected["a"] + 1 + expected["b"]
+    torch.testing.assert_close(small(x), model(x), atol=3e-3, rtol=0)
+
+
+def test_a_squeeze_and_excitation_block_is_cut_with_its_gate():
+    torch.manual_seed(0)
+    model = Net(excited, conv(8, 2), a=conv(1, 8), down=conv(8, 3), up=conv(3, 8))
+    for parameter in (*model.a.parameters(), *model.up.parameters()):
+        parameter.data[4:] = parameter.data[:4]
+    x = torch.randn(30, 1, 4, 4) + torch.randn(30, 1, 1, 1)
+    small = c.prune(model, x, layers="a", eps=1e-12).model
+    assert small.a.out_channels == small.up.out_channels == small.down.in_channels == 4
+    torch.testing.assert_close(small(2 * x), model(2 * x), atol=1e-4, rtol=0)
+
+
+def test_a_trunk_with_several_heads_is_cut_for_all():
+    class Heads(nn.ModuleList):
+        def forward(self, h):
+            return {"first": self[0](h), "second": self[1](functional.dropout(h, training=False))}
+
+    torch.manual_seed(0)
+    model = Net(lambda n, x: n.a(x).tanh(), Heads([linear(24, 2), linear(24, 3)]), a=linear())
+    x = torch.linspace(-1, 1, 200)[:, None]
+    result = c.prune(model, x, layers="a")
+    assert [head.in_features for head in result.model.out] == [rank(model.a(x).tanh())] * 2
+    true = sum((result.model(x)[key] - model(x)[key]).square().sum().item() for key in ("first", "second")) / 200
+    assert (result.error, result.layers["a"].error) == pytest.approx((true, true), rel=0.02)
+
+
+def test_tied_weights_give_each_use_its_own_row():
+    torch.manual_seed(0)
+    model = nn.Sequential(linear(1, 9), nn.Tanh(), linear(9, 9), nn.Tanh(), linear(9, 9), nn.ReLU(), linear(9, 1))
+    model[4].weight = model[2].weight
+    x = torch.linspace(-1, 1, 200)[:, None]
+    report = c.inspect_model(model, x)
+    assert [report.layers[name].epsilon_rank for name in "24"] == [rank(model[:4](x)), rank(model[:6](x))]
+    with pytest.warns(c.CondensationWarning, match="No layer"):
+        assert "more than once" in c.prune(model, x).skipped["2"]
+
+    decoder = Net(lambda n, x: (n.a(x).tanh() @ n.a.weight).sin(), linear(3, 1), a=linear(3, 9))
+    assert {name: row.width for name, row in c.inspect_model(decoder, x.repeat(1, 3)).layers.items()} == {
+        "a": 9,
+        "a'": 3,
+    }
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_experts_that_a_batch_does_not_reach(stacked):
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Parameter(torch.randn(3, 24, 1)) if stacked else nn.ModuleList(linear() for _ in range(3))
+            self.out = nn.ModuleList(linear(24, 1) for _ in range(3))
+
+        def hidden(self, k, x):
+            return (functional.linear(x, self.first[k]) if stacked else self.first[k](x)).tanh()
+
+        def forward(self, x):
+            choice, result = (x[:, 0] > 0).long(), torch.zeros(len(x), 1)
+            for k in choice.unique():
+                result[choice == k] = self.out[k](self.hidden(k, x[choice == k]))
+            return result
+
+    torch.manual_seed(0)
+    model, batches = Mixture(), torch.linspace(-1, 3, 400)[:, None].split(100)
+    report = c.inspect_model(model, list(batches))
+    for k, x in enumerate([batches[0], torch.cat(batches[1:])]):
+        found = report.layers[f"first[{k}]" if stacked else f"first.{k}"].spectrum.eigenvalues
+        assert found == pytest.approx(eigenvalues(model.hidden(k, x)), rel=1e-4, abs=1e-9)
+    assert report.skipped["out.2"] == "the data never reaches it"
+    if not stacked:
+        result = c.prune(model, list(batches))
+        assert (set(result.layers), result.error < 1e-5) == ({"first.0", "first.1"}, True)
+
+
+def test_lines_are_those_of_the_whole_linear_map():
+    model, x, _, _ = build("lora")
+    weight = model.a.weight + 2 * model.b.weight @ model.down.weight
+    bias = model.a.bias + 2 * (model.b.weight @ model.down.bias + model.b.bias)
+    model.a.bias.data += torch.where(torch.arange(24) < 10, weight[:, 0] - bias, 0)
+    found = c.inspect_model(model, x).layers["a"].measurement
+    assert (found.labels[:10] == 0).all()
+    assert found.lines[0] == pytest.approx([0.5**0.5] * 2)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_convolutions_rows_are_its_responses_to_single_inputs(kind, groups):
+    from condensation.analysis.orientations import neuron_rows
+
+    layer = kind(4, 6, 1, groups=groups)
+    responses = (layer(torch.eye(4)[:, :, None]) - layer(torch.zeros(1, 4, 1)))[:, :, 0].T
+    assert neuron_rows("it", layer) == pytest.approx(
+        np.column_stack([responses.detach(), layer.bias.detach()]), abs=1e-6
+    )
+
+
+class Adapted(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 8)
+        self.lora_A, self.lora_B = nn.Parameter(torch.randn(1, 3)), nn.Parameter(torch.randn(8, 1))
+
+    def forward(self, x):
+        return super().forward(x) + x @ self.lora_A.T @ self.lora_B.T
+
+
+def test_measuring_and_initialising_take_the_same_kinds():
+    class Conv1D(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.nf, self.weight, self.bias = 8, nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.ones(8))
+
+    columns, adapted, attention = Conv1D(), Adapted(), nn.MultiheadAttention(8, 2)
+    columns.weight.data[:, :5] = columns.weight.data[:, :1]
+    adapted.weight.data, adapted.bias.data = 1 - (adapted.lora_B @ adapted.lora_A).data, torch.ones(8)
+    attention.in_proj_weight.data[12:16] = attention.in_proj_weight.data[12]
+    assert c.measure_orientations(columns).counts.tolist() == [5]
+    assert c.measure_orientations(adapted).counts.tolist() == [8]
+    counts = [
+        c.measure_orientations(attention, **where).counts.tolist()
+        for where in ({}, {"part": "query"}, {"part": "key", "head": 1})
+    ]
+    assert counts == [[4], [], [4]]
+
+    kept = nn.ModuleList([nn.Embedding(5, 4), nn.LayerNorm((4, 4)), nn.PReLU(4)])
+    before = copy.deepcopy(kept.state_dict())
+    layers = nn.ModuleList([columns, adapted, attention, nn.ConvTranspose2d(4, 4, 3)])
+    c.init_small_(nn.ModuleList([layers, kept]), std=1e-6, rng=0)
+    assert max(p.abs().max() for p in layers.parameters()) < 1e-5
+    torch.testing.assert_close(kept.state_dict(), before, rtol=0, atol=0)
+
+
+def low_rank_heads(attention):
+    for rows, count in zip(attention.in_proj_weight.data.split(4), [1, 2, 3, 4, 2, 1], strict=True):
+        rows[count:] = 0
+    return attention
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("cross", [False, True])
+def test_torchs_attention_whole_and_by_head(batch_first, need_weights, cross):
+    def attend(n, x):
+        memory = x.sin() if cross else x
+        return n.attention(x, memory, memory, need_weights=need_weights)[0]
+
+    torch.manual_seed(0)
+    attention = low_rank_heads(nn.MultiheadAttention(8, 2, batch_first=batch_first))
+    x = torch.randn(6, 9, 8)
+    report = c.inspect_model(Net(attend, linear(8, 1), attention=attention), x)
+    for k, part in enumerate(["query", "key", "value"]):
+        values = (x.sin() if cross and k else x) @ attention.in_proj_weight[8 * k : 8 * k + 8].T
+        row = report.layers[f"attention:{part}"]
+        assert row.spectrum.eigenvalues == pytest.approx(eigenvalues(values), abs=1e-6)
+        assert [head.epsilon_rank for head in row.heads] == [rank(values[..., :4]), rank(values[..., 4:])]
+
+
+@pytest.mark.parametrize("fused_call", [False, True])
+def test_attention_by_hand_with_rotation_and_shared_keys(fused_call):
+    def attend(n, x):
+        q, k, v = (z.unflatten(-1, (-1, 4)).transpose(1, 2) for z in (n.q(x), *n.kv(x).chunk(2, -1)))
+        angle = torch.arange(9.0)[:, None].expand(9, 4)
+        q, k = (z * angle.cos() + torch.cat([-z[..., 2:], z[..., :2]], -1) * angle.sin() for z in (q, k))
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        if fused_call:
+            return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return torch.einsum("bhij,bhjd->bihd", (q @ k.mT / 2).softmax(-1), v).flatten(2)
+
+    torch.manual_seed(0)
+    model, x = Net(attend, linear(16, 1), q=linear(2, 16), kv=linear(2, 16)), torch.randn(6, 9, 2)
+    report = c.inspect_model(model, x)
+    assert {name: (row.role, len(row.heads)) for name, row in report.layers.items()} == {
+        "q": ("query", 4),
+        "kv": (None, 0),
+        "kv:key": ("key", 2),
+        "kv:value": ("value", 2),
+    }
+    head = c.inspect_model(model, x, layers="kv:value:head1").layers["kv:value:head1"]
+    assert head.spectrum.eigenvalues == pytest.approx(eigenvalues(model.kv(x)[..., 12:]), abs=1e-6)
+
+
+def test_real_layers_beside_a_complex_one_and_a_scripted_model():
+    torch.manual_seed(0)
+    model = Net(
+        lambda n, x: n.a(n.z(x + 0j).abs()).tanh(), linear(24, 1), z=nn.Linear(1, 1, dtype=torch.cfloat), a=linear()
+    )
+    x = torch.linspace(-1, 1, 200)[:, None]
+    report = c.inspect_model(model, x)
+    assert (report.layers["a"].epsilon_rank, "complex" in report.skipped["z"]) == (rank(model.neurons(model, x)), True)
+    plain = nn.Sequential(linear(), nn.Tanh(), linear(24, 1))
+    assert c.inspect_model(torch.jit.script(plain), x).layers["0"].epsilon_rank == rank(plain[:2](x))
+
+
+def test_a_model_that_differentiates_and_keeps_its_activations():
+    class Derivative(nn.Sequential):
+        def forward(self, x):
+            self.last = self[0](x).tanh()
+            return torch.autograd.grad(self[1](self.last).sum(), x, create_graph=True)[0]
+
+    torch.manual_seed(0)
+    model, x = Derivative(linear(), linear(24, 1)), torch.linspace(-1, 1, 200)[:, None].requires_grad_()
+    expected = model(x)
+    assert c.inspect_model(model, (x, x.sin())).layers["0"].epsilon_rank == rank(model.last)
+    result = c.prune(model, x)
+    assert result.removed["0"] == 24 - rank(model.last)
+    assert result.error == pytest.approx((result.model(x) - expected).square().mean().item(), rel=1e-3)
+    assert "derivatives are not" in str(result)
+
+
+def test_the_fields_measures_against_their_definitions():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(linear(3, 20), nn.ReLU(), linear(20, 1)), torch.randn(300, 3)
+    for parameter in model[0].parameters():
+        parameter.data[10:] = 2 * parameter.data[:10]
+    model[0].bias.data[[0, 10]] = torch.tensor([-50.0, -100.0])
+    h = model[:2](x).detach().double()
+    sizes = torch.linalg.svdvals(h).numpy()[:9]
+    parts = sizes / sizes.sum()
+    row = c.inspect_model(model, x).layers["0"]
+    assert row.srank == next(k for k in range(10) if parts[:k].sum() >= 0.99)
+    assert row.effective_rank == pytest.approx(np.prod(parts**-parts), rel=1e-5)
+    assert row.stable_rank == pytest.approx((h.square().sum() / torch.linalg.matrix_norm(h, 2) ** 2).item())
+    assert row.relative_ranks[1e-2] == (sizes > sizes[0] / 10).sum()
+    assert row.dormant_ratio == 0.1
+    fan = np.radians([0, 15, 30, 90, 180, 180, 200, 270])  # a cosine of 0.95 is 18°
+    assert c.measure_orientations(np.column_stack([np.cos(fan), np.sin(fan)])).effective_ratio() == 5 / 8
+    scores = h.mean(0) / h.mean()
+    assert c.inspect_model(model, x, dormant_below=0.5).layers["0"].dormant_ratio == (scores <= 0.5).double().mean()
+    zero = c.gram_spectrum(np.zeros((3, 2)))
+    assert (zero.srank(), zero.effective_rank(), zero.stable_rank()) == (0, 0, 0)

@@ -1,0 +1,137 @@
+"""A monitor's file: JSON Lines, with a header and then a line for each record."""
+
+import itertools
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from condensation.core import DataError, SettingError, some_of, warned, written
+
+FORMAT = "condensation-monitor"
+VERSION = 1  # a record's `losses` and the spare `header` in the first one are optional
+_PER_LAYER = ("layers", "widths", "activations", "multiplicities")
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
+
+Entry = dict[str, Any]
+
+
+class StoredHistory(NamedTuple):
+    header: Entry
+    records: list[Entry]
+    notes: list[str]
+
+
+def as_line(entry: Mapping[str, Any]) -> str:
+    return json.dumps(entry, default=lambda array: array.tolist(), allow_nan=False) + "\n"
+
+
+def read_file(path: str | os.PathLike[str]) -> StoredHistory:
+    """Read every line that is whole."""
+    try:
+        lines = Path(path).expanduser().read_text(encoding="utf-8-sig", errors="replace").split("\n")
+    except OSError as error:
+        raise DataError(f"Cannot open {path}: {error.strerror}. Check the path.") from error
+    entries = {number: _parsed(line) for number, line in enumerate(lines, start=1) if line.strip()}
+    header = _header_among(list(entries.values()), path)
+    records: list[Entry] = []
+    damaged = []
+    for number, entry in entries.items():
+        if _is_record(entry, header):
+            records.append(entry)
+        elif entry != header:
+            damaged.append(number)
+    notes = []
+    if damaged and damaged[-1] == len(lines):
+        damaged.pop()
+        notes.append(warned("The file's last record was cut off, and is left out."))
+    if damaged:
+        notes.append(warned(f"Left out what is damaged in the file: line {some_of(list(map(str, damaged)), 8)}."))
+    return StoredHistory(header, records, notes)
+
+
+def start_file(path: Path, header: Entry, resume: bool, last_step: int | None) -> list[Entry]:
+    """Make the file ready to take more records, and return all that it had.
+
+    Records past ``last_step`` are of a run that will be done again, so they move to a file beside it.
+    """
+    if path.exists() and not resume:
+        raise SettingError(f"{path} exists, and would be lost. Pass `resume=True`, or choose another `path`.")
+    records: list[Entry] = []
+    lines = [as_line(header).encode()]
+    if path.exists() and path.stat().st_size:
+        stored = read_file(path)
+        for key in ("layers", "widths", "eps"):
+            if stored.header[key] != header[key]:
+                raise SettingError(
+                    f"Cannot resume {path}: it has {key} {stored.header[key]}, and this monitor {header[key]}. Use "
+                    "the same model, `layers` and `eps`, or choose another `path`."
+                )
+        records = stored.records
+        later = [record for record in records if last_step is not None and record["step"] > last_step]
+        if later:
+            _set_aside(path, header, later)
+        for line in path.read_bytes().splitlines():  # a damaged line stays, as someone may yet mend it
+            if _parsed(line.decode("utf-8-sig", errors="replace")) not in (stored.header, *later):
+                lines.append(line + b"\n")
+    with written(path) as temporary:
+        temporary.write_bytes(b"".join(lines))
+    return records
+
+
+def _set_aside(path: Path, header: Entry, records: list[Entry]) -> None:
+    names = (path.with_name(f"{path.stem}.replaced-{number}{path.suffix}") for number in itertools.count(1))
+    with written(next(name for name in names if not name.exists())) as temporary:
+        temporary.write_text("".join(map(as_line, [header, *records])), encoding="utf-8")
+
+
+def _parsed(line: str) -> Entry:
+    """Return what a line holds, or nothing if it is damaged."""
+    try:
+        entry = json.loads(line)
+    except _DAMAGE:
+        return {}
+    return entry if isinstance(entry, dict) else {}
+
+
+def _header_among(entries: list[Entry], path: object) -> Entry:
+    for header in (*entries[:1], *(entry.get("header") for entry in entries)):
+        if not (isinstance(header, dict) and header.get("format") == FORMAT and "version" in header):
+            continue
+        if header["version"] != VERSION:
+            raise DataError(
+                f"{path} has format version {header['version']}, but this release reads {VERSION}. Upgrade."
+            )
+        try:
+            lengths = {len(header[key]) for key in _PER_LAYER}
+            if (
+                len(lengths) == 1
+                and lengths != {0}
+                and float(header["eps"]) >= 0
+                and isinstance(header["skipped"], dict)
+            ):
+                return header
+        except _DAMAGE:
+            continue
+    raise DataError(f"{path} is no Monitor file, or has lost its header. Load a file that a Monitor wrote.")
+
+
+def _is_record(entry: Entry, header: Entry) -> bool:
+    try:
+        np.array([entry["loss"], *entry.get("losses", ())], dtype=float)
+        for width, rank, sizes, values in zip(
+            header["widths"], entry["ranks"], entry["line_sizes"], entry["eigenvalues"], strict=True
+        ):
+            if (
+                type(rank) is not int
+                or not isinstance(sizes, list)
+                or np.array(values, dtype=float).shape not in ((0,), (width,))
+            ):
+                return False
+        has_notes = all(isinstance(note, str) for note in entry["notes"])
+        return type(entry["step"]) is int and 0 <= entry["step"] < 2**62 and has_notes and "initial_stage" in entry
+    except _DAMAGE:
+        return False

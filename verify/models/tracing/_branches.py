@@ -1,0 +1,123 @@
+"""A layer's whole linear map: its weight, a bias that is added afterwards, and branches such as LoRA's."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from condensation.core import Array, to_numpy
+from condensation.verify.models.tracing._graph import Op, Value, evaluate
+from condensation.verify.models.tracing._operations import Kind, kind_of
+from condensation.verify.models.tracing._weights import WeightUse
+
+Uses = Mapping[Op, WeightUse]
+
+
+@dataclass(frozen=True, eq=False)
+class LinearMap:
+    use: WeightUse
+    output: Value  # the pre-activations
+    bias: Value | None
+    source: Value | None = None  # what all branches read, if several are summed
+
+    def neuron_weights(self, uses: Uses) -> Array | None:
+        """Return each neuron's input weights and then its bias, or ``None`` for a sum of convolutions."""
+        if self.source is None:
+            return self.use.layout.rows(_numbers(self.use.weight), None if self.bias is None else _numbers(self.bias))
+        rows = _summed_rows(self.output, self.source, uses)
+        return rows if rows is None or rows[:, -1].any() else rows[:, :-1]
+
+
+def linear_map(use: WeightUse, uses: Uses) -> LinearMap:
+    """Follow a layer's output for as long as it only meets its bias, or is added to other layers of its input."""
+    found = LinearMap(use, use.output, use.bias)
+    value = use.output
+    while len(users := [op for op in value.users if op.outputs[0].live or not value.live]) == 1:
+        op = users[0]
+        if op in uses or op.outputs[0].shape != value.shape:
+            break
+        parts = _affine_parts(op, uses)
+        if len(parts) == 2:
+            source = _common_source(parts, uses)
+            if source is None:
+                break
+            found = LinearMap(use, op.outputs[0], None, source)
+        elif not parts:
+            break
+        elif op.name == "add" and value is found.output and found.bias is None:
+            bias = next((other for other in op.inputs if other.stored and other.size == use.width), None)
+            found = found if bias is None else LinearMap(use, op.outputs[0], bias, found.source)
+        elif kind_of(op) is Kind.SAME and value is found.output:
+            found = LinearMap(use, op.outputs[0], found.bias, found.source)
+        value = op.outputs[0]
+    return found
+
+
+def _affine_parts(op: Op, uses: Uses) -> list[Value]:
+    """Return the data that a call is an affine function of, or nothing if it is none."""
+    if op in uses:
+        return [uses[op].input]
+    if kind_of(op) is Kind.SAME:
+        return op.inputs[:1]
+    data = [value for value in op.inputs if value.from_data]
+    constants_are_rows = all(math.prod(value.shape[:-1]) == 1 for value in op.inputs if value not in data)
+    scales = len(data) == 1 and (op.name == "mul" or (op.name == "div" and data[0] is op.args[0]))
+    is_affine = scales or (op.name in ("add", "sub") and not op.keywords)
+    return data if is_affine and constants_are_rows else []
+
+
+def _sources(value: Value, uses: Uses, depth: int = 16) -> dict[Value, bool]:
+    """Return the values that this is an affine function of, each with whether a layer lies between."""
+    found = {value: False}
+    parts = _affine_parts(value.op, uses) if value.op is not None and depth else []
+    if parts:
+        first, *rest = (_sources(part, uses, depth - 1) for part in parts)
+        for source in first:
+            if all(source in other for other in rest):
+                found[source] = value.op in uses or any(sources[source] for sources in (first, *rest))
+    return found
+
+
+def _common_source(parts: list[Value], uses: Uses) -> Value | None:
+    first, second = (_sources(part, uses) for part in parts)
+    return next((source for source in first if first[source] and second.get(source)), None)
+
+
+def _numbers(value: Value) -> Array:
+    return to_numpy("the weights", evaluate(value)).astype(np.float64)
+
+
+def _summed_rows(value: Value, source: Value, uses: Uses) -> Array | None:
+    """Return the (neurons, inputs + 1) matrix that takes ``source`` and a 1 to ``value``."""
+    if value is source:
+        return np.eye(source.shape[-1], source.shape[-1] + 1)
+    op = value.op
+    assert op is not None
+    use = uses.get(op)
+    if use is not None and (use.is_convolution or use.input_axes != (-1,) or use.output_axes != (-1,)):
+        return None
+    parts = [_summed_rows(part, source, uses) for part in _affine_parts(op, uses)]
+    known = [rows for rows in parts if rows is not None]
+    if len(known) < len(parts):
+        return None
+    if use is not None:
+        weight = use.layout.rows(_numbers(use.weight), None)
+        rows = np.pad(weight, ((0, 0), (0, 1))) if use.input is source else weight @ known[0]
+        return _shifted(rows, 0.0 if use.bias is None else _numbers(use.bias))
+    if kind_of(op) is Kind.SAME:
+        return known[0]
+    sign = -1 if op.name == "sub" else 1
+    if len(known) == 2:
+        return known[0] + sign * known[1]
+    data_first = isinstance(op.args[0], Value) and op.args[0].from_data
+    other = op.args[data_first]
+    constant = np.ravel(_numbers(other) if isinstance(other, Value) else float(other))
+    if op.name in ("mul", "div"):
+        factor: Array = constant if op.name == "mul" else 1 / constant
+        return known[0] * factor[:, None]
+    return _shifted(known[0], sign * constant) if data_first else _shifted(sign * known[0], constant)
+
+
+def _shifted(rows: Array, bias: Array | float) -> Array:
+    return np.column_stack([rows[:, :-1], rows[:, -1] + np.ravel(bias)])

@@ -1,0 +1,159 @@
+"""Decide which value is a layer's neurons: the last function of its outputs that all later layers depend on."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy as sp
+import torch
+
+from condensation.core import ActivationError
+from condensation.multiplicity import Activation, LeadingTerm, X, activation_of, cancelled, leading_term
+from condensation.multiplicity.tracing import call_expression, constant_of
+from condensation.verify.models.tracing._flow import Exit, Flow
+from condensation.verify.models.tracing._graph import Value, evaluate
+from condensation.verify.models.tracing._marks import NO_NEURON, Columns
+from condensation.verify.models.tracing._operations import KEEP_ORDER, Kind, kind_of
+
+
+@dataclass(frozen=True, eq=False)
+class Neurons:
+    flow: Flow
+    preactivation: Value
+    value: Value | None  # None if they cannot be told; ``doubt`` then says why
+    activation: Value | None = None  # the last function of each output alone; a gate may follow it
+    doubt: str | None = None
+    bypassed: bool = False  # the layer is read through other functions too
+
+    @property
+    def is_nonlinear(self) -> bool:
+        return self.value is not None and self.value is not self.preactivation
+
+    @property
+    def is_gated(self) -> bool:
+        return self.value is not None and self.flow.carried[self.value].gated
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the activation's argument is the layer's output, with no norm, sum or rearrangement between."""
+        return self.activation is None or self.flow.carried[self.activation].argument is self.preactivation
+
+    @functools.cached_property
+    def term(self) -> LeadingTerm | None:
+        """The activation's leading term, if it has one formula for all neurons."""
+        if self.value is None or (self.activation is None and self.flow.carried[self.value].functions):
+            return None
+        try:
+            expression = X if self.activation is None else cancelled(self._expression(self.activation))
+            return leading_term(Activation(str(expression), expression))
+        except (ActivationError, TypeError, ValueError):
+            return None
+
+    @property
+    def multiplicity(self) -> int | None:
+        only_gated = self.is_gated and self.activation is None
+        return None if self.term is None or only_gated else self.term.multiplicity
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The activation, as people would call it."""
+        if self.value is None:
+            return "unknown"
+        if self.activation is None:
+            functions = ", ".join(self.flow.carried[self.value].functions)
+            return f"gated {functions}".strip() if self.is_gated else functions or "none"
+        op, carried = self.activation.op, self.flow.carried[self.activation]
+        assert op is not None
+        operands = [self._before_reshapes(value) for value in op.inputs if value in self.flow.carried]
+        is_one_call = set(operands) == {carried.argument} and op.name not in ("mul", "pow")
+        if is_one_call or self.term is None:
+            return ", ".join(carried.functions)
+        return str(activation_of(self.term).expression)
+
+    def _before_reshapes(self, value: Value) -> Value:
+        argument = self.flow.carried[value].argument
+        while value is not argument and value.op and (kind_of(value.op) is Kind.SAME or value.op.name in KEEP_ORDER):
+            value = value.op.inputs[0]
+        return value
+
+    def _expression(self, value: Any) -> sp.Basic:
+        if not isinstance(value, Value):
+            return constant_of(value)
+        if value not in self.flow.carried:
+            return constant_of(evaluate(value))
+        value = self._before_reshapes(value)
+        if value is self.flow.carried[value].argument:
+            return X
+        op = value.op
+        assert op is not None
+        assert op.func is not None
+        keywords = {key: self._expression(item) for key, item in op.keywords.items()}
+        return call_expression(op.func, [*map(self._expression, op.args)], keywords)
+
+
+def find_neurons(flow: Flow, preactivation: Value) -> Neurons:
+    carried = flow.carried
+    exits = [end for end in flow.exits if end.value.dtype.is_floating_point]
+    nonlinear = [end for end in exits if carried[end.value].activated]
+    nonlinear = nonlinear or [end for end in exits if carried[end.value].gated]
+    if not nonlinear:
+        doubt = _hiding_place(flow.exits)
+        return Neurons(flow, preactivation, None if doubt else preactivation, doubt=doubt)
+
+    value = _last_function(flow, exits) or _last_function(flow, nonlinear) or _last_function(flow, nonlinear[:1])
+    assert value is not None
+    others = [end for end in exits if value not in carried[end.value].through]
+    read_elsewhere = set().union(*(_neurons_in(flow, end.value) for end in others))
+    if not read_elsewhere <= _neurons_in(flow, value) or not Columns(carried[value].labels).is_regular:
+        return Neurons(
+            flow, preactivation, None, doubt="its outputs are split up, and read through different functions"
+        )
+    activations = [one for one in _latest_first(carried[value].through) if _is_activation(flow, one)]
+    activation = next(iter(activations), None)
+    # Where a sum or a norm comes first, other readers of that sum are usual, as in a pre-activation ResNet.
+    is_direct = activation is not None and carried[activation].argument is preactivation
+    bypassed = any(is_direct or carried[end.value].activated for end in others)
+    return Neurons(flow, preactivation, value, activation, bypassed=bypassed)
+
+
+def _hiding_place(exits: list[Exit]) -> str | None:
+    if not exits:
+        return "its output goes to code that cannot be watched, or is not used"
+    hiding = next((end.op for end in exits if not end.understood), None)
+    return None if hiding is None else f"its output goes into `{hiding.name}`, which may hide an activation"
+
+
+def _latest_first(values: Iterable[Value]) -> list[Value]:
+    return sorted(values, key=lambda value: -value.op.position if value.op else 0)
+
+
+def _last_function(flow: Flow, exits: list[Exit]) -> Value | None:
+    """Return the last nonlinear value on the way to all these exits, but for rearrangements that change nothing."""
+    common = _latest_first(frozenset.intersection(*(flow.carried[end.value].through for end in exits)))
+    activated = [value for value in common if flow.carried[value].activated and not _only_rearranges(flow, value)]
+    gated = [value for value in common if flow.carried[value].gated]
+    return activated[0] if activated else gated[-1] if gated else None
+
+
+def _only_rearranges(flow: Flow, value: Value) -> bool:
+    assert value.op is not None
+    sources = [source for source in value.op.inputs if source in flow.carried]
+    if kind_of(value.op) is Kind.SAME:
+        return True
+    is_move = kind_of(value.op) is Kind.MOVE and len(sources) == 1
+    return is_move and _labels_in(flow, value) == _labels_in(flow, sources[0])
+
+
+def _is_activation(flow: Flow, value: Value) -> bool:
+    carried = flow.carried[value]
+    assert value.op is not None
+    return bool(carried.functions) and carried.argument is not None and kind_of(value.op) is Kind.ENTRYWISE
+
+
+def _labels_in(flow: Flow, value: Value) -> set[int]:
+    return set(torch.unique(flow.carried[value].labels).tolist()) - {NO_NEURON}
+
+
+def _neurons_in(flow: Flow, value: Value) -> set[int]:
+    return set(torch.unique(flow.neurons_at(flow.carried[value].labels)).tolist()) - {NO_NEURON}

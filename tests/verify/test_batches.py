@@ -147,3 +147,17 @@ def test_batches_of_one_shape_that_take_different_paths():
     report = c.inspect_model(model, [{"x": X[k], "task": task} for k, task in enumerate("abab")])
     assert square_sum(model["a"](X[::2]).tanh()) == trace(report, "a")
     assert square_sum(model["b"](X[1::2]).tanh()) == trace(report, "b")
+
+
+def test_masks_find_their_inputs_by_name_and_a_swallowed_input_is_named():
+    class Pair(nn.ModuleList):
+        def forward(self, features, input_ids, attention_mask=None, attention_mask_b=None, text_b=None, **others):
+            inputs = features, input_ids, text_b
+            return self[3](sum(layer(x).tanh().mean(1) for layer, x in zip(self, inputs, strict=False)))
+
+    model = Pair([nn.Linear(2, 5), nn.Linear(2, 5), nn.Linear(2, 5), nn.Linear(5, 1)])
+    batch = {"features": X, "input_ids": X, "attention_mask": REAL, "text_b": X, "attention_mask_b": REAL.flip(0)}
+    with pytest.warns(c.CondensationWarning, match="no use of it"):
+        report = c.inspect_model(model, batch | {"segments": X})
+    for k, nodes in enumerate([X, X[REAL], X[REAL.flip(0)]]):
+        assert square_sum(model[k](nodes).tanh()) == trace(report, str(k))

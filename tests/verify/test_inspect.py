@@ -175,6 +175,7 @@ def test_rearranged_and_hand_written_activations(act):
         (lambda z: torch.fft.rfft(z, 58).abs(), "fft"),
         (lambda z: torch.from_numpy(np.tanh(z.detach().numpy())), "cannot be watched"),
         (lambda z: z.unflatten(1, (15, 2)).amax(2).repeat(1, 2), "amax"),
+        (lambda z: torch.zeros_like(z).scatter(1, *z.topk(3)[::-1]), "topk"),
         (lambda z: (z[:, :9].relu_(), z)[1], "in place"),
     ],
 )

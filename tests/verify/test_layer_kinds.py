@@ -55,6 +55,12 @@ def snake(z, a):
     return z + torch.sin(a * z) ** 2 / (a + 1e-9)
 
 
+def dora(n, x):
+    scale = 1 / (n.a.weight + n.b(n.down(torch.eye(1))).T).norm(dim=1)
+    base = n.a(x)
+    return base + (scale - 1) * base + scale * n.b(n.down(x))
+
+
 # Each case: the model, the rows that must have the rank of what `out` reads, and whether it can be cut.
 DENSE = {
     "gate": (
@@ -106,6 +112,21 @@ DENSE = {
     ),
     "graph": (lambda: Net(lambda n, x: ((x @ x.T).cos() / 99 @ n.a(x)).tanh(), linear(24, 2), a=linear()), "a", True),
     "film": (lambda: Net(lambda n, x: (n.a(x) * n.b(x) + x).tanh(), linear(24, 2), a=linear(), b=linear()), "ab", True),
+    "norms after": (
+        lambda: Net(lambda n, x: by_hand(n.n(n.a(x).relu()).tanh()), linear(24, 2), a=linear(), n=nn.LayerNorm(24)),
+        "a",
+        False,
+    ),
+    "spectral norm": (
+        lambda: Net(lambda n, x: n.a(x).tanh(), linear(24, 2), a=nn.utils.spectral_norm(linear())),
+        "a",
+        False,
+    ),
+    "dora": (
+        lambda: Net(dora, linear(24, 2), a=linear(), down=nn.Linear(1, 1, False), b=nn.Linear(1, 24, False)),
+        "ab",
+        True,
+    ),
     "softmax": (lambda: Net(lambda n, x: n.a(x).softmax(-1), linear(24, 2), a=linear()), "a", False),
     "logged": (
         lambda: Net(lambda n, x: ((z := n.a(x)).abs().mean(), z.tanh())[1], linear(24, 2), a=linear()),
@@ -442,3 +463,17 @@ def test_the_fields_measures_against_their_definitions():
     assert c.inspect_model(model, x, dormant_below=0.5).layers["0"].dormant_ratio == (scores <= 0.5).double().mean()
     zero = c.gram_spectrum(np.zeros((3, 2)))
     assert (zero.srank(), zero.effective_rank(), zero.stable_rank()) == (0, 0, 0)
+
+
+@pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="needs torch 2.8")
+def test_experts_in_one_grouped_product():
+    def neurons(n, x):
+        return halves(torch._grouped_mm(x, n.experts.mT, offs=torch.tensor([30, 30, 80], dtype=torch.int32)))
+
+    torch.manual_seed(0)
+    model, x = Net(neurons, linear(8, 1), experts=torch.randn(3, 16, 4)), torch.randn(80, 4)
+    report = c.inspect_model(model, x)
+    assert list(report.layers) == ["experts[0]", "experts[2]"]
+    assert report.layers["experts[2]"].spectrum.eigenvalues == pytest.approx(
+        eigenvalues(neurons(model, x)[30:]), rel=1e-4
+    )

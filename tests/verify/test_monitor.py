@@ -267,3 +267,11 @@ def test_a_trainer_may_convert_the_model_later(tmp_path):
     (tmp_path / "empty.jsonl").write_text((tmp_path / "run.jsonl").read_text().splitlines()[0])
     write_report(Monitor.load(tmp_path / "empty.jsonl"), tmp_path / "report.html")
     assert "0 records" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_step_with_a_wrong_digit_is_left_out(tmp_path):
+    path = tmp_path / "run.jsonl"
+    train(model := small(), Monitor(model, X, every=1, path=path), 3)
+    path.write_text(path.read_text().replace('"step": 1,', '"step": 91,'))
+    with pytest.warns(CondensationWarning, match="line 3"):
+        assert Monitor.load(path).steps.tolist() == [0, 2, 3]

@@ -205,3 +205,19 @@ def test_a_rescaled_network_warns_and_a_relative_eps_does_not_see_the_scale():
 def test_sizes_that_make_no_sense(settings, words):
     with pytest.raises(SettingError, match=words):
         prune(relu_net(), POINTS, **settings)
+
+
+def test_the_warning_sees_past_batches_of_one_and_a_large_second_output():
+    class Two(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) + 20, 100 * x
+
+    with pytest.warns(CondensationWarning, match="changed much"):
+        prune(Two(*relu_net()), list(POINTS[:50].split(1)), width=1)
+
+
+@pytest.mark.filterwarnings("ignore:The output changed much")
+def test_the_error_is_a_mean_over_samples_when_positions_come_first():
+    model, x = nn.TransformerEncoderLayer(8, 2, 12).eval(), torch.randn(20, 4, 8)
+    result = prune(model, x, width=3)
+    assert result.error == pytest.approx((result.model(x) - model(x)).square().sum().item() / 4, rel=1e-3)

@@ -39,8 +39,12 @@ def read_file(path: str | os.PathLike[str]) -> StoredHistory:
     header = _header_among(list(entries.values()), path)
     records: list[Entry] = []
     damaged = []
+    steps = {number: entry["step"] for number, entry in entries.items() if _is_record(entry, header)}
+    next_steps = dict(zip(steps, list(steps.values())[1:], strict=False))
     for number, entry in entries.items():
-        if _is_record(entry, header):
+        last_step = records[-1]["step"] if records else -1
+        # A step that goes back, or that jumps ahead of the next one, has a wrong digit or was written twice.
+        if steps.get(number, -1) > last_step and not last_step < next_steps.get(number, -1) < steps[number]:
             records.append(entry)
         elif entry != header:
             damaged.append(number)

@@ -12,7 +12,7 @@ from torch import nn
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import check_angle
 from condensation.analysis.rank import DEFAULT_EPS, warn_of_rank
-from condensation.core import CondensationWarning, SettingError, check_choice, check_positive, warned
+from condensation.core import CondensationWarning, DataError, SettingError, check_choice, check_positive, warned
 from condensation.verify.models.editing._choice import Choice, by_merging, by_rank, by_width
 from condensation.verify.models.editing._cut import can_shift, cut
 from condensation.verify.models.editing._groups import CannotCut, Group, group_of
@@ -30,6 +30,7 @@ from condensation.verify.models.tracing._traced_model import TracedModel
 from condensation.verify.training import progress
 
 _SEARCH_STEPS = 12
+_NODES_PER_NEURON = 2  # with no more than these, the kept neurons fit the data whatever they are
 _SEARCH_RANGE = (-20.0, 4.0)  # of log₁₀ ε
 _LARGE_ERROR = 0.01  # of the output's variance, which is a tenth of its standard deviation
 
@@ -86,13 +87,20 @@ def prune(
         layers = list(width)
     with torch.inference_mode(False), torch.no_grad():  # so that the copy can be trained
         batches = Batches(model, data, target, forward)
-        held_out = None if validation is None else Batches(model, validation, target, forward)
+        held_out = None if validation is None else _held_out(model, validation, target, forward)
         job = _Job(TracedModel(model, batches), batches, layers, goal)
         result, error = job.run(goal) if max_error is None else _search(job, goal, max_error)
         if held_out is not None:
             error = output_error(job.original, TracedModel(result.model, []), held_out)
             result = replace(result, validation_error=error.error, relative_validation_error=error.relative)
     return replace(result, notes=(*_warnings(job, goal, error, max_error), *result.notes))
+
+
+def _held_out(model: nn.Module, validation: DataLike, target: Target, forward: Forward | None) -> Batches:
+    try:
+        return Batches(model, validation, target, forward)
+    except DataError as error:
+        raise DataError(f"`validation` takes held-out data, in any form that `data` does. {error}") from error
 
 
 def _read_goal(
@@ -108,6 +116,8 @@ def _read_goal(
     check_positive("max_error", max_error, optional=True, or_zero=True)
     check_positive("keep", keep, optional=True)
     check_width(width)
+    if relative not in (True, False) or (relative and (keep is not None or width is not None)):
+        raise SettingError("`relative=True` makes `eps` a part of the largest eigenvalue, and does not go with a size.")
     check_choice("method", method, ("rank", "merge"))
     check_angle(angle)
     if keep is not None and keep > 1:
@@ -143,9 +153,8 @@ def _search(job: "_Job", goal: _Goal, max_error: float) -> tuple[Pruning, Output
 def _warnings(job: "_Job", goal: _Goal, error: OutputError, max_error: float | None) -> list[str]:
     if not job.groups:
         return [warned("No layer can be cut safely, so the copy is as large as the model.")]
-    spread = error.spread if error.spread > 1e-12 * error.size else error.size
     was_allowed = max_error is not None and error.error <= max_error
-    if error.error <= _LARGE_ERROR * spread or was_allowed:
+    if error.worst_part <= _LARGE_ERROR or was_allowed:
         return []
     if goal.is_size:
         remedy = "Keep more, or train the copy further"
@@ -153,12 +162,16 @@ def _warnings(job: "_Job", goal: _Goal, error: OutputError, max_error: float | N
         remedy = "Cut less, or on more data"
     else:
         remedy = "ε is absolute, so a layer with small values loses most: pass `relative=True`, or give `max_error`"
-    part = f"{error.error / spread:.0%} of its variance" if spread else f"{error.error:.3g}"
-    return [warned(f"The output changed much: the mean squared error is {part}. {remedy}.")]
+    return [
+        warned(f"The output changed much: the mean squared error is {error.worst_part:.0%} of its variance. {remedy}.")
+    ]
 
 
 class _Job:
     def __init__(self, traced: TracedModel, batches: Batches, selection: Selection, goal: _Goal) -> None:
+        broken = next((name for name, weight in traced.model.named_parameters() if weight.isnan().any()), None)
+        if broken is not None:
+            raise DataError(f"The model's {broken} holds NaN. Prune a checkpoint from before training diverged.")
         self.original = traced
         self.batches = batches
         self.groups: dict[str, Group] = {}  # by the name of a member
@@ -166,7 +179,10 @@ class _Job:
         for name in chosen:
             try:
                 if not any(name in group.members for group in self.groups.values()):
-                    self.groups[name] = group_of(traced.traces[name.partition(":head")[0]], name)
+                    group = group_of(traced.traces[name.partition(":head")[0]], name)
+                    if selection is None and _is_inside_adapter(traced, group):
+                        raise CannotCut("it sets the rank of an adapter, and is cut only if `layers` names it")
+                    self.groups[name] = group
             except CannotCut as reason:
                 self.skipped[name] = str(reason)
         unknown = [name for name in goal.width if name not in chosen] if isinstance(goal.width, Mapping) else []
@@ -205,6 +221,8 @@ class _Job:
                 # At an ε the errors are small, and each layer keeps the weights for which its bound holds.
                 if goal.is_size or traced.layers[reader.name].is_last:
                     refit(self.original, traced, reader, self.batches)
+        if hasattr(traced.model, "save_pretrained") and any(len(done.kept) < done.width for done in cuts.values()):
+            notes.append("The copy's `config` has the old widths. Set the new one there before `save_pretrained`.")
         error = output_error(self.original, traced, self.batches)
         result = Pruning(
             error=error.error,
@@ -228,12 +246,25 @@ class _Job:
         return {} if goal.width is None else given_widths(self.groups, goal.width)
 
 
+def _is_inside_adapter(traced: TracedModel, group: Group) -> bool:
+    """An adapter that is not yet trained adds nothing, so it would seem free to cut."""
+    is_linear = not traced.layers[group.members[0]].neurons.is_nonlinear
+    return is_linear and all(traced.layers[name].calls[0].linear.source is not None for name in group.readers)
+
+
 def _choose(
     traced: TracedModel, group: Group, received: Received, goal: _Goal, width: int | None, notes: list[str]
 ) -> Choice:
     readout = np.hstack(readouts(group))
     spectrum = received.spectrum
     if width is not None:
+        if spectrum.n_nodes <= _NODES_PER_NEURON * width < _NODES_PER_NEURON * group.width:
+            notes.append(
+                warned(
+                    f"Layer {group.members[0]!r} is fitted on only {spectrum.n_nodes} nodes, so the error on other "
+                    "data may be far larger. Give more data, and `validation`."
+                )
+            )
         return by_width(received, readout, width, can_shift(group))
     if goal.merge_angle is not None:
         return by_merging(_input_weights(traced, group), spectrum, readout, goal.merge_angle)

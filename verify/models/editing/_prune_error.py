@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from condensation.verify.models.tracing._graph import tensors_in
 from condensation.verify.models.tracing._traced_model import TracedModel
 
 _CHUNK = 2**22  # numbers turned into float64 at a time
+_CONSTANT = 1e-10  # an output whose variance is below this part of its mean square varies only by rounding
 
 
 @dataclass(frozen=True)
@@ -22,34 +24,54 @@ class OutputError:
 
     error: float  # of the change
     size: float  # of the original's output
-    spread: float  # of that output less its mean in each batch
+    worst_part: float  # the largest ratio, among the output's tensors, of the change to the variance
 
     @property
     def relative(self) -> float:
         return self.error / self.size if self.size else math.nan
 
 
+class _Sums:
+    """Those of one of the output's tensors."""
+
+    def __init__(self) -> None:
+        self.error = 0.0
+        self.size = 0.0
+        self._columns = torch.zeros((), dtype=torch.float64, device="cpu")
+        self._n_rows = 0
+
+    def add(self, old: Tensor, new: Tensor) -> None:
+        step = max(1, _CHUNK // old.shape[1])
+        for old_rows, new_rows in zip(torch.split(old, step), torch.split(new, step), strict=True):
+            exact = old_rows.to("cpu", torch.float64)
+            self.error += float((new_rows.to(exact) - exact).square().sum())
+            self.size += float(exact.square().sum())
+            self._columns = self._columns + exact.sum(dim=0)
+        self._n_rows += len(old)
+
+    def part_of_variance(self) -> float:
+        variance = self.size - float(self._columns.square().sum()) / self._n_rows
+        reference = variance if variance > _CONSTANT * self.size else self.size
+        return self.error / reference if reference else 0.0
+
+
 def output_error(original: TracedModel, smaller: TracedModel, batches: Iterable[Batch]) -> OutputError:
-    error, size, spread, n_samples = 0.0, 0.0, 0.0, 0
+    sums: dict[tuple[int, int], _Sums] = defaultdict(_Sums)
+    n_samples = 0
     for batch in batches:
         padding = original.output_padding(batch)
-        for old, new in zip(_outputs(original, batch, padding), _outputs(smaller, batch, padding), strict=True):
+        pairs = zip(_outputs(original, batch, padding), _outputs(smaller, batch, padding), strict=True)
+        for k, (old, new) in enumerate(pairs):
             if old.shape != new.shape:
-                raise DataError(
-                    "The smaller model's output has another shape. Pass `forward` to pick a part to compare."
-                )
-            step = max(1, _CHUNK // old.shape[1])
-            squares = 0.0
-            sums = torch.zeros(old.shape[1], dtype=torch.float64, device="cpu")
-            for old_rows, new_rows in zip(torch.split(old, step), torch.split(new, step), strict=True):
-                exact = old_rows.to("cpu", torch.float64)
-                error += float((new_rows.to(exact) - exact).square().sum())
-                squares += float(exact.square().sum())
-                sums += exact.sum(dim=0)
-            size += squares
-            spread += squares - float(sums.square().sum()) / len(old) if len(old) > 1 else squares
+                raise DataError("The smaller model's output has another shape. Pass `forward` to pick a part of it.")
+            sums[k, old.shape[1]].add(old, new)
         n_samples += len(batch)
-    return OutputError(error / n_samples, size / n_samples, spread / n_samples)
+    parts = sums.values()
+    return OutputError(
+        error=sum(part.error for part in parts) / n_samples,
+        size=sum(part.size for part in parts) / n_samples,
+        worst_part=max((part.part_of_variance() for part in parts), default=0.0),
+    )
 
 
 def _outputs(traced: TracedModel, batch: Batch, padding: list[Tensor | None]) -> list[Tensor]:

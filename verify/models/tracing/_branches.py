@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from condensation.core import Array, to_numpy
 from condensation.verify.models.tracing._graph import Op, Value, evaluate
-from condensation.verify.models.tracing._operations import Kind, kind_of
+from condensation.verify.models.tracing._operations import Kind, kind_of, sources_of
 from condensation.verify.models.tracing._weights import WeightUse
 
 Uses = Mapping[Op, WeightUse]
@@ -32,26 +32,42 @@ class LinearMap:
 def linear_map(use: WeightUse, uses: Uses) -> LinearMap:
     """Follow a layer's output for as long as it only meets its bias, or is added to other layers of its input."""
     found = LinearMap(use, use.output, use.bias)
-    value = use.output
-    while len(users := [op for op in value.users if op.outputs[0].live or not value.live]) == 1:
-        op = users[0]
-        if op in uses or op.outputs[0].shape != value.shape:
+    own = {use.output}  # the values that are affine in it
+    waiting = set(_users(use.output))
+    source = None
+    while waiting:
+        op = min(waiting, key=lambda op: op.position)
+        waiting.remove(op)
+        parts, result = _affine_parts(op, uses), op.outputs[0]
+        if not parts or op in uses or result.shape != use.output.shape:
             break
-        parts = _affine_parts(op, uses)
-        if len(parts) == 2:
+        if not own.issuperset(parts):
             source = _common_source(parts, uses)
             if source is None:
                 break
-            found = LinearMap(use, op.outputs[0], None, source)
-        elif not parts:
-            break
-        elif op.name == "add" and value is found.output and found.bias is None:
-            bias = next((other for other in op.inputs if other.stored and other.size == use.width), None)
-            found = found if bias is None else LinearMap(use, op.outputs[0], bias, found.source)
-        elif kind_of(op) is Kind.SAME and value is found.output:
-            found = LinearMap(use, op.outputs[0], found.bias, found.source)
-        value = op.outputs[0]
+        if not waiting:  # every path from the layer passes here
+            found = _extended(found, op, source if len(parts) == 2 else None)
+        own.add(result)
+        waiting.update(_users(result))
     return found
+
+
+def _users(value: Value) -> list[Op]:
+    return [op for op in value.users if value in sources_of(op) and (op.outputs[0].live or not value.live)]
+
+
+def _extended(found: LinearMap, op: Op, source: Value | None) -> LinearMap:
+    """Take in a sum of branches, a bias or a cast. A factor is left to the activation, as in sin(30z)."""
+    use, result = found.use, op.outputs[0]
+    if source is not None:
+        return LinearMap(use, result, None, source)
+    if found.output not in op.inputs:
+        return found
+    if kind_of(op) is Kind.SAME:
+        return replace(found, output=result)
+    bias = next((other for other in op.inputs if other.stored and other.size == use.width), None)
+    is_bias = op.name == "add" and found.bias is None and bias is not None
+    return replace(found, output=result, bias=bias) if is_bias else found
 
 
 def _affine_parts(op: Op, uses: Uses) -> list[Value]:

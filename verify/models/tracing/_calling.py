@@ -15,6 +15,7 @@ from condensation.verify.models.tracing._masks import find_padding, is_padding_m
 Forward: TypeAlias = Callable[[nn.Module, Any], Any]
 
 _LABELS = ("labels", "label", "y", "target", "targets")
+_IGNORED_LABEL = -100
 _BOOKKEEPING = ("id", "idx", "index", "length", "offset_mapping", "special_tokens_mask", "sample_weight")
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _ANY_NUMBER = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -29,6 +30,8 @@ class Batch:
     forward: Forward | None = None
     padding: dict[int, Tensor] = field(default_factory=dict)  # by the number of the input that has it
     differentiates: bool = False  # the forward pass calls autograd
+    sample_axis: int = 0
+    unnamed: tuple[str, ...] = ()  # keywords that the model takes only as ``**kwargs``
     doubts: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
 
@@ -41,7 +44,8 @@ class Batch:
         return tuple(tensor.shape for tensor in self.inputs)
 
     def __len__(self) -> int:
-        return next((len(tensor) for tensor in self.inputs if tensor.ndim), 1)
+        first = next((tensor for tensor in self.inputs if tensor.ndim), None)
+        return 1 if first is None else first.shape[self.sample_axis if first.ndim == 3 else 0]
 
     def fresh(self, model: nn.Module) -> "Batch":
         """Copy the inputs, which a model may change, to the device and the number type that it has now."""
@@ -63,10 +67,11 @@ class Batch:
             raise
         except Exception as error:  # the user's own code ran, and may raise anything
             names = f" named {list(self.keywords)}" if self.keywords else ""
+            is_double = any(tensor.dtype is torch.float64 for tensor in self.inputs)
+            hint = " It runs in float64 here, so drop any cast of the input." if is_double else ""
             raise DataError(
                 f"The model failed on inputs{names} of shape {[tuple(shape) for shape in self.shapes]}: "
-                f"{type(error).__name__}: {error}. Check that `data` suits it in shape and type, or {_OWN_CALL}. "
-                "Predictions use a float64 copy, so drop any cast of the input."
+                f"{type(error).__name__}: {error}. Check that `data` suits it in shape and type, or {_OWN_CALL}.{hint}"
             ) from error
 
 
@@ -79,12 +84,14 @@ class Caller:
         self._names = [p.name for p in parameters if p.kind not in _ANY_NUMBER]
         self._positions = [p.name for p in parameters if p.kind in _BY_POSITION]
         self._required = [p.name for p in parameters if p.kind in _BY_POSITION and p.default is p.empty]
+        self._switches = [p.name for p in parameters if isinstance(p.default, bool | str)]
         self._takes_any_count = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         self._takes_any_name = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._sequence_first: bool | None = False
         if any(getattr(module, "batch_first", True) is False for module in model.modules()):
             # Only torch's own classes are known not to transpose their inputs first.
-            self._sequence_first = True if type(model).__module__.startswith("torch.nn") else None
+            is_torchs = type(model).__module__.startswith("torch.nn") and not isinstance(model, nn.Sequential)
+            self._sequence_first = True if is_torchs else None
 
     def ways(self, item: Any) -> Iterator[Batch]:
         entries = list(item) if isinstance(item, tuple | list) and item else [item]
@@ -113,14 +120,15 @@ class Caller:
     def _by_name(self, entries: dict[str, Any], target: Any, doubts: tuple[str, ...]) -> Iterator[Batch]:
         def way(args: tuple[Any, ...], keys: list[str], left_out: list[str]) -> Batch:
             lost = (f"The model takes no {_listed(left_out)}, so that is left out.",) if left_out else ()
-            batch = Batch(args, {key: entries[key] for key in keys}, target, doubts=(*doubts, *lost))
+            unnamed = tuple(key for key in keys if key in unplaced)
+            batch = Batch(args, {key: entries[key] for key in keys}, target, unnamed=unnamed, doubts=(*doubts, *lost))
             in_order = [key for key in self._names if key in entries] + list(entries)
             return self._masked(batch, {key: entries[key] for key in in_order})
 
         known = [key for key in entries if key in self._names]
         inputs = [key for key in known if key in self._required or key not in _LABELS]
         others = [key for key in entries if key not in (*known, *_LABELS, *_BOOKKEEPING) and tensors_in(entries[key])]
-        unplaced = [key for key in others if not is_padding_mask(key)]
+        unplaced = [key for key in others if not is_padding_mask(str(key))]
         if not inputs:
             if self._takes_any_name and not self._required:
                 yield way((), others, [])
@@ -128,7 +136,7 @@ class Caller:
             if len(unplaced) == 1:
                 yield way((entries[unplaced[0]],), [], [])
             return
-        unfilled = [name for name in self._names if name not in (*known, *_LABELS)]
+        unfilled = [name for name in self._names if name not in (*known, *_LABELS, *self._switches)]
         if unplaced and unfilled and not self._takes_any_name:
             raise DataError(
                 f"The batch holds {_listed(unplaced)}, which the model does not take. Rename it to one of "
@@ -144,7 +152,18 @@ class Caller:
         found, doubts = find_padding(named, self._sequence_first)
         numbers = {id(tensor): k for k, tensor in enumerate(batch.inputs)}
         padding = {numbers[id(named[name])]: marks for name, marks in found.items() if id(named[name]) in numbers}
-        return replace(batch, padding=padding, doubts=(*batch.doubts, *doubts))
+        remarks = list(batch.remarks)
+        labels = named.get("labels")
+        has_decoder = "decoder_attention_mask" in self._names and "decoder_attention_mask" not in named
+        if has_decoder and isinstance(labels, Tensor) and (labels == _IGNORED_LABEL).any():
+            remarks.append("All of the decoder's positions count. To leave out padding, give `decoder_attention_mask`.")
+        return replace(
+            batch,
+            padding=padding,
+            sample_axis=int(self._sequence_first is True),
+            doubts=(*batch.doubts, *doubts),
+            remarks=tuple(remarks),
+        )
 
 
 def _parameters(model: nn.Module) -> list[inspect.Parameter]:

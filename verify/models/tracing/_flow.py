@@ -216,7 +216,7 @@ class Flow:
         gates = [value for value in others if value.layers and not value.statistic and value.shape == result.shape]
         is_gate = bool(gates) and op.name not in SUMS and not _is_spread(mine[0], op)
         if foreign and not (is_gate or nonlinear):
-            return self._mix(op, mine, labels)
+            return self._mix(op, mine, labels) if others else self._normalise(op, mine, labels)
         if nonlinear:
             functions = joined.functions if op.name == "mul" and joined.functions else (*joined.functions, op.name)
             joined = replace(joined, functions=functions, activated=True)
@@ -240,12 +240,14 @@ class Flow:
 
     def _fused_gate(self, op: Op, mine: list[Value], labels: list[Tensor]) -> bool:
         """Pass the product of two halves of one layer. Each pair of outputs makes one neuron."""
-        if len(labels) != 2 or labels[0].shape != labels[1].shape or torch.isin(*labels).any():
+        if len(labels) != 2 or labels[0].shape != labels[1].shape:
             return False
-        first, second = torch.minimum(*labels), torch.maximum(*labels)
-        if first.min() == NO_NEURON or second.max() >= len(self.neuron_of):
+        first = torch.minimum(*labels)
+        own = torch.maximum(*labels) != NO_NEURON  # other rows may be those of other experts
+        lower, upper = first[own].long(), torch.maximum(*labels)[own].long()
+        if lower.min() == NO_NEURON or upper.max() >= len(self.neuron_of) or torch.isin(lower, upper).any():
             return False
-        self.neuron_of[second.long()] = self.neuron_of[first.long()]
+        self.neuron_of[upper] = self.neuron_of[lower]
         joined = self._joined(mine)
         activated = joined.activated or op.name != "mul"
         self._carry(op.outputs[0], replace(joined, labels=first, argument=None, activated=activated, gated=True))
@@ -278,9 +280,16 @@ class Flow:
     def _norm(self, op: Op, mine: list[Value]) -> bool:
         labels = self.carried[mine[0]].labels
         if op.name not in ("batch_norm", "instance_norm") or set(varying_axes(labels)) - {1 - labels.ndim}:
-            return self._mix(op, mine, labels, f"it feeds `{op.name}`")
-        self.per_neuron += [(value, labels) for value in op.inputs[1:]]
-        return self._mix(op, mine, labels)
+            self.obstacles.append(f"it feeds `{op.name}`")
+        else:
+            self.per_neuron += [(value, labels) for value in op.inputs[1:]]
+        return self._normalise(op, mine, labels)
+
+    def _normalise(self, op: Op, mine: list[Value], labels: Tensor) -> bool:
+        """Pass a norm. Before or after the activation, it is part of what the next layer reads."""
+        joined = self._joined(mine)
+        self._carry(op.outputs[0], replace(joined, labels=labels, argument=None if joined.activated else op.outputs[0]))
+        return True
 
     def _spatial(self, op: Op, mine: list[Value]) -> bool:
         return self._mix(op, mine, fitted(self.carried[mine[0]].labels, op.outputs[0].shape))

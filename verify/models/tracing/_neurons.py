@@ -16,6 +16,8 @@ from condensation.verify.models.tracing._graph import Value, evaluate
 from condensation.verify.models.tracing._marks import NO_NEURON, Columns
 from condensation.verify.models.tracing._operations import KEEP_ORDER, Kind, kind_of
 
+_LONGEST_FORMULA = 80  # characters; past this, the names of its functions say more
+
 
 @dataclass(frozen=True, eq=False)
 class Neurons:
@@ -61,15 +63,16 @@ class Neurons:
         if self.value is None:
             return "unknown"
         if self.activation is None:
-            functions = ", ".join(self.flow.carried[self.value].functions)
-            return f"gated {functions}".strip() if self.is_gated else functions or "none"
+            listed = ", ".join(self.flow.carried[self.value].functions)
+            return f"gated {listed}".strip() if self.is_gated else listed or "none"
         op, carried = self.activation.op, self.flow.carried[self.activation]
         assert op is not None
         operands = [self._before_reshapes(value) for value in op.inputs if value in self.flow.carried]
         is_one_call = set(operands) == {carried.argument} and op.name not in ("mul", "pow")
-        if is_one_call or self.term is None:
-            return ", ".join(carried.functions)
-        return str(activation_of(self.term).expression)
+        functions = self.flow.carried[self.value].functions  # another may follow a norm
+        formula = "" if self.term is None else str(activation_of(self.term).expression)
+        has_short_formula = 0 < len(formula) <= _LONGEST_FORMULA and functions == carried.functions
+        return formula if has_short_formula and not is_one_call else ", ".join(functions)
 
     def _before_reshapes(self, value: Value) -> Value:
         argument = self.flow.carried[value].argument

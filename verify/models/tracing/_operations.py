@@ -24,7 +24,7 @@ class Kind(enum.Enum):
     CONVOLUTION = enum.auto()
     ATTENTION = enum.auto()
     SOFTMAX = enum.auto()
-    READS = enum.auto()  # it reads values as they are, and hides no activation: a loss, a choice, a recurrent layer
+    READS = enum.auto()  # it reads values as they are, and hides no activation: a loss, or a recurrent layer
     CONSTANT = enum.auto()  # only the shape of its argument counts
     UNKNOWN = enum.auto()
 
@@ -44,8 +44,8 @@ _NAMES = {
     Kind.CONVOLUTION: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
     Kind.ATTENTION: "scaled_dot_product_attention",
     Kind.SOFTMAX: "softmax log_softmax",
-    Kind.READS: "cross_entropy binary_cross_entropy binary_cross_entropy_with_logits topk argmax argmin grad lstm gru "
-    "rnn_tanh rnn_relu lstm_cell gru_cell cosine_similarity cdist",
+    Kind.READS: "cross_entropy binary_cross_entropy binary_cross_entropy_with_logits grad lstm gru "
+    "rnn_tanh rnn_relu lstm_cell gru_cell cosine_similarity",
     Kind.ENTRYWISE: "add sub rsub mul div rdiv rpow neg where masked_fill and or invert prelu",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from condensation.core import DataError, warned
 from condensation.verify.models.tracing._calling import Batch
-from condensation.verify.models.tracing._graph import Value
+from condensation.verify.models.tracing._graph import Value, tensors_in
 from condensation.verify.models.tracing._layers import Layer, Site, Tap, Trace
 from condensation.verify.models.tracing._padding import Padding
 from condensation.verify.models.tracing._preserve import host_random_state, random_state_kept, undisturbed, unwrap
@@ -166,6 +166,15 @@ class TracedModel:
                 self.notes.append(warned(note))
         return padding.of
 
+    def _note_unused_inputs(self, batch: Batch, trace: Trace) -> None:
+        """A model that takes any keyword swallows a misspelt one."""
+        values = {id(tensor): value for tensor, value in zip(batch.inputs, trace.graph.inputs, strict=True)}
+        for name in batch.unnamed:
+            is_used = any(values[id(tensor)].users for tensor in tensors_in(batch.keywords[name]))
+            note = f"The model names no input {name!r}, and makes no use of it. Check its name."
+            if not is_used and note not in self.notes:
+                self.notes.append(warned(note))
+
     def _discover(self, batches: Iterable[Batch]) -> None:
         unseen = _matrices(self.modules)
         other_uses: dict[Tensor, str] = {}
@@ -178,6 +187,7 @@ class TracedModel:
                     self.layers.setdefault(name, trace.layers[name])
                     self.traces.setdefault(name, trace)
                 self.skipped |= trace.skipped
+                self._note_unused_inputs(batch, trace)
                 for use in trace.names:
                     for leaf in use.weight.stored:
                         unseen.pop(leaf.owners[0].tensor, None)
@@ -191,7 +201,9 @@ class TracedModel:
             if tensor not in other_uses:
                 self.skipped.setdefault(name, NOT_REACHED)
             elif sum(size > 1 for size in tensor.shape) > 1:  # and not just a number for each neuron
-                self.skipped.setdefault(name, f"it is used by `{other_uses[tensor]}`, and as no layer's weight")
+                self.skipped.setdefault(
+                    name, f"it goes into `{other_uses[tensor]}`, which is no layer that can be read"
+                )
 
 
 def _vanishes(layer: Layer) -> bool:

@@ -4,6 +4,7 @@ No hook is set. So it does not matter whether an activation is a module, is shar
 class holds a weight, and nothing is left behind.
 """
 
+import itertools
 import sys
 import types
 import weakref
@@ -32,11 +33,21 @@ def _glu(input: Tensor, dim: int = -1) -> Tensor:
     return values * gates.sigmoid()
 
 
+def _grouped_mm(rows: Tensor, weights: Tensor, offs: Tensor, bias: None = None, out_dtype: Any = None) -> Tensor:
+    """Multiply each run of rows by its own expert's weight. ``offs`` holds where the runs end."""
+    ends = offs.tolist()
+    parts = [rows[start:end] @ weights[k] for k, (start, end) in enumerate(itertools.pairwise([0, *ends]))]
+    unused = rows.new_zeros(len(rows) - ends[-1], weights.shape[-1])
+    return torch.cat([*parts, unused]).to(out_dtype or rows.dtype)
+
+
 # These calls hold layers or gates, so their steps are watched one by one.
 _IN_STEPS: dict[Any, Callable[..., Any]] = {
     functional.multi_head_attention_forward: _opened(functional.multi_head_attention_forward),
     functional.glu: _glu,
 }
+if hasattr(torch, "_grouped_mm"):  # from torch 2.8
+    _IN_STEPS[torch._grouped_mm] = _grouped_mm
 
 
 class ShowScripts(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -142,7 +153,7 @@ class Recorder(_Watcher):
             return value
         if known.version in (None, _version(tensor)) or known.value.owners:
             return known.value
-        op = self._add("a change in place, through a view", None, [known.value])
+        op = self._add("write in place", None, [known.value])
         op.outputs = [self._new_value(tensor, op)]
         return op.outputs[0]
 

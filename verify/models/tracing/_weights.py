@@ -62,8 +62,12 @@ def find_uses(graph: Graph) -> dict[Op, WeightUse]:
         value.from_data = True
     for value in graph.stored:
         value.stored = (value,)
+    of_batch = _computed_from_batch(graph)
+    meet_batch = {unchanged(value) for op in graph.ops if of_batch.intersection(op.inputs) for value in op.inputs}
     for op in graph.ops:
         use = _convolution(op) if kind_of(op) is Kind.CONVOLUTION else _dense(op)
+        if use is not None and use.input not in of_batch and unchanged(use.weight) in meet_batch:
+            use = None  # a layer is also called on a constant, as DoRA does to build its own weight
         _note_origin(op, 0 if use is None else 1 << len(uses))
         if use is not None:
             uses[op] = use
@@ -74,6 +78,14 @@ def find_uses(graph: Graph) -> dict[Op, WeightUse]:
             for value in sources_of(op):
                 value.live = True
     return uses
+
+
+def _computed_from_batch(graph: Graph) -> set[Value]:
+    found = set(graph.inputs)
+    for op in graph.ops:
+        if found.intersection(sources_of(op)):
+            found.update(op.outputs)
+    return found
 
 
 def _note_origin(op: Op, layer_bit: int) -> None:
@@ -144,7 +156,7 @@ def _side_of_weight(op: Op, product: Product) -> int | None:
     first, second = map(_is_weight, product.factors)
     if op.name == "linear":
         return 1 if second else None
-    if first == second:
+    if first == second or product.factors[first].stored:  # as when a spectral norm multiplies by its buffer
         return None
     maker = unchanged(product.factors[second]).op
     is_repeated = maker is not None and maker.name in ("expand", "expand_as", "repeat")  # once for each sample

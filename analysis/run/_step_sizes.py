@@ -40,7 +40,7 @@ class Clock:
 
     def __init__(self, w: Array, order: int, *, sharp_kink: bool, most_turn: float = np.inf) -> None:
         self.sharp_kink = sharp_kink
-        self.most_turn = most_turn  # radians in one step on a sharp kink
+        self.most_turn = most_turn  # radians in one step
         self.count = 0
         self.rate = clock_rate(order)
         # Under a linear form a neuron may pass through w = 0, which steps in proportion to |w| never do.
@@ -51,13 +51,15 @@ class Clock:
         size = np.maximum(length(w), self.least)
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             steps = self.rate * slowed * np.fmin(size / length(dw), np.hypot(size, length(a)) / length(da))
+            turn = self.most_turn
             if self.sharp_kink:
+                turn = min(turn, self.rate / np.sqrt(1 + self.count / _STEPS_TO_NARROW))
+            if turn < np.inf:
                 across = length(dw - unit(w) * (dw * unit(w)).sum(axis=-1, keepdims=True))
-                turn = min(self.rate / np.sqrt(1 + self.count / _STEPS_TO_NARROW), self.most_turn)
                 steps = np.fmin(steps, turn * slowed * size / across)
-            elif self.before is None:
+            if not self.sharp_kink and self.before is None:
                 steps *= _FIRST_STEP
-            else:
+            elif not self.sharp_kink and self.before is not None:
                 moved = length(w - self.before[0])
                 steps = np.fmin(steps, np.where(moved > 0, moved / length(dw - self.before[1]), np.inf))
         self.before = w.copy(), dw.copy()

@@ -1,44 +1,14 @@
 """Each kind of layer must give the rank of values that were computed by hand, and be cut without a change."""
 
-import copy
-
-import numpy as np
 import pytest
 import torch
+from small_models import Net, eigenvalues, linear, rank
 from torch import nn
 from torch.nn import functional
 
 import condensation as c
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-
-
-def eigenvalues(values, axis=-1):
-    rows = values.detach().movedim(axis, -1).flatten(0, -2).double().numpy()
-    found = np.linalg.svd(rows, compute_uv=False) ** 2 / len(rows)
-    return np.pad(found, (0, rows.shape[1] - len(found)))
-
-
-def rank(values, axis=-1):
-    return int((eigenvalues(values, axis) > 1e-6).sum())
-
-
-class Net(nn.Module):
-    """``neurons(net, x)`` is what the layer ``out`` reads."""
-
-    def __init__(self, neurons, out, **parts):
-        super().__init__()
-        self.neurons = neurons
-        for name, part in parts.items():
-            setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
-        self.out = out
-
-    def forward(self, x):
-        return self.out(self.neurons(self, x))
-
-
-def linear(inputs=1, outputs=24):
-    return nn.Linear(inputs, outputs)
 
 
 def by_hand(z, axis=-1):
@@ -318,102 +288,6 @@ def test_lines_are_those_of_the_whole_linear_map():
     assert found.lines[0] == pytest.approx([0.5**0.5] * 2)
 
 
-@pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])
-@pytest.mark.parametrize("groups", [1, 2])
-def test_a_convolutions_rows_are_its_responses_to_single_inputs(kind, groups):
-    from condensation.analysis.orientations import neuron_rows
-
-    layer = kind(4, 6, 1, groups=groups)
-    responses = (layer(torch.eye(4)[:, :, None]) - layer(torch.zeros(1, 4, 1)))[:, :, 0].T
-    assert neuron_rows("it", layer) == pytest.approx(
-        np.column_stack([responses.detach(), layer.bias.detach()]), abs=1e-6
-    )
-
-
-class Adapted(nn.Linear):
-    def __init__(self):
-        super().__init__(3, 8)
-        self.lora_A, self.lora_B = nn.Parameter(torch.randn(1, 3)), nn.Parameter(torch.randn(8, 1))
-
-    def forward(self, x):
-        return super().forward(x) + x @ self.lora_A.T @ self.lora_B.T
-
-
-def test_measuring_and_initialising_take_the_same_kinds():
-    class Conv1D(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.nf, self.weight, self.bias = 8, nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.ones(8))
-
-    columns, adapted, attention = Conv1D(), Adapted(), nn.MultiheadAttention(8, 2)
-    columns.weight.data[:, :5] = columns.weight.data[:, :1]
-    adapted.weight.data, adapted.bias.data = 1 - (adapted.lora_B @ adapted.lora_A).data, torch.ones(8)
-    attention.in_proj_weight.data[12:16] = attention.in_proj_weight.data[12]
-    assert c.measure_orientations(columns).counts.tolist() == [5]
-    assert c.measure_orientations(adapted).counts.tolist() == [8]
-    counts = [
-        c.measure_orientations(attention, **where).counts.tolist()
-        for where in ({}, {"part": "query"}, {"part": "key", "head": 1})
-    ]
-    assert counts == [[4], [], [4]]
-
-    kept = nn.ModuleList([nn.Embedding(5, 4), nn.LayerNorm((4, 4)), nn.PReLU(4)])
-    before = copy.deepcopy(kept.state_dict())
-    layers = nn.ModuleList([columns, adapted, attention, nn.ConvTranspose2d(4, 4, 3)])
-    c.init_small_(nn.ModuleList([layers, kept]), std=1e-6, rng=0)
-    assert max(p.abs().max() for p in layers.parameters()) < 1e-5
-    torch.testing.assert_close(kept.state_dict(), before, rtol=0, atol=0)
-
-
-def low_rank_heads(attention):
-    for rows, count in zip(attention.in_proj_weight.data.split(4), [1, 2, 3, 4, 2, 1], strict=True):
-        rows[count:] = 0
-    return attention
-
-
-@pytest.mark.parametrize("batch_first", [False, True])
-@pytest.mark.parametrize("need_weights", [False, True])
-@pytest.mark.parametrize("cross", [False, True])
-def test_torchs_attention_whole_and_by_head(batch_first, need_weights, cross):
-    def attend(n, x):
-        memory = x.sin() if cross else x
-        return n.attention(x, memory, memory, need_weights=need_weights)[0]
-
-    torch.manual_seed(0)
-    attention = low_rank_heads(nn.MultiheadAttention(8, 2, batch_first=batch_first))
-    x = torch.randn(6, 9, 8)
-    report = c.inspect_model(Net(attend, linear(8, 1), attention=attention), x)
-    for k, part in enumerate(["query", "key", "value"]):
-        values = (x.sin() if cross and k else x) @ attention.in_proj_weight[8 * k : 8 * k + 8].T
-        row = report.layers[f"attention:{part}"]
-        assert row.spectrum.eigenvalues == pytest.approx(eigenvalues(values), abs=1e-6)
-        assert [head.epsilon_rank for head in row.heads] == [rank(values[..., :4]), rank(values[..., 4:])]
-
-
-@pytest.mark.parametrize("fused_call", [False, True])
-def test_attention_by_hand_with_rotation_and_shared_keys(fused_call):
-    def attend(n, x):
-        q, k, v = (z.unflatten(-1, (-1, 4)).transpose(1, 2) for z in (n.q(x), *n.kv(x).chunk(2, -1)))
-        angle = torch.arange(9.0)[:, None].expand(9, 4)
-        q, k = (z * angle.cos() + torch.cat([-z[..., 2:], z[..., :2]], -1) * angle.sin() for z in (q, k))
-        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
-        if fused_call:
-            return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-        return torch.einsum("bhij,bhjd->bihd", (q @ k.mT / 2).softmax(-1), v).flatten(2)
-
-    torch.manual_seed(0)
-    model, x = Net(attend, linear(16, 1), q=linear(2, 16), kv=linear(2, 16)), torch.randn(6, 9, 2)
-    report = c.inspect_model(model, x)
-    assert {name: (row.role, len(row.heads)) for name, row in report.layers.items()} == {
-        "q": ("query", 4),
-        "kv": (None, 0),
-        "kv:key": ("key", 2),
-        "kv:value": ("value", 2),
-    }
-    head = c.inspect_model(model, x, layers="kv:value:head1").layers["kv:value:head1"]
-    assert head.spectrum.eigenvalues == pytest.approx(eigenvalues(model.kv(x)[..., 12:]), abs=1e-6)
-
-
 def test_real_layers_beside_a_complex_one_and_a_scripted_model():
     torch.manual_seed(0)
     model = Net(
@@ -440,29 +314,6 @@ def test_a_model_that_differentiates_and_keeps_its_activations():
     assert result.removed["0"] == 24 - rank(model.last)
     assert result.error == pytest.approx((result.model(x) - expected).square().mean().item(), rel=1e-3)
     assert "derivatives are not" in str(result)
-
-
-def test_the_fields_measures_against_their_definitions():
-    torch.manual_seed(0)
-    model, x = nn.Sequential(linear(3, 20), nn.ReLU(), linear(20, 1)), torch.randn(300, 3)
-    for parameter in model[0].parameters():
-        parameter.data[10:] = 2 * parameter.data[:10]
-    model[0].bias.data[[0, 10]] = torch.tensor([-50.0, -100.0])
-    h = model[:2](x).detach().double()
-    sizes = torch.linalg.svdvals(h).numpy()[:9]
-    parts = sizes / sizes.sum()
-    row = c.inspect_model(model, x).layers["0"]
-    assert row.srank == next(k for k in range(10) if parts[:k].sum() >= 0.99)
-    assert row.effective_rank == pytest.approx(np.prod(parts**-parts), rel=1e-5)
-    assert row.stable_rank == pytest.approx((h.square().sum() / torch.linalg.matrix_norm(h, 2) ** 2).item())
-    assert row.relative_ranks[1e-2] == (sizes > sizes[0] / 10).sum()
-    assert row.dormant_ratio == 0.1
-    fan = np.radians([0, 15, 30, 90, 180, 180, 200, 270])  # a cosine of 0.95 is 18°
-    assert c.measure_orientations(np.column_stack([np.cos(fan), np.sin(fan)])).effective_ratio() == 5 / 8
-    scores = h.mean(0) / h.mean()
-    assert c.inspect_model(model, x, dormant_below=0.5).layers["0"].dormant_ratio == (scores <= 0.5).double().mean()
-    zero = c.gram_spectrum(np.zeros((3, 2)))
-    assert (zero.srank(), zero.effective_rank(), zero.stable_rank()) == (0, 0, 0)
 
 
 @pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="needs torch 2.8")

@@ -234,3 +234,8 @@ def test_a_line_in_a_narrow_valley_gets_its_whole_share():
     problem = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/agreement.py"))["draw"](356)[1]
     trained = c.verify_orientations("x^3", problem, n_networks=16).observed
     assert c.predict_orientations("x^3", problem).shares[2] == pytest.approx(trained.counts[2] / 1024, abs=0.04)
+
+
+def test_probes_do_not_step_over_a_lobe_of_two_degrees():
+    problem = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/agreement.py"))["draw"](10205)[1]
+    assert c.verify_orientations("relu(x)^2", problem).verdict != "refuted"

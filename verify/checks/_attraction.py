@@ -15,7 +15,7 @@ from condensation.verify.checks._placement import Placement
 
 class ProbeRound(NamedTuple):
     distance: float  # degrees from a direction at which its probes start
-    step: float  # degrees by which one step may turn them, under Adam and on sharp kinks
+    step: float  # degrees by which one step may turn them
     adam_forgets: bool = False  # Adam keeps no averages, which is how it acts in the limit of tiny steps
 
 

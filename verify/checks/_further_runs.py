@@ -77,6 +77,8 @@ class FurtherRuns:
             start *= size
             if setup.sharp_kink:
                 plan = replace(plan, goal=_PROBE_GROWTH * size, most_turn=step, most_steps=_MOST_KINK_STEPS)
+            elif probe_round:  # a weak line's whole lobe may be narrower than an ordinary step
+                plan = replace(plan, most_turn=step)
         rows = start.reshape(-1, start.shape[-1])
 
         def is_done(w: Array) -> Mask:

@@ -62,10 +62,10 @@ def activation_of(term: LeadingTerm) -> Activation:
 def leading_part(term: LeadingTerm, z: Array) -> Array:
     """Evaluate the leading term, without σ(0), on both sides of 0."""
     values = np.zeros_like(z)
-    for side, where in ((term.left, z < 0), (term.right, z > 0)):
+    for side, sign in ((term.left, -1), (term.right, 1)):
         if side is not None:
-            base = z[where] if isinstance(side.order, int) else np.abs(z[where])
-            values[where] = float(side.coefficient) * base ** float(side.order)
+            factor = float(side.coefficient) * (sign**side.order if isinstance(side.order, int) else 1)
+            values += factor * np.maximum(sign * z, 0) ** float(side.order)
     return values
 
 

@@ -24,7 +24,8 @@ class WeightLayout:
     def rows(self, weight: Array, bias: Array | None) -> Array:
         """Return each neuron's weights for all of the layer's inputs, and then its bias."""
         count = math.prod(weight.shape[axis] for axis in self.neuron_axes)
-        rows = np.moveaxis(weight, self.neuron_axes, range(len(self.neuron_axes))).reshape(count, -1)
+        other_axes = [axis for axis in range(weight.ndim) if axis not in self.neuron_axes]
+        rows = weight.transpose(*self.neuron_axes, *other_axes).reshape(count, -1)
         if self.groups > 1:
             from scipy.linalg import block_diag
 
@@ -33,7 +34,10 @@ class WeightLayout:
             return rows
         if bias.size not in (1, len(rows)):
             raise DataError(f"The layer has {len(rows)} neurons, but {bias.size} biases. Pass a row for each neuron.")
-        return np.column_stack([rows, np.broadcast_to(bias.ravel(), len(rows))])
+        with_bias = np.empty((count, rows.shape[1] + 1))
+        with_bias[:, :-1] = rows
+        with_bias[:, -1] = bias.ravel()
+        return with_bias
 
 
 def neuron_rows(name: str, source: Any, part: str | None = None, head: int | None = None) -> Array:

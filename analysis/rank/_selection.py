@@ -22,7 +22,8 @@ def rank_neurons(gram: Array, readout: Array, count: int, *, floor: float = 0.0)
     This is a pivoted Cholesky factorisation whose pivots look at the readout, known as orthogonal least squares.
     Squared norms below ``floor`` are rounding.
     """
-    from scipy.linalg.blas import dger
+    # Both products use SciPy's BLAS. Taking turns with numpy's own would make their threads wait for each other.
+    from scipy.linalg.blas import dgemv, dger
 
     width = len(gram)
     overlap = np.asfortranarray(gram @ readout)  # of each neuron with what is still to be fitted
@@ -35,8 +36,8 @@ def rank_neurons(gram: Array, readout: Array, count: int, *, floor: float = 0.0)
         gains = np.where(is_new, np.einsum("ij,ij->i", overlap, overlap) / np.maximum(unexplained, least), -1.0)
         best = int(gains.argmax())
         size = np.sqrt(unexplained[best])
-        earlier = factor[: len(order)]
-        row = factor[len(order)] = (gram[best] - earlier[:, best] @ earlier) / size
+        earlier = factor[: len(order) + 1]  # its last row is still 0, and keeps it from being empty
+        row = factor[len(order)] = (gram[best] - dgemv(1.0, earlier.T, earlier[:, best])) / size
         overlap = dger(-1 / size, row, overlap[best].copy(), a=overlap, overwrite_a=True)
         unexplained -= row**2
         unexplained[best] = 0

@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 
-from condensation.core import Array, SettingError
+from condensation.core import SettingError
 
 
 class PendingLosses:
@@ -24,18 +23,17 @@ class PendingLosses:
         except (TypeError, ValueError, RuntimeError) as error:
             raise SettingError(f"`loss` must be one number ({error}). Take its mean first.") from error
 
-    def take(self, group: Any, device: torch.device) -> tuple[Array, int | None]:
-        """Return a loss for each step, NaN where there is none, and the place of the first that was not finite.
+    def take(self, group: Any, device: torch.device) -> tuple[list[float | None], int | None]:
+        """Return a loss for each step, ``None`` where there is none, and the place of the first that was not finite.
 
         In a distributed run each is the mean over the processes that gave one.
         """
         values, self._values = self._values, []
-        given = np.array([value is not None for value in values], dtype=float)
-        sums = np.array([0.0 if value is None else float(value) for value in values])
+        given = [float(value is not None) for value in values]
+        sums = [0.0 if value is None else float(value) for value in values]
         if group is not None:
-            shared = torch.tensor(np.stack([sums, given]), device=device)
+            shared = torch.tensor([sums, given], dtype=torch.float64, device=device)
             torch.distributed.all_reduce(shared, group=group)
-            sums, given = shared.cpu().numpy()
-        not_finite = np.flatnonzero(~np.isfinite(sums))
-        losses = np.where((given > 0) & np.isfinite(sums), sums / np.maximum(given, 1), math.nan)
-        return losses, int(not_finite[0]) if len(not_finite) else None
+            sums, given = shared.tolist()
+        losses = [total / n if n and math.isfinite(total) else None for total, n in zip(sums, given, strict=True)]
+        return losses, next((k for k, total in enumerate(sums) if not math.isfinite(total)), None)

@@ -171,7 +171,7 @@ class Monitor:
         if first_not_finite is not None:
             step = self._count - len(losses) + first_not_finite + 1
             self._warn_once("", "loss", f"The loss was not finite at step {step}. Such losses are left out.")
-        loss = float(losses[-1]) if len(losses) else math.nan
+        loss = losses[-1] if losses else None
         taylor_errors = [0.0]
 
         def look_at(reading: Reading) -> None:
@@ -189,8 +189,8 @@ class Monitor:
         self._initial_stage = self._initial_stage and not self._is_past_stage(taylor_errors[-1], found.output, loss)
         record: dict[str, Any] = {
             "step": self._count,
-            "loss": loss if math.isfinite(loss) else None,
-            "losses": [value if math.isfinite(value) else None for value in losses.tolist()],
+            "loss": loss,
+            "losses": losses,
             "initial_stage": self._initial_stage,
             **self._measured(found),
         }
@@ -226,9 +226,9 @@ class Monitor:
             self._warned_of.add((layer, kind))
             self._notes.append(warned(message))
 
-    def _is_past_stage(self, taylor_error: float, output: Any, loss: float) -> bool:
+    def _is_past_stage(self, taylor_error: float, output: Any, loss: float | None) -> bool:
         """Apply the rule for the stage. No targets are seen here, so the root of the loss stands for the signal."""
-        signal = math.sqrt(loss) if loss > 0 else 1.0  # without a loss, the targets are taken to have size 1
+        signal = math.sqrt(loss) if loss and loss > 0 else 1.0  # without a loss, the targets are taken to have size 1
         drift = 0.0
         tensor = next((tensor for tensor in tensors_in(output) if tensor.ndim and tensor.is_floating_point()), None)
         if self._count and tensor is not None and len(tensor) > 1:  # no loss is known before a step

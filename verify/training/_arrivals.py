@@ -7,6 +7,7 @@ import numpy as np
 from condensation.analysis.geometry import length
 from condensation.analysis.run import (
     SHRUNK,
+    STAGE_TOLERANCE,
     PathRecorder,
     leading_term_error,
     least_mean,
@@ -14,7 +15,7 @@ from condensation.analysis.run import (
     signal_size,
     stage_is_over,
 )
-from condensation.core import Array, Mask
+from condensation.core import EPS, Array, Mask
 from condensation.verify.training._loop import RunSoFar
 from condensation.verify.training._networks import Networks
 from condensation.verify.training._plan import Plan
@@ -22,7 +23,8 @@ from condensation.verify.training._plan import Plan
 _COOLING_STEPS = 60  # a neuron that has grown enough takes this many ever shorter steps, to damp any oscillation
 _COOLED = 3e-3  # the length of the last of them, as a part of a full step
 _PATIENCE = 3  # the last neurons get this many times the steps that the typical one took
-_GROWTH_BETWEEN_LOOKS = 1.02  # the rule for the stage is applied again whenever a neuron has grown by this factor
+_GROWTH_BETWEEN_LOOKS = 1.02, 1.5  # the least and the most that a neuron grows before the stage's rule is applied again
+_STEEPEST_RISE = 8  # as it grows, the errors of the theory rise as a power of its size: at most p plus this
 
 
 class Arrivals:
@@ -82,7 +84,6 @@ class Arrivals:
         past = np.zeros_like(due)
         if not due.any():
             return past
-        self._next_look[due] = sizes[due] * _GROWTH_BETWEEN_LOOKS
         setup = self._plan.setup
         z, values, slopes = self._networks.activity(due)
         features = values - values.mean(axis=1, keepdims=True) if setup.fits_mean else values - setup.offset
@@ -94,7 +95,12 @@ class Arrivals:
         else:
             unfitted_mean = None if setup.fits_mean else least_mean(setup.mean) if setup.adam else np.inf
             drift = residual_drift(self._networks.output(), self._signal, unfitted_mean)[due.nonzero()[0]]
-        past[due] = stage_is_over(leading_term_error(setup.term, z, slopes), drift)
+        taylor_error = leading_term_error(setup.term, z, slopes)
+        past[due] = stage_is_over(taylor_error, drift)
+        room = STAGE_TOLERANCE / np.maximum(np.maximum(taylor_error, drift), EPS)
+        self._next_look[due] = sizes[due] * np.clip(
+            room ** (1 / (setup.order + _STEEPEST_RISE)), *_GROWTH_BETWEEN_LOOKS
+        )
         return self._with_their_networks(past)
 
     def _all_are_done(self, step: int) -> bool:

@@ -56,8 +56,10 @@ class Batch:
                 return tensor.to(like.device, copy=True)
             return tensor.to(like.device, like.dtype, copy=True).requires_grad_(self.differentiates)
 
-        with torch.inference_mode(False):
-            args, keywords = replaced((self.args, self.keywords), Tensor, copied)
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return self.fresh(model)
+        args, keywords = replaced((self.args, self.keywords), Tensor, copied)
         return replace(self, args=args, keywords=keywords)
 
     def call(self, model: nn.Module) -> Any:

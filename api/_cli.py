@@ -67,9 +67,16 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (predict, verify):
         sub.add_argument("act", metavar="ACT", help=_ACT_HELP)
         sub.add_argument("data", metavar="FILE", help=f"a table in a file, or sample:NAME ({', '.join(SAMPLES)})")
-        sub.add_argument("--optimizer", help="gd (default) or adam")
+        sub.add_argument("--optimizer", help="gd (default), adam, sgd or adamw")
+        sub.add_argument("--batch-size", type=int, help="rows in a minibatch (default: all)")
+        sub.add_argument("--keep-last", dest="drop_last", action="store_false", help="use a smaller last batch too")
+        sub.add_argument("--momentum", type=float, help="of gd or sgd")
+        sub.add_argument("--weight-decay", type=float, help="as in torch's optimisers")
+        sub.add_argument("--adam-eps", type=float, help="Adam's eps")
         sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
 
+    predict.add_argument("--lr", type=float, help="your learning rate, for the angle expected from --init-std")
+    verify.add_argument("--dtype", help="float64 (default) or float32")
     verify.add_argument("--protocol", help="auto (default), plain, clock or flow")
     verify.add_argument("--n-networks", type=int, help="networks to train as one batch")
 

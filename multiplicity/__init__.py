@@ -1,6 +1,7 @@
 """An activation, however given, becomes one exact SymPy object and its leading term."""
 
 from condensation.multiplicity._activation import Activation, ActivationLike, as_activation, with_slope
+from condensation.multiplicity._arrays import rise_and_slope
 from condensation.multiplicity._functions import X, cancelled, canonical
 from condensation.multiplicity._leading import (
     LeadingTerm,
@@ -23,6 +24,7 @@ __all__ = [
     "canonical",
     "leading_part",
     "leading_term",
+    "rise_and_slope",
     "taylor",
     "with_slope",
 ]

@@ -1,7 +1,25 @@
 """Data intake: arrays, tables and files."""
 
-from condensation.analysis.data._dataset import DataLike, Dataset, input_matrix, largest_inputs, read_data, scale_doubts
+from condensation.analysis.data._dataset import (
+    IGNORED_LABEL,
+    DataLike,
+    Dataset,
+    input_matrix,
+    largest_inputs,
+    read_data,
+    scale_doubts,
+)
 from condensation.analysis.data._samples import SAMPLES
 from condensation.analysis.data._table import Target
 
-__all__ = ["SAMPLES", "DataLike", "Dataset", "Target", "input_matrix", "largest_inputs", "read_data", "scale_doubts"]
+__all__ = [
+    "IGNORED_LABEL",
+    "SAMPLES",
+    "DataLike",
+    "Dataset",
+    "Target",
+    "input_matrix",
+    "largest_inputs",
+    "read_data",
+    "scale_doubts",
+]

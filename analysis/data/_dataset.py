@@ -16,6 +16,7 @@ from condensation.core import (
     BLOCK,
     Array,
     DataError,
+    Mask,
     NotANumberError,
     Result,
     Summary,
@@ -30,6 +31,7 @@ from condensation.core import (
 
 DataLike: TypeAlias = Any
 
+IGNORED_LABEL = -100  # torch's cross-entropy leaves out the rows that have it
 _ILL_SCALED = 1000
 
 
@@ -120,11 +122,10 @@ def read_data(
     elif target is not None or columns is not None or drop_incomplete:
         raise DataError("`target`, `columns` and `drop_incomplete` suit a table or a file, but `data` is neither.")
     elif isinstance(data, Dataset):
-        found = (
-            replace(_pair(data.x, data.y, True, data.inputs), notes=data.notes)
-            if labels and len(data.outputs) == 1
-            else data
-        )
+        found = data
+        if labels and len(data.outputs) == 1:
+            found = _pair(data.x, data.y, True, data.inputs)
+            found = replace(found, notes=(*data.notes, *found.notes))
         found = replace(found, y=_classes(found.y)[0]) if labels else found
     elif any(kind.__module__.startswith("torch.utils.data") for kind in type(data).__mro__):
         found = _pair(*_drain(data), labels)
@@ -144,7 +145,8 @@ def _chosen(table: Table, target: Target, columns: Target, labels: bool, decimal
     else:
         values = table.values(inputs + outputs, outputs if labels and len(outputs) == 1 else [], decimal, drop)
         x, y = np.column_stack(values[: len(inputs)]), np.column_stack(values[len(inputs) :])
-    return replace(_pair(x, y, labels, *names), precision=table.precision, notes=tuple(table.notes))
+    found = _pair(x, y, labels, *names)
+    return replace(found, precision=table.precision, notes=(*table.notes, *found.notes))
 
 
 def _standardised(data: Dataset) -> Dataset:
@@ -202,6 +204,12 @@ def _classes(y: Any) -> tuple[Array, tuple[str, ...]]:
 
 def _pair(x: Any, y: Any, labels: bool, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Dataset:
     features = as_inputs("X", x)
+    notes: tuple[str, ...] = ()
+    if labels and (ignored := _ignored_rows(y, features)).any():
+        features, y = features[~ignored], to_numpy("y", y)[~ignored]
+        notes = (
+            f"{counted(int(ignored.sum()), 'row')} with the label {IGNORED_LABEL} left out, as torch's loss does.",
+        )
     if labels:
         targets, classes = _classes(y)
         outputs = classes or outputs
@@ -223,7 +231,17 @@ def _pair(x: Any, y: Any, labels: bool, inputs: Sequence[str] = (), outputs: Seq
         tuple(inputs) or _names(x, "x", features.shape[1]),
         tuple(outputs) or _names(y, "y", targets.shape[1]),
         max(precision_of(x), precision_of(y)),
+        notes,
     )
+
+
+def _ignored_rows(y: Any, features: Array) -> Mask:
+    labels = to_numpy("y", y)
+    if not features.ndim or labels.shape not in ((len(features),), (len(features), 1)):
+        return np.zeros(0, dtype=bool)
+    if labels.dtype.kind in "iuf":
+        return np.asarray(labels.ravel() == IGNORED_LABEL)
+    return np.asarray(labels.ravel().astype(str) == str(IGNORED_LABEL))  # a file's labels are read as text
 
 
 def _names(source: Any, letter: str, count: int) -> tuple[str, ...]:

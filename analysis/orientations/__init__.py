@@ -9,8 +9,14 @@ from condensation.analysis.orientations._measure import (
     neuron_directions,
 )
 from condensation.analysis.orientations._neuron_rows import ATTENTION_PARTS, WeightLayout, neuron_rows
-from condensation.analysis.orientations._predict import predict, predict_orientations
-from condensation.analysis.orientations._prediction import Prediction, Tally, given_prediction
+from condensation.analysis.orientations._predict import (
+    announced,
+    predict,
+    predict_orientations,
+    predict_quietly,
+    with_outlook,
+)
+from condensation.analysis.orientations._prediction import Prediction, Tally, given_prediction, limit_strength
 
 __all__ = [
     "ATTENTION_PARTS",
@@ -19,14 +25,18 @@ __all__ = [
     "Prediction",
     "Tally",
     "WeightLayout",
+    "announced",
     "check_angle",
     "fixed_point_polynomial",
     "fixed_points",
     "given_prediction",
+    "limit_strength",
     "line_sizes",
     "measure_orientations",
     "neuron_directions",
     "neuron_rows",
     "predict",
     "predict_orientations",
+    "predict_quietly",
+    "with_outlook",
 ]

@@ -10,6 +10,8 @@ from condensation.analysis.geometry import length, unit
 from condensation.analysis.orientations._input_matrix import InputMatrix
 from condensation.core import BLOCK, EPS, Array
 
+_FEWEST_ROWS, _THIN_ENTRIES = 200, 20_000  # of a sample
+
 
 def whole_power(z: Array, k: int) -> Array:
     """Return zᵏ by multiplication, which is many times faster than ``**`` for k > 2."""
@@ -88,6 +90,22 @@ class Form:
             return values, gradient
         # Euler: w·∇F = pF.
         return values if self.softness else (w * gradient).sum(axis=1, keepdims=True) / self.order, a * gradient
+
+    def row_mean_squares(self, w: Array, a: Array) -> tuple[Array, Array]:
+        """Return the mean squares of what single rows give for the two results of ``field``."""
+        values, gradient = np.zeros(a.shape), np.zeros(w.shape)
+        for rows, x in self.x.pieces(max(len(w), self.dim)):
+            z, r = x.project(w), self.r[rows]
+            values += self.phi(z) ** 2 @ r**2
+            gradient += x.combine_squares((self.phi(z, 1) * (a @ r.T)) ** 2)
+        return values * len(self.x), gradient * len(self.x)
+
+    @functools.cached_property
+    def thinned(self) -> "Form":
+        """Return the form on an even sample of the rows, which is enough for a mean of squares."""
+        stride = max(1, len(self.x) // max(_FEWEST_ROWS, _THIN_ENTRIES // self.dim))
+        x = self.x.dense(stride)
+        return replace(self, x=InputMatrix(x), r=self.r[::stride] * len(self.x) / len(x), rounding=np.zeros(len(x)))
 
     def jacobian(self, w: Array) -> Array:
         """Return ∇F, (m, K, D)."""

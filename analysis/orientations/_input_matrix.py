@@ -60,6 +60,14 @@ class InputMatrix:
         total = np.column_stack([c @ self.raw, c.sum(axis=1)]) if self.bias else c @ self.raw
         return np.asarray(total if self.scale == 1 else total / self.scale)
 
+    def combine_squares(self, c: Array) -> Array:
+        """Return Σᵢ cᵢxᵢ², entry by entry, (m, D), for each row of c."""
+        return np.asarray(c @ self._squares)
+
+    @functools.cached_property
+    def _squares(self) -> Array:
+        return self.dense() ** 2
+
     @functools.cached_property
     def _outer_products(self) -> Array:
         x = self.dense()

@@ -7,6 +7,7 @@ import numpy as np
 
 from condensation.analysis.geometry import unit
 from condensation.analysis.orientations._form import Form
+from condensation.analysis.run import damped_step
 from condensation.core import Array, Mask
 
 
@@ -16,11 +17,13 @@ class Landscape:
 
     Under gradient descent w and a lie on unit spheres, so the height is ‖F‖₂. Under Adam they lie on
     cubes, so it is ‖F‖₁. Where an offset has fixed the readout of every neuron, it is F itself.
+    With minibatches Adam climbs no height, and its neurons follow ``damped_steps`` instead.
     """
 
     form: Form
     one_sided: bool
     on_cube: bool = False
+    batch_noise: float = 0.0
     full: "Landscape | None" = None  # the landscape on all the data, if this one stands in for it
 
     @property
@@ -33,7 +36,7 @@ class Landscape:
         return self.on(self.form.compact, one_sided=self.one_sided)
 
     def on(self, form: Form, *, one_sided: bool) -> "Landscape":
-        return Landscape(form, one_sided, self.on_cube, full=self)
+        return Landscape(form, one_sided, self.on_cube, self.batch_noise, full=self)
 
     @functools.cached_property
     def undetermined(self) -> Mask:
@@ -41,7 +44,7 @@ class Landscape:
         if self.full is not None:  # only the full data knows its rounding
             return self.full.undetermined
         form = self.form
-        if not self.on_cube:
+        if not self.on_cube or self.batch_noise:  # noise keeps a coordinate still if nothing drives it
             return np.zeros(form.dim, dtype=bool)
         if form.order == 1 and not form.kink:
             return np.asarray(~form.moments.any(axis=0))
@@ -54,6 +57,16 @@ class Landscape:
         if self.one_sided:
             return np.ones_like(values)
         return np.sign(values) if self.on_cube or values.shape[1] == 1 else unit(values)
+
+    def damped_steps(self, w: Array) -> Array:
+        """Return the mean steps of minibatch Adam at w, in units of its rate, once the readout has followed w."""
+        form = self.form
+        a = np.ones((len(w), form.outputs))
+        if form.outputs > 1:
+            a = damped_step(form.values(w), form.row_mean_squares(w, a)[0], self.batch_noise)
+        values, gradient = form.field(w, a)
+        steps = damped_step(gradient, form.row_mean_squares(w, a)[1], self.batch_noise)
+        return steps if form.outputs > 1 else steps * self.readout(values)
 
     def height(self, w: Array) -> Array:
         values = self.form.values(w)
@@ -123,3 +136,4 @@ class Maxima:
     degenerate: bool = False  # some maxima are not isolated, and are left out
     doubts: list[str] = field(default_factory=list)
     gaps: Array | None = None  # (k,), if the solver came by them
+    residuals: Array | None = None  # (k,), likewise

@@ -1,11 +1,14 @@
 """Predict the directions that neurons condense on."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.geometry import length, representatives, unit, upright
+from condensation.analysis.geometry import angles_between, length, representatives, unit, upright
 from condensation.analysis.orientations._landscape import Landscape, Maxima
-from condensation.analysis.orientations._notes import doubts, remarks
+from condensation.analysis.orientations._notes import doubts, race_doubts, remarks
+from condensation.analysis.orientations._outlook import outlook, thinned, unfitted_mean
 from condensation.analysis.orientations._prediction import Prediction
 from condensation.analysis.orientations._scaling import landscape_of, rescaled
 from condensation.analysis.orientations.solvers._climb import gaps
@@ -17,10 +20,12 @@ from condensation.analysis.orientations.solvers._closed_form import (
 )
 from condensation.analysis.orientations.solvers._plane_piecewise import arc_maxima
 from condensation.analysis.orientations.solvers._plane_smooth import polynomial_maxima
-from condensation.analysis.orientations.solvers._search import SAME, search_maxima, simulated_maxima
-from condensation.analysis.run import Setup, read_setup
+from condensation.analysis.orientations.solvers._search import SAME, minibatch_lines, search_maxima, simulated_maxima
+from condensation.analysis.run import ALIGNED, Setup, races_mean, read_setup
 from condensation.core import Seed, generator, warned
 from condensation.multiplicity import ActivationLike
+
+_NOTICEABLE_TURN = 1.0  # degrees by which the race with the mean must move a line to be taken into account
 
 
 def predict_orientations(
@@ -34,6 +39,12 @@ def predict_orientations(
     output_bias: bool = False,
     width: int | None = None,
     init_std: float | None = None,
+    batch_size: int | None = None,
+    drop_last: bool = True,
+    lr: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    adam_eps: float | None = None,
     rng: Seed = 0,
 ) -> Prediction:
     r"""Predict where the neurons of a two-layer network with small initial weights condense.
@@ -47,7 +58,14 @@ def predict_orientations(
     ``data`` is a tuple ``(X, y)``, a torch Dataset or DataLoader, or a DataFrame or file whose ``target``
     column (by default the last) is y. For ``loss="cross_entropy"``, y holds class labels or one-hot rows.
     ``bias`` and ``output_bias`` say which biases the network has.
-    ``width`` and ``init_std`` matter only where σ(0) ≠ 0; without them the limit of small weights is taken.
+
+    With ``batch_size``, Adam moves coordinate k at :math:`g_k / \sqrt{g_k^2 + v s_k^2}`, where g is the gradient,
+    s² its variance over the rows, and v = (N − B)/((N − 1)B). The lines are then the directions that this step
+    keeps. ``drop_last=False`` counts a smaller last batch, as a DataLoader does by default.
+
+    Without ``init_std`` the limit of small weights is taken. With it, and ``width``, the lines allow for a mean
+    that is not fitted in time, and ``expected_angle`` says how close neurons will come to them. For that angle
+    give your ``lr``, ``momentum``, ``weight_decay`` and ``adam_eps`` too; the squared loss has a factor ½.
 
     >>> x = np.linspace(-1, 1.5, 40)
     >>> predict_orientations("x^2 tanh(x)", (x, np.sin(3 * x) + np.sin(6 * x) / 2)).lines.round(4)
@@ -65,11 +83,64 @@ def predict_orientations(
         output_bias=output_bias,
         width=width,
         init_std=init_std,
+        batch_size=batch_size,
+        drop_last=drop_last,
+        lr=lr,
+        momentum=momentum,
+        weight_decay=weight_decay,
+        adam_eps=adam_eps,
     )
-    return predict(setup, generator(rng))
+    random = generator(rng)
+    return with_outlook(predict(setup, random), setup, random)
 
 
 def predict(setup: Setup, rng: np.random.Generator) -> Prediction:
+    """Predict, and warn of each doubt."""
+    return announced(*predict_quietly(setup, rng))
+
+
+def announced(prediction: Prediction, doubts_of_it: list[str]) -> Prediction:
+    return replace(prediction, notes=(*map(warned, doubts_of_it), *prediction.notes))
+
+
+def predict_quietly(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, list[str]]:
+    """Return the lines of the limit, or those of a run that loses the race with the mean, and the doubts."""
+    limit, limit_doubts = _lines_for(setup, rng)
+    strength = float(limit.strengths.max(initial=0))
+    limit = replace(limit, _limit_strength=strength)
+    if setup.init_std is None or setup.protocol in ("clock", "flow") or not races_mean(setup, strength):
+        return limit, [*limit_doubts, *race_doubts(setup, strength)]
+    raced, raced_doubts = _lines_for(replace(setup, unfitted_mean=unfitted_mean(setup, rng)), rng)
+    angles = angles_between(raced.lines, limit.lines, signed=False)
+    turn = float(angles.min(axis=1, initial=90.0).max(initial=0))
+    if turn < _NOTICEABLE_TURN and raced.n_lines == limit.n_lines:
+        return limit, limit_doubts
+    note = (
+        "From this start the neurons grow up before the mean of the targets is fitted. These lines are an estimate "
+        f"for the end of the initial stage, up to {turn:.0f}° from those of a tiny start, and they turn during it. "
+        "Centre or scale down the targets to avoid that."
+    )
+    raced = replace(raced, complete=False, _limit_strength=strength)
+    if raced.status != "degenerate":
+        raced = replace(raced, status="estimate")
+    if turn < ALIGNED:
+        return replace(raced, notes=(note, *raced.notes)), raced_doubts
+    return raced, [note, *raced_doubts]
+
+
+def with_outlook(prediction: Prediction, setup: Setup, rng: np.random.Generator) -> Prediction:
+    """Add how close neurons will come from the setup's initial scale, if it has one."""
+    if setup.init_std is None or not prediction.n_lines:
+        return prediction
+    sample = thinned(setup)
+    target = prediction if sample is setup else predict_quietly(sample, rng)[0]  # a sample has lines of its own
+    found = outlook(sample, target.lines, target.undetermined, rng)
+    notes = (*prediction.notes, found.assumption) if found.assumption else prediction.notes
+    prediction = replace(prediction, expected_angle=found.angle, notes=notes)
+    return announced(prediction, [found.doubt] if found.doubt else [])
+
+
+def _lines_for(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, list[str]]:
     landscape, log_factor = landscape_of(setup)
     maxima = _solve(landscape, rng)
     form = landscape.form
@@ -88,9 +159,12 @@ def predict(setup: Setup, rng: np.random.Generator) -> Prediction:
     both = np.stack([lines, -lines + 0.0], axis=1).reshape(-1, form.dim)
     gap = np.clip(gap[order], 0, 1)
     residuals = length(slopes[order]) / (setup.order * heights[order])
+    if maxima.residuals is not None:
+        residuals = maxima.residuals[order]
     vanishes = not len(lines) and not maxima.degenerate and _vanishes(landscape, rng)
     degenerate = maxima.degenerate or vanishes
-    return Prediction(
+    open_coordinates = [int(k) for k in np.flatnonzero(landscape.undetermined) if k not in setup.frozen]
+    prediction = Prediction(
         activation=setup.term.activation,
         multiplicity=setup.term.multiplicity,
         optimizer=setup.optimizer,
@@ -105,15 +179,19 @@ def predict(setup: Setup, rng: np.random.Generator) -> Prediction:
         status="degenerate" if degenerate else "exact" if maxima.complete else "search",
         method=maxima.method,
         complete=maxima.complete and not degenerate,
-        undetermined=() if vanishes else tuple(map(int, np.flatnonzero(landscape.undetermined))),
-        notes=(*map(warned, doubts(setup, landscape, maxima, vanishes, gap)), *remarks(setup, maxima, len(lines))),
+        undetermined=() if vanishes else tuple(open_coordinates),
+        notes=tuple(remarks(setup, maxima, len(lines))),
         _landscape=landscape,
         _seed=int(rng.integers(2**63)),
+        batch_size=setup.batch_size,
     )
+    return prediction, doubts(setup, prediction, maxima, vanishes)
 
 
 def _solve(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     form = landscape.form
+    if landscape.batch_noise:
+        return minibatch_lines(landscape, rng)
     if form.order == 1 and not form.kink and (not landscape.on_cube or form.outputs <= MOST_LISTED_OUTPUTS):
         return corner_maxima(landscape) if landscape.on_cube else linear_maxima(landscape)
     if (~landscape.undetermined).sum() <= 1:

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class Prediction(Result):
     strengths: Array  # (k,), the size of F on each line; under Adam, where the line meets the cube
     gaps: Array  # (k,), a neuron's angle to the line falls as growth^(−gap); at most 1
     residuals: Array  # (k,), the field across each line as a part of the field along it; NaN for sharp kinks
-    status: Literal["exact", "search", "degenerate", "given"]
+    status: Literal["exact", "search", "estimate", "degenerate", "given"]
     method: str
     complete: bool  # no line can have been missed
     undetermined: tuple[int, ...]  # coordinates that the leading order leaves open; they are 0 in the lines
@@ -47,6 +47,9 @@ class Prediction(Result):
     _landscape: Landscape
     _seed: int
     _given_tally: Tally | None = None  # stands in for the simulation
+    _limit_strength: float = 0.0  # of the strongest line in the limit of small weights
+    batch_size: int | None = None
+    expected_angle: float | None = None  # the least median angle to the lines, in degrees, from a given ``init_std``
 
     _derived = (
         "shares",
@@ -97,8 +100,16 @@ class Prediction(Result):
     def field(self, w: Array) -> Array:
         """Return the unit directions in which growing neurons at the rows of ``w`` move."""
         u, landscape = unit(np.asarray(w, dtype=float)), self._landscape
+        if landscape.batch_noise:
+            return unit(landscape.damped_steps(u))
         gradient = landscape.form.field(u, landscape.readout(landscape.form.values(u)))[1]
         return unit(np.sign(gradient) * ~landscape.undetermined if landscape.on_cube else gradient)
+
+    def to_frame(self) -> Any:
+        """Return the lines as a pandas DataFrame, with a row for each line and a column for each coordinate."""
+        import pandas as pd
+
+        return pd.DataFrame(self.lines, pd.RangeIndex(1, self.n_lines + 1, name="line"), list(self.coordinates))
 
     @functools.cached_property
     def _tally(self) -> Tally:
@@ -122,13 +133,16 @@ class Prediction(Result):
         rule = f" (the paper's 2p rule allows {self.paper_max_orientations})" if self.multiplicity else ""
         facts = {
             "multiplicity": self.multiplicity or "none (a kink)",
-            "training": f"{self.optimizer}, {self.loss}",
+            "training": f"{self.optimizer}, {self.loss}"
+            + (f", batches of {self.batch_size}" if self.batch_size else ""),
             "orientations": f"{self.n_orientations}{rule}",
             "other neurons": f"{self.dead_share:.0%} do not grow, {self.unlisted_share:.0%} end on no listed line",
             "found by": f"{self.method} ({'complete' if self.complete else self.status})",
             "coordinates": self.coordinates,
             "target": ", ".join(self.outputs),
         }
+        if self.expected_angle is not None:
+            facts["from this start"] = f"neurons should come within about {self.expected_angle:.2g}° of the lines"
         table = {
             "line": range(1, self.n_lines + 1),
             "strength": self.strengths,
@@ -154,4 +168,10 @@ def given_prediction(like: Prediction, lines: Array, orientations: Array, tally:
         complete=False,
         notes=(),
         _given_tally=tally,
+        expected_angle=None,
     )
+
+
+def limit_strength(prediction: Prediction) -> float:
+    """Return the size of F on the strongest line that the limit of small weights has, or 0 if it has none."""
+    return prediction._limit_strength

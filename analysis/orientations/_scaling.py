@@ -32,7 +32,7 @@ def landscape_of(setup: Setup) -> tuple[Landscape, float]:
     kink = None if left == right else (left / c, right / c)
     form = Form(InputMatrix(x.dense()) if x.stride == 1 else x, r, setup.order, rounding, kink)
     log_factor = math.log(abs(c)) + math.log(y_size) + setup.order * math.log(x_size)
-    return Landscape(form, is_one_sided(setup), on_cube=setup.adam), log_factor
+    return Landscape(form, is_one_sided(setup), on_cube=setup.adam, batch_noise=setup.batch_noise), log_factor
 
 
 def rescaled(values: Array, log_factor: float) -> Array:

@@ -1,16 +1,29 @@
 """A training run as values: what is trained and how, what happened, and when its initial stage is over."""
 
+from condensation.analysis.run._approach import ALIGNED, Approach, leading_neurons, median_angle
 from condensation.analysis.run._mean_fit import (
+    USUAL_WIDTH,
     adam_fits_mean_early,
     adam_speed_to_mean,
-    drift_while_fitting_mean,
     driving_residual,
     is_one_sided,
     least_mean,
     readout_shift,
     sign_fades,
 )
-from condensation.analysis.run._setup import LOSSES, OPTIMIZERS, PROTOCOLS, Setup, read_setup
+from condensation.analysis.run._mean_race import ORDINARY_INIT_STD, largest_start, races_mean
+from condensation.analysis.run._minibatches import batch_mean_square, batch_sizes, damped_step, minibatches
+from condensation.analysis.run._rehearsal import Moment, rehearse
+from condensation.analysis.run._setup import (
+    ADAM_BETAS,
+    ADAM_EPS,
+    LOSSES,
+    OPTIMIZERS,
+    PROTOCOLS,
+    TORCH_OPTIMIZERS,
+    Setup,
+    read_setup,
+)
 from condensation.analysis.run._stage import (
     STAGE_TOLERANCE,
     leading_term_error,
@@ -18,21 +31,41 @@ from condensation.analysis.run._stage import (
     signal_size,
     stage_is_over,
 )
-from condensation.analysis.run._step_sizes import ADAM_STEPS, KINK_STEPS, RATE, SHRUNK, Clock, adam_rates, clock_rate
+from condensation.analysis.run._step_sizes import (
+    ADAM_STEPS,
+    KINK_STEPS,
+    MEAN_PACE,
+    MINIBATCH_RATE,
+    RATE,
+    SHRUNK,
+    Clock,
+    adam_rates,
+    clock_rate,
+)
 from condensation.analysis.run._trajectory import MOST_NEURONS, Ending, NeuronPaths, PathRecorder, Probes, Trajectory
 
 __all__ = [
+    "ADAM_BETAS",
+    "ADAM_EPS",
     "ADAM_STEPS",
+    "ALIGNED",
     "KINK_STEPS",
     "LOSSES",
+    "MEAN_PACE",
+    "MINIBATCH_RATE",
     "MOST_NEURONS",
     "OPTIMIZERS",
+    "ORDINARY_INIT_STD",
     "PROTOCOLS",
     "RATE",
     "SHRUNK",
     "STAGE_TOLERANCE",
+    "TORCH_OPTIMIZERS",
+    "USUAL_WIDTH",
+    "Approach",
     "Clock",
     "Ending",
+    "Moment",
     "NeuronPaths",
     "PathRecorder",
     "Probes",
@@ -41,14 +74,22 @@ __all__ = [
     "adam_fits_mean_early",
     "adam_rates",
     "adam_speed_to_mean",
+    "batch_mean_square",
+    "batch_sizes",
     "clock_rate",
-    "drift_while_fitting_mean",
+    "damped_step",
     "driving_residual",
     "is_one_sided",
+    "largest_start",
+    "leading_neurons",
     "leading_term_error",
     "least_mean",
+    "median_angle",
+    "minibatches",
+    "races_mean",
     "read_setup",
     "readout_shift",
+    "rehearse",
     "residual_drift",
     "sign_fades",
     "signal_size",

@@ -8,11 +8,12 @@ import math
 
 import numpy as np
 
-from condensation.analysis.geometry import length
+from condensation.analysis.geometry import length, unit
+from condensation.analysis.run._minibatches import damped_step
 from condensation.analysis.run._setup import Setup
 from condensation.core import Array
 
-_USUAL_WIDTH = 100  # assumed where the user gives none
+USUAL_WIDTH = 100  # assumed where the user gives none
 _ADAM_STEPS_TO_ALIGN = 100  # each is about as long as the initial scale
 _LAST_PREACTIVATION = 0.1  # about the size at which the initial stage is over
 
@@ -21,7 +22,7 @@ def readout_shift(setup: Setup) -> Array:
     """Return δ, (K,)."""
     if not setup.offset:
         return np.zeros(setup.data.y.shape[1])
-    width = setup.width or _USUAL_WIDTH
+    width = setup.width or USUAL_WIDTH
     return setup.mean / (width * setup.offset + setup.output_bias / setup.offset)
 
 
@@ -30,7 +31,7 @@ def is_one_sided(setup: Setup) -> bool:
     shift = float(length(readout_shift(setup)))
     if not shift or setup.init_std is None or setup.adam:
         return shift > 0
-    width = setup.width or _USUAL_WIDTH
+    width = setup.width or USUAL_WIDTH
     largest_initial_weight = setup.init_std * math.sqrt(2 * math.log(2 * width))
     lasts = setup.order > 1 or shift * math.log(_LAST_PREACTIVATION / setup.init_std) > _LAST_PREACTIVATION
     return shift > largest_initial_weight and lasts
@@ -47,24 +48,15 @@ def driving_residual(setup: Setup) -> Array:
         return setup.residual
     shift = readout_shift(setup)
     readout = np.sign(shift) if setup.adam else shift / length(shift)
+    if setup.batch_noise:  # each output weight follows σ(0) times its output's residual
+        scaled = unit(setup.residual.T).T
+        readout *= np.abs(damped_step(scaled.mean(axis=0), np.mean(scaled**2, axis=0), setup.batch_noise))
     return np.asarray(setup.residual @ readout[:, None])
-
-
-def drift_while_fitting_mean(setup: Setup) -> float:
-    """Return how far gradient flow moves the pre-activations while it fits the mean, at a given width.
-
-    As a rises from 0 to δ, dw/da = a·c·mean(x)/σ(0), so w moves by δ²·c·mean(x)/2σ(0).
-    """
-    if setup.width is None or setup.order > 1 or not setup.offset or setup.adam:
-        return 0.0
-    centre = np.hypot(length(setup.data.x.mean(axis=0)), setup.bias)
-    with np.errstate(over="ignore"):
-        return float((length(readout_shift(setup)) * centre) ** 2 * setup.size / abs(2 * setup.offset))
 
 
 def adam_speed_to_mean(setup: Setup) -> float:
     """Return how far the constant part of the output moves when Adam moves every weight by 1."""
-    return (setup.width or _USUAL_WIDTH) * abs(setup.offset) + setup.output_bias
+    return (setup.width or USUAL_WIDTH) * abs(setup.offset) + setup.output_bias
 
 
 def least_mean(mean: Array) -> float:

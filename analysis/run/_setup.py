@@ -2,16 +2,31 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from condensation.analysis.data import DataLike, Dataset, Target, read_data
-from condensation.core import EPS, Array, DataError, TheoryError, check_choice, check_count, check_positive
+from condensation.analysis.run._minibatches import batch_sizes
+from condensation.core import (
+    EPS,
+    Array,
+    DataError,
+    SettingError,
+    TheoryError,
+    check_choice,
+    check_count,
+    check_positive,
+)
 from condensation.multiplicity import ActivationLike, LeadingTerm, leading_term
 
 MOST_ORDER = 64
 MOST_INPUTS = 16_384  # where D × D matrices are needed
 OPTIMIZERS = ("gd", "adam")
+TORCH_OPTIMIZERS = ("sgd", "adamw")  # these names ask for ordinary training
+ADAM_BETAS = 0.9, 0.999  # torch's defaults, as are the next two
+ADAM_EPS = 1e-8
+_ADAMW_DECAY = 0.01
 LOSSES = ("mse", "cross_entropy")
 PROTOCOLS = ("auto", "plain", "clock", "flow")
 
@@ -36,6 +51,14 @@ class Setup:
     lr: float | None = None
     steps: int | None = None
     protocol: str = "auto"
+    batch_size: int | None = None
+    drop_last: bool = True  # the rows that do not fill a last batch are left out of that epoch
+    momentum: float | None = None
+    weight_decay: float | None = None
+    adam_eps: float | None = None
+    dtype: str | None = None
+    frozen: tuple[int, ...] = ()  # coordinates that are not trained; their inputs are 0 in ``data``
+    unfitted_mean: Array | float = 0.0  # (K,), the mean residual that is left while the neurons grow
 
     def __post_init__(self) -> None:
         orders = [side.order for side in (self.term.left, self.term.right) if side is not None]
@@ -50,7 +73,12 @@ class Setup:
             raise DataError(f"{self.data.x.shape[1]:,} inputs pass the limit of {MOST_INPUTS:,} for this σ. Use fewer.")
         if self.loss == "cross_entropy" and self.fits_mean and not self.data.y.any(axis=0).all():
             raise DataError("A class has no sample, so no finite output fits the mean. Remove its column.")
-        if self.adam and self.offset and not self.mean.all() and (self.order > 1 or self.mean.any()):
+        if (
+            self.adam
+            and self.offset
+            and not self.mean.all()
+            and (self.order > 1 or self.mean.any() or self.batch_noise)
+        ):
             raise TheoryError(
                 "The theory does not cover Adam with σ(0) ≠ 0 where an output's mean residual is zero: Adam's jitter "
                 "about that mean drowns F. Subtract σ(0) from the activation, or leave the targets uncentred."
@@ -58,7 +86,36 @@ class Setup:
 
     @property
     def adam(self) -> bool:
-        return self.optimizer == "adam"
+        return self.optimizer in ("adam", "adamw")
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether it asks for torch's own optimiser at one rate, with nothing solved for."""
+        settings = self.batch_size, self.momentum, self.weight_decay, self.adam_eps, self.dtype
+        return self.optimizer in TORCH_OPTIMIZERS or any(setting is not None for setting in settings)
+
+    @property
+    def decay(self) -> float:
+        if self.weight_decay is None and self.optimizer == "adamw":
+            return _ADAMW_DECAY
+        return self.weight_decay or 0.0
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """The sizes of the batches of one epoch."""
+        return batch_sizes(len(self.data.x), self.batch_size, self.drop_last)
+
+    @property
+    def has_minibatches(self) -> bool:
+        return self.batch_size is not None and self.batch_size < len(self.data.x)
+
+    @functools.cached_property
+    def batch_noise(self) -> float:
+        """v: the variance of a batch's gradient over that of one row's. It counts only under Adam, and is else 0."""
+        rows = len(self.data.x)
+        if not (self.adam and self.has_minibatches):
+            return 0.0
+        return float(np.mean([(rows - size) / ((rows - 1) * size) for size in self.batch_sizes]))
 
     @functools.cached_property
     def order(self) -> int:
@@ -125,7 +182,9 @@ class Setup:
     @functools.cached_property
     def residual(self) -> Array:
         """The residuals r, (n, K), that stay frozen through the initial stage."""
-        return self.data.y - self.data.y.mean(axis=0) if self.fits_mean else self.first_residual
+        if not self.fits_mean:
+            return self.first_residual
+        return np.asarray(self.data.y - self.data.y.mean(axis=0) + self.unfitted_mean)
 
     @property
     def coordinates(self) -> tuple[str, ...]:
@@ -141,14 +200,13 @@ def read_setup(
     loss: str = "mse",
     bias: bool = True,
     output_bias: bool = False,
-    width: int | None = None,
-    init_std: float | None = None,
+    drop_last: bool = True,
+    **numbers: Any,
 ) -> Setup:
-    """Check and read the arguments that prediction and verification share."""
-    check_choice("optimizer", optimizer, OPTIMIZERS)
+    """Check and read the arguments that prediction and verification share. ``numbers`` are fields of ``Setup``."""
+    check_choice("optimizer", optimizer, (*OPTIMIZERS, *TORCH_OPTIMIZERS))
     check_choice("loss", loss, LOSSES)
-    check_count("width", width, optional=True)
-    check_positive("init_std", init_std, optional=True)
+    _check_numbers(optimizer, numbers)
     return Setup(
         term=leading_term(act),
         data=read_data(data, target=target, labels=loss == "cross_entropy"),
@@ -156,6 +214,23 @@ def read_setup(
         output_bias=bool(output_bias),
         optimizer=optimizer,
         loss=loss,
-        width=width,
-        init_std=init_std,
+        drop_last=bool(drop_last),
+        **numbers,
     )
+
+
+def _check_numbers(optimizer: str, numbers: dict[str, Any]) -> None:
+    for name in ("width", "batch_size"):
+        check_count(name, numbers.get(name), optional=True)
+    for name in ("init_std", "lr", "adam_eps"):
+        check_positive(name, numbers.get(name), optional=True)
+    for name in ("momentum", "weight_decay"):
+        check_positive(name, numbers.get(name), or_zero=True, optional=True)
+    adam = optimizer in ("adam", "adamw")
+    momentum = numbers.get("momentum") or 0
+    if momentum and adam:
+        raise SettingError("Adam has its own momentum, of 0.9. Leave out `momentum`, or use optimizer 'sgd'.")
+    if momentum >= 1:
+        raise SettingError(f"`momentum` must be below 1, or the steps grow without end, but it is {momentum!r}.")
+    if numbers.get("adam_eps") is not None and not adam:
+        raise SettingError(f"`adam_eps` has no meaning for {optimizer!r}. Leave it out, or use optimizer 'adam'.")

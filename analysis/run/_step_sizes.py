@@ -11,8 +11,10 @@ _FIRST_STEP = 1e-6  # of a full step, as no curvature has been met yet
 _STEPS_TO_NARROW = 5  # on a sharp kink, the turn that a step may make falls as 1/√(1 + step/this)
 _THROUGH_ZERO = 0.1  # of its initial size: the least size by which a neuron's steps are measured if p = 1
 SHRUNK = 1e-3  # a neuron that falls to this part of its initial size has died
+MEAN_PACE = 0.1  # the part of the mean residual that one step may fit, where neurons race that fit
 KINK_STEPS = 2500
 ADAM_STEPS = 1500
+MINIBATCH_RATE = 0.25  # of the initial scale: steps so short that the batches' noise does not choose a neuron's line
 _CONSTANT_STEPS = 200  # of Adam, before its rate rises
 
 

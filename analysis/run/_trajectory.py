@@ -22,7 +22,7 @@ class NeuronPaths:
     """How the m neurons of a layer moved through the initial stage. Several networks are pooled."""
 
     setup: Setup  # of the two-layer network that these neurons form, or that stands for their layer
-    snapshots: Mapping[int, Array]  # the (m, D) input weights at evenly spaced steps, from step 0
+    snapshots: Mapping[int, Array]  # the (m, D) input weights at steps spread over the run, from step 0
     final: Array  # (m, D), each neuron's input weights when its initial stage ended
     ended: Indices  # (m,), the step at which it did
     output_weights: Array | None = None  # (m, K), at that step
@@ -78,9 +78,13 @@ class PathRecorder:
         self.ended[rows] = step
         if step and step % self._stride == 0:
             self.snapshots[step] = w
-        if len(self.snapshots) > _MOST_SNAPSHOTS:
+        if len(self.snapshots) <= _MOST_SNAPSHOTS:
+            return
+        # The verdict rests on the snapshots of the stage, so a long run after it must not thin them out.
+        spared = -1 if within_stage.any() else int(self.ended.max())
+        if sum(kept > spared for kept in self.snapshots) > _MOST_SNAPSHOTS:
             self._stride *= 2
-            self.snapshots = {kept: w for kept, w in self.snapshots.items() if kept % self._stride == 0}
+            self.snapshots = {k: w for k, w in self.snapshots.items() if k <= spared or k % self._stride == 0}
 
     def paths(self, setup: Setup) -> NeuronPaths:
         return NeuronPaths(setup, self.snapshots, self.final, self.ended)

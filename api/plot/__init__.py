@@ -1,7 +1,9 @@
 """Pictures of finished results. Each function draws on ``ax`` and returns it; none shows or saves."""
 
+from condensation.plot._alignment import alignment
+from condensation.plot._kernels import kernels
 from condensation.plot._models import layer_sizes, layer_spectra
-from condensation.plot._orientations import activation, alignment, cosine_map, direction_field, lines, output_fit
+from condensation.plot._orientations import activation, cosine_map, direction_field, lines, output_fit
 from condensation.plot._overview import overview
 from condensation.plot._rank import layer_ranks, loss_and_rank, spectrum, spectrum_history
 from condensation.plot._studies import phase_diagram
@@ -11,6 +13,7 @@ __all__ = [
     "alignment",
     "cosine_map",
     "direction_field",
+    "kernels",
     "layer_ranks",
     "layer_sizes",
     "layer_spectra",

@@ -14,7 +14,7 @@ from condensation.multiplicity import LeadingTerm, activation_of, leading_part
 from condensation.plot._style import COLOURS, GREY, axes, colour, literal, require
 
 if TYPE_CHECKING:
-    from condensation.verify import Verification
+    from condensation.verify import LayerCheck, Verification
 
 _MOST_NEURONS = 600
 
@@ -33,9 +33,9 @@ def activation(term: LeadingTerm, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def cosine_map(result: Measurement | Verification, *, ax: Axes | None = None) -> Axes:
+def cosine_map(result: Measurement | Verification | LayerCheck, *, ax: Axes | None = None) -> Axes:
     """Draw the cosines between neurons, sorted by line and side. Unassigned neurons come last."""
-    require(result, "Measurement", "Verification")
+    require(result, "Measurement", "Verification", "LayerCheck")
     found = result if isinstance(result, Measurement) else result.observed
     u, labels = neuron_directions(found), np.where(found.labels < 0, found.n_lines, found.labels)
     along = (u * np.vstack([found.lines, u[:1]])[labels]).sum(axis=1)
@@ -44,7 +44,8 @@ def cosine_map(result: Measurement | Verification, *, ax: Axes | None = None) ->
     ax = axes(ax)
     image = ax.imshow(u[order] @ u[order].T, cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label="cosine", shrink=0.8)
-    ax.set(xlabel="neuron", ylabel="neuron", title="Cosines between neurons")
+    moment = "" if isinstance(result, Measurement) else f" at step {result.observed_step}"
+    ax.set(xlabel="neuron", ylabel="neuron", title=f"Cosines between neurons{moment}")
     return ax
 
 
@@ -98,20 +99,6 @@ def lines(result: Prediction | Verification, *, ax: Axes | None = None) -> Axes:
     ax.set(ylabel="coordinate of the unit direction", title=title)
     if predicted.n_lines:
         ax.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    return ax
-
-
-def alignment(result: Verification, *, ax: Axes | None = None) -> Axes:
-    """Draw, over the steps, how well neurons are aligned with the prediction, and the loss."""
-    require(result, "Verification")
-    ax, history = axes(ax), result.history
-    ax.plot(history.steps, history.alignment, color=colour(0), label="median |cos| to a predicted line")
-    ax.plot(history.steps, history.loss / (history.loss[0] or 1), "--", color=colour(1), label="loss / initial loss")
-    ax.axhline(0.7, color=GREY, linestyle=":", label="the paper's 70% rule")
-    if result.stage_end < result.steps:
-        ax.axvline(result.stage_end, color="black", linewidth=0.8, label="end of the initial stage")
-    ax.set(xlabel="step", ylim=(0, 1.05), title="Alignment and loss")
-    ax.legend(fontsize="small", loc="lower right")
     return ax
 
 

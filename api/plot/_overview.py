@@ -1,8 +1,10 @@
 """One figure with every picture that suits a result."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -10,10 +12,13 @@ from condensation.core import summary_of
 from condensation.plot import _models as models
 from condensation.plot import _orientations as orientations
 from condensation.plot import _rank as rank
+from condensation.plot._alignment import alignment
+from condensation.plot._kernels import kernels
 from condensation.plot._studies import draw_panel, phase_diagram
 from condensation.plot._style import literal, require
 
 _Picture = Callable[..., Axes]
+_MOST_LAYERS = 7
 
 
 def _directions(prediction: Any) -> _Picture:
@@ -27,19 +32,39 @@ def _experiment_panels(outcome: Any) -> list[_Picture]:
 
 
 def _check_pictures(check: Any) -> list[_Picture]:
-    pictures = [_directions(check.predicted), orientations.cosine_map, orientations.alignment]
+    pictures = [_directions(check.predicted), orientations.cosine_map, alignment]
     if check.curve is not None:
         pictures.append(orientations.output_fit)
     return pictures
+
+
+def _history_pictures(history: Any) -> list[_Picture]:
+    if not len(history.steps):
+        return []
+    pictures: list[_Picture] = [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history]
+    return [*pictures, alignment] if np.isfinite(history.angles).any() else pictures
+
+
+def _layer_pictures(result: Any) -> list[_Picture]:
+    predicted = getattr(result, "predicted", result)
+
+    def draw(name: str, _: Any, ax: Axes) -> Axes:
+        if name in predicted.kernel_shapes:
+            return kernels(result, name, ax=ax)
+        picture = _directions(predicted[name]) if predicted is result else orientations.cosine_map
+        picture(result.layers[name], ax=ax).set_title(literal(f"Layer {name}\n{ax.get_title()}"))
+        return ax
+
+    return [functools.partial(draw, name) for name in list(predicted)[:_MOST_LAYERS]]
 
 
 PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
     "LeadingTerm": lambda _: [orientations.activation],
     "Spectrum": lambda _: [rank.spectrum],
     "Staircase": lambda _: [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history],
-    "MonitorHistory": lambda history: (
-        [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history] if len(history.steps) else []
-    ),
+    "MonitorHistory": _history_pictures,
+    "LayerPredictions": _layer_pictures,
+    "LayerVerification": lambda check: [*_layer_pictures(check), alignment],
     "Inspection": lambda _: [models.layer_sizes, models.layer_spectra],
     "Outcome": _experiment_panels,
     "DataFrame": lambda frame: [

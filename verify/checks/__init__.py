@@ -1,10 +1,11 @@
 """Check predicted orientations by training."""
 
 from condensation.verify.checks._claim import Claim
+from condensation.verify.checks._closest import WhatHappened, angles_by_step, closest_in_words, what_happened
 from condensation.verify.checks._criteria import CRITERIA
 from condensation.verify.checks._further_runs import FurtherRuns, decide
 from condensation.verify.checks._judge import Judgement, Verdict
-from condensation.verify.checks._observed import followed_neurons, median_alignment, observed_lines
+from condensation.verify.checks._observed import followed_neurons, median_alignment
 from condensation.verify.checks._read_claim import read_claim
 from condensation.verify.checks._verification import Verification
 from condensation.verify.checks._verify import verify_orientations
@@ -16,10 +17,13 @@ __all__ = [
     "Judgement",
     "Verdict",
     "Verification",
+    "WhatHappened",
+    "angles_by_step",
+    "closest_in_words",
     "decide",
     "followed_neurons",
     "median_alignment",
-    "observed_lines",
     "read_claim",
     "verify_orientations",
+    "what_happened",
 ]

@@ -23,9 +23,13 @@ class ProbeRound(NamedTuple):
 PROBE_ROUNDS = (ProbeRound(0.3, 0.3), ProbeRound(0.03, 0.07, adam_forgets=True), ProbeRound(0.001, 0.02))
 # Too slow to show that a line holds, but it keeps a true maximum with a tiny basin from being refuted.
 _LAST_ROUND_ON_KINKS = ProbeRound(0.0005, 0.0005)
+# Minibatches shake a probe, so its steps are shorter. Without its averages Adam would follow another law.
+_MINIBATCH_ROUNDS = (ProbeRound(0.3, 0.07), ProbeRound(0.001, 0.02))
 
 
 def probe_rounds(setup: Setup) -> tuple[ProbeRound, ...]:
+    if setup.batch_noise:
+        return _MINIBATCH_ROUNDS
     return (*PROBE_ROUNDS, _LAST_ROUND_ON_KINKS) if setup.sharp_kink and not setup.adam else PROBE_ROUNDS
 
 

@@ -10,22 +10,26 @@ import numpy as np
 
 from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import length
-from condensation.analysis.orientations import Prediction
+from condensation.analysis.orientations import Prediction, limit_strength
 from condensation.analysis.run import (
+    ADAM_EPS,
     ADAM_STEPS,
     KINK_STEPS,
     RATE,
     Setup,
     clock_rate,
     is_one_sided,
+    races_mean,
     readout_shift,
     signal_size,
 )
-from condensation.core import EPS, TheoryError
+from condensation.core import EPS, SettingError, TheoryError
 from condensation.multiplicity import Activation, activation_of
+from condensation.verify.checks._ordinary import ordinary_start_and_rate
 from condensation.verify.checks._read_claim import slowest_gap
 from condensation.verify.training import (
     STANDARD_NEURONS,
+    TINY_EPS,
     Plan,
     Scales,
     check_size,
@@ -41,11 +45,17 @@ _ALIGNMENT = 15  # growth^gap is to reach e to this power, which takes a neuron 
 _ADAM_OVERSHOOT = 10  # Adam's steps outgrow its rate by up to this factor while the gradients rise
 _FIXED_READOUT = 0.3  # of δ: up to this size of the weights, every readout keeps δ's sign
 _FIXED_RATE_STEPS = 20_000
+_MINIBATCH_STEPS = 6000  # of Adam at one rate, after which the start and the jitter are each under 0.3°
 _STEP_MARGIN, _SPARE_STEPS = 3, 2000  # times the steps of steady growth, and steps for turning before it
 
 
-def choose_plan(setup: Setup, own: Prediction) -> Plan:
+def choose_plan(setup: Setup, own: Prediction, *, may_race_mean: bool = True) -> Plan:
     """Give a value to each setting that the user left open."""
+    if setup.is_ordinary and setup.protocol not in ("auto", "plain"):
+        raise SettingError(
+            f"Protocol {setup.protocol!r} does not use torch's optimisers, so it takes no `batch_size`, `momentum`, "
+            "`weight_decay`, `adam_eps` or `dtype`, and neither 'sgd' nor 'adamw'. Use protocol 'auto'."
+        )
     if setup.protocol == "clock" and setup.offset:
         raise TheoryError(
             "σ(0) ≠ 0 couples the neurons, so they cannot run on clocks of their own. Use protocol 'auto'."
@@ -54,16 +64,20 @@ def choose_plan(setup: Setup, own: Prediction) -> Plan:
         raise TheoryError(f"Protocol {setup.protocol!r} is a form of gradient descent. With Adam, use 'auto'.")
     act = activation_of(setup.term)
     plan = _plan_for(act, setup, own)
-    if plan.init_std <= plan.scales.least and not (setup.init_std or setup.offset):
+    if plan.init_std <= plan.scales.least and not (setup.init_std or setup.offset or setup.is_ordinary):
         steadier = _plan_for(without_cancellation(act, setup.order), setup, own)
         if steadier.init_std < plan.init_std / 10:
-            return steadier
+            plan = steadier
+    started = replace(plan.setup, init_std=plan.init_std)
+    if may_race_mean and setup.protocol in ("auto", "plain") and races_mean(started, limit_strength(own)):
+        # Solving for the mean would assume what is in doubt. The lines now depend on where the run starts and ends.
+        plan = _plan_for(plan.act, replace(setup, init_std=plan.init_std, protocol="plain"), own, races=True)
     return plan
 
 
-def _plan_for(act: Activation, setup: Setup, own: Prediction) -> Plan:
+def _plan_for(act: Activation, setup: Setup, own: Prediction, *, races: bool = False) -> Plan:
     protocol = _sound_protocol(setup, own) if setup.protocol == "auto" else setup.protocol
-    race = is_race(setup, protocol)
+    race = is_race(setup, protocol) and not setup.is_ordinary
     width = setup.width or (_RACE_WIDTH if race else _WIDTH)
     n_networks = setup.n_networks or (_RACE_NETWORKS if race else max(1, STANDARD_NEURONS // width))
     check_size(width, n_networks, max(setup.data.x.shape), "n_networks")
@@ -73,8 +87,15 @@ def _plan_for(act: Activation, setup: Setup, own: Prediction) -> Plan:
         init_std, goal, most_steps = _adam_effort(setup, scales)
     else:
         init_std, goal, most_steps = _descent_effort(setup, scales, protocol, width, slowest_gap(own, setup))
-    if setup.lr:
-        most_steps = _FIXED_RATE_STEPS
+    chosen_lr = None
+    if setup.is_ordinary:
+        init_std, chosen_lr = ordinary_start_and_rate(setup, init_std, limit_strength(own) or 1.0)
+        goal = max(goal, init_std * _GROWTH)
+    if races:
+        goal = math.inf
+    if setup.lr or setup.is_ordinary or races:
+        most_steps = _MINIBATCH_STEPS if setup.batch_noise and not setup.lr else _FIXED_RATE_STEPS
+    has_own_scale = bool(setup.lr or setup.init_std)
     return Plan(
         setup=setup,
         act=act,
@@ -85,11 +106,14 @@ def _plan_for(act: Activation, setup: Setup, own: Prediction) -> Plan:
         most_steps=setup.steps or most_steps,
         goal=goal,
         scales=scales,
+        chosen_lr=chosen_lr,
+        adam_eps=setup.adam_eps or (ADAM_EPS if setup.is_ordinary and has_own_scale else TINY_EPS),
+        races_mean=races,
     )
 
 
 def _sound_protocol(setup: Setup, own: Prediction) -> str:
-    if setup.lr is not None or setup.adam:
+    if setup.lr is not None or setup.adam or setup.is_ordinary:
         return "plain"
     if not setup.offset:
         return "plain" if setup.order == 1 and not (setup.output_bias or setup.sharp_kink) else "clock"

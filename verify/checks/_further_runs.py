@@ -24,6 +24,7 @@ from condensation.verify.training import HIDDEN, STANDARD_NEURONS, Plan, check_s
 _PAIRS = 2  # of probes for each direction
 _PROBE_GROWTH = 4.0  # aimed at where small steps make growth slow: under Adam and on sharp kinks
 _MOST_KINK_STEPS = 6000
+_MINIBATCH_SLOWING = 4  # times the steps, as batch noise slows Adam
 _GONE = 5.0  # degrees from its start at which a probe has clearly left, and need not be followed
 _SOLO_WIDTH = 16  # at most; a network needs a few idle neurons to hold the mean, but each costs time
 
@@ -40,13 +41,26 @@ class FurtherRuns:
     @functools.cached_property
     def _plan(self) -> Plan:
         setup = self._setup
+        if self._own.status == "estimate":  # the lines are those of this very start
+            return choose_plan(replace(setup, n_networks=None, steps=None), self._own)
         # Only where δ is small does the user's initial scale decide which sides fill, and so belong to the claim.
         init_std = setup.init_std if sign_fades(setup) else None
         width = setup.width if setup.offset and not setup.adam else None
         if width and not sign_fades(setup):
             width = min(width, _SOLO_WIDTH)
-        open_settings = replace(setup, width=width, init_std=init_std, n_networks=None, lr=None, steps=None)
-        return choose_plan(replace(open_settings, protocol="auto"), self._own)
+        open_settings = Setup(
+            term=setup.term,
+            data=setup.data,
+            bias=setup.bias,
+            output_bias=setup.output_bias,
+            optimizer="adam" if setup.adam else "gd",
+            loss=setup.loss,
+            width=width,
+            init_std=init_std,
+            batch_size=setup.batch_size if setup.batch_noise else None,
+            drop_last=setup.drop_last,
+        )
+        return choose_plan(open_settings, self._own, may_race_mean=False)
 
     def second_run(self) -> NeuronPaths:
         """Train Gaussian neurons so that each has time to grow: where they would race, each in a network of its own."""
@@ -68,7 +82,7 @@ class FurtherRuns:
         if setup.adam:
             # Adam moves each coordinate by about its rate, so a long start makes a step a small turn.
             start *= plan.init_std / step / np.abs(start).max(axis=-1, keepdims=True)
-            steps = int((_PROBE_GROWTH - 1) / step)
+            steps = int((_PROBE_GROWTH - 1) / step) * (_MINIBATCH_SLOWING if setup.batch_noise else 1)
             plan = replace(
                 plan, setup=replace(setup, lr=plan.init_std), most_steps=steps, adam_forgets=settings.adam_forgets
             )
@@ -113,7 +127,7 @@ class FurtherRuns:
         return replace(paths, snapshots=snapshots, final=paths.final[::width], ended=paths.ended[::width])
 
     def _train(self, plan: Plan, w: Array, a: Array, hold: Callable[[Array], Mask] | None = None) -> NeuronPaths:
-        trajectory = train_networks(plan, w, a, self._device, hold)
+        trajectory = train_networks(plan, w, a, self._device, hold, rng=self._rng)
         if trajectory.ending == "interrupted":
             raise KeyboardInterrupt
         return trajectory.layers[HIDDEN]

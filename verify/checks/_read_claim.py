@@ -148,7 +148,7 @@ def _undriven_coordinates(setup: Setup) -> list[int]:
     Adam rescales whatever is left, so it moves them all the same. This is worked out from the data, and not
     taken from a prediction, which could otherwise hide an error by calling a coordinate undetermined.
     """
-    if not setup.adam:
+    if not setup.adam or setup.batch_noise:  # batch noise outweighs what is left
         return []
     x = input_matrix(setup.data.x, bias=setup.bias)
     x = x / np.where(x.any(axis=0), np.abs(x).max(axis=0), 1)

@@ -28,7 +28,9 @@ def shortfall(trajectory: Trajectory, paths: NeuronPaths, neurons: Neurons, gap:
         growth = f"Neurons grew at most {most_growth:.3g}-fold, too little to align,"
     if ran_out:
         was_set = lr or paths.setup.steps
-        remedy = "Raise `steps` or `lr`, or leave both unset" if was_set else "Raise `steps`, or use Adam"
+        remedy = "Raise `steps`" if paths.setup.adam else "Raise `steps`, or use Adam"
+        if was_set:
+            remedy = "Raise `steps` or `lr`, or leave both unset"
         return f"{growth} in {steps}. {remedy}."
     if paths.init_std is None:
         remedy = "Lower `lr`, or start" if lr else "Start"

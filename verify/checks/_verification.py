@@ -7,15 +7,16 @@ import numpy as np
 import torch
 
 from condensation.analysis.data import input_matrix
-from condensation.analysis.orientations import Measurement, Prediction
-from condensation.analysis.run import Trajectory
+from condensation.analysis.orientations import Prediction
+from condensation.analysis.run import Approach, Trajectory, median_angle
 from condensation.core import Array, Indices, Result, Summary, counted, warned
 from condensation.multiplicity import activation_of
 from condensation.verify.checks._claim import Claim
+from condensation.verify.checks._closest import WhatHappened, closest_in_words, what_happened
 from condensation.verify.checks._criteria import CRITERIA
 from condensation.verify.checks._judge import Judgement, Verdict
 from condensation.verify.checks._neurons import neurons_of
-from condensation.verify.checks._observed import followed_neurons, median_alignment, observed_lines
+from condensation.verify.checks._observed import followed_neurons, median_alignment
 from condensation.verify.training import HIDDEN, Plan
 
 _PAPER_STAGE_END = 0.7  # Zhou et al. end the initial stage when the loss is down to this part
@@ -31,6 +32,7 @@ class History(Result):
     loss: Array  # mean over the networks
     alignment: Array  # median |cos| to the nearest predicted line, over the neurons that end up grown
     growth: Array  # median |w| / |w at the start|, over the same neurons
+    angle: Array  # degrees; the median of which ``closest_angle`` is the least
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,15 +46,14 @@ class OutputCurve(Result):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Verification(Result):
-    """A prediction beside what trained networks did."""
+class Verification(WhatHappened):
+    """A prediction beside what trained networks did. The neurons of all networks are pooled."""
 
     verdict: Verdict
     reason: str
     coverage: float  # the part of the grown neurons that lies within 1° of a listed line
     untested: tuple[int, ...]  # rows of ``predicted.lines`` that were shown neither to attract nor to repel
     predicted: Prediction
-    observed: Measurement  # the neurons of all networks, pooled
     angles: Array  # (k,), degrees from each predicted line to the nearest observed one
     protocol: str
     width: int
@@ -72,16 +73,18 @@ class Verification(Result):
     _claim: Claim
     _trained_shares: Array | None  # (k,), if they were counted in a standard run
     _counted_in_second_run: bool
+    _method: str  # of training, in words
 
     def _summary(self) -> Summary:
         predicted, observed = self.predicted, self.observed
         rule = "not reached" if self.seventy_percent_step is None else f"reached at step {self.seventy_percent_step}"
         facts = {
             "reason": self.reason,
-            "lines": f"{predicted.n_lines} predicted, {observed.n_lines} trained",
+            "closest": closest_in_words(self),
+            "lines": f"{predicted.n_lines} predicted, {observed.n_lines} trained at step {self.observed_step}",
             "coverage": f"{self.coverage:.0%} of the neurons that grew lie on listed lines",
             "orientations": f"{predicted.n_orientations} predicted, {observed.n_orientations} trained",
-            "training": f"{counted(self.n_networks, 'network')} of width {self.width}, protocol {self.protocol!r}, "
+            "training": f"{counted(self.n_networks, 'network')} of width {self.width}, {self._method}, "
             f"std {self.init_std:.2g}, {self.steps} steps, growth {self.growth:.2g}",
             "70% rule": f"{rule}; the stage ended with the loss at {self.loss_ratio:.2%}",
             "coordinates": predicted.coordinates,
@@ -119,14 +122,15 @@ def _percent(share: float | None) -> str | None:
 
 
 def verification(
-    judgement: Judgement, claim: Claim, predicted: Prediction, plan: Plan, trajectory: Trajectory
+    judgement: Judgement, claim: Claim, predicted: Prediction, plan: Plan, trajectory: Trajectory, approach: Approach
 ) -> Verification:
     """Put a verdict together with what there is to show of its run."""
     paths = trajectory.layers[HIDDEN]
     assert paths.output_weights is not None
     weights = paths.final.reshape(plan.n_networks, plan.width, -1)
     output_weights = paths.output_weights.reshape(plan.n_networks, plan.width, -1)
-    observed = observed_lines(paths)
+    happened = what_happened(approach, paths, trajectory.loss, judgement.verdict)
+    observed = happened.observed
     neurons = neurons_of(paths, CRITERIA, claim.left_out)
     losses = trajectory.loss
     ratios = losses / losses[0] if losses[0] > 0 else np.ones_like(losses)
@@ -134,6 +138,11 @@ def verification(
     notes = [*predicted.notes, *observed.notes]
     if plan.act != activation_of(plan.setup.term):
         notes.append("σ cancels near 0, so there it was computed from its Taylor series.")
+    if plan.races_mean and judgement.verdict != "confirmed":
+        notes.append(
+            "The neurons may have grown while the mean of the targets was still being fitted, which keeps their lines "
+            "turning. Centre the targets and scale them to size 1."
+        )
     if trajectory.ending == "diverged" and neurons.n_grown:
         notes.append(warned("Training diverged after the initial stage."))
     return Verification(
@@ -142,13 +151,13 @@ def verification(
         coverage=judgement.coverage,
         untested=judgement.untested,
         predicted=predicted,
-        observed=observed,
+        **vars(happened),
         angles=claim.angles_to_lines(observed.lines).min(axis=0, initial=90.0),
         protocol=plan.protocol,
         width=plan.width,
         n_networks=plan.n_networks,
         init_std=plan.init_std,
-        lr=plan.setup.lr,
+        lr=plan.lr,
         steps=int(trajectory.steps[-1]),
         stage_end=stage_end,
         growth=float(np.median(neurons.growth[neurons.grown]) if neurons.n_grown else neurons.growth.max()),
@@ -156,24 +165,43 @@ def verification(
         seventy_percent_step=next((int(step) for step in np.flatnonzero(ratios <= _PAPER_STAGE_END)), None),
         weights=weights,
         output_weights=output_weights,
-        history=_history(claim, trajectory),
+        history=_history(claim, trajectory, approach),
         curve=_curve(plan, weights[0], output_weights[0]),
         notes=tuple(notes),
         _claim=claim,
         _trained_shares=judgement.trained_shares,
         _counted_in_second_run=judgement.trained_shares is not None and paths.second_run is not None,
+        _method=_method(plan),
     )
 
 
-def _history(claim: Claim, trajectory: Trajectory) -> History:
+def _method(plan: Plan) -> str:
+    setup = plan.setup
+    if not setup.is_ordinary:
+        return f"protocol {plan.protocol!r}"
+    settings = {
+        "lr": plan.lr,
+        "batch size": setup.batch_size,
+        "momentum": setup.momentum,
+        "weight decay": setup.decay,
+        "eps": plan.adam_eps if setup.adam else None,
+    }
+    listed = ", ".join(f"{name} {value:.4g}" for name, value in settings.items() if value)
+    return f"{setup.optimizer} ({listed}) in {setup.dtype or 'float64'}"
+
+
+def _history(claim: Claim, trajectory: Trajectory, approach: Approach) -> History:
     paths = trajectory.layers[HIDDEN]
     followed = followed_neurons(claim, paths)
-    steps = np.array(list(paths.snapshots))
+    closest = {approach.closest_step: approach.closest_weights} if approach.steps else {}
+    snapshots = dict(sorted({**paths.snapshots, **closest}.items()))
+    steps = np.array(list(snapshots))
     return History(
         steps=steps,
         loss=trajectory.loss[steps],
-        alignment=np.array([median_alignment(claim, w[followed]) for w in paths.snapshots.values()]),
-        growth=np.array([np.median(paths.growth(w)[followed]) for w in paths.snapshots.values()]),
+        alignment=np.array([median_alignment(claim, w[followed]) for w in snapshots.values()]),
+        growth=np.array([np.median(paths.growth(w)[followed]) for w in snapshots.values()]),
+        angle=np.array([median_angle(w, claim.lines, claim.left_out) for w in snapshots.values()]),
     )
 
 

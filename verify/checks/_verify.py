@@ -7,15 +7,24 @@ import numpy as np
 import torch
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.orientations import Prediction, predict
-from condensation.analysis.run import PROTOCOLS, Setup, is_one_sided, read_setup
-from condensation.core import Interrupted, Seed, check_choice, check_count, check_positive, generator
+from condensation.analysis.orientations import Prediction, announced, predict_quietly, with_outlook
+from condensation.analysis.run import PROTOCOLS, Approach, Setup, is_one_sided, read_setup
+from condensation.core import Interrupted, Seed, check_choice, check_count, generator
 from condensation.multiplicity import ActivationLike
 from condensation.verify.checks._effort import choose_plan
 from condensation.verify.checks._further_runs import FurtherRuns, decide
 from condensation.verify.checks._read_claim import read_claim
 from condensation.verify.checks._verification import Verification, verification
-from condensation.verify.training import HIDDEN, MOST_STEPS, Plan, as_device, check_size, draw_weights, train_networks
+from condensation.verify.training import (
+    HIDDEN,
+    MOST_STEPS,
+    Plan,
+    as_device,
+    check_size,
+    draw_weights,
+    dtype_name,
+    train_networks,
+)
 
 
 def verify_orientations(
@@ -34,6 +43,12 @@ def verify_orientations(
     lr: float | None = None,
     steps: int | None = None,
     protocol: str = "auto",
+    batch_size: int | None = None,
+    drop_last: bool = True,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    adam_eps: float | None = None,
+    dtype: Any = None,
     device: str | torch.device | None = None,
     rng: Seed = 0,
 ) -> Verification:
@@ -49,6 +64,12 @@ def verify_orientations(
     others. The squared loss has a factor ½. A given ``steps`` is run in full, and the verdict still rests on the
     end of the initial stage. Adam is ``torch.optim.Adam`` with its default betas and a tiny ``eps``.
 
+    With ``batch_size``, ``momentum``, ``weight_decay``, ``adam_eps`` or ``dtype``, or with the optimizer ``"sgd"`` or
+    ``"adamw"``, the training is ordinary: torch's own optimiser at one rate, with nothing solved for. If you also
+    give ``lr`` or ``init_std``, ``adam_eps`` has torch's default of 1e-8.
+
+    Whatever the verdict, ``closest_angle`` and the fields beside it tell how near the neurons came, and when.
+
     >>> check = verify_orientations("x tanh(x)", "sample:fig5")
     >>> check.verdict, check.observed.n_lines
     ('confirmed', 2)
@@ -56,7 +77,6 @@ def verify_orientations(
     check_choice("protocol", protocol, PROTOCOLS)
     check_count("n_networks", n_networks, optional=True)
     check_count("steps", steps, most=MOST_STEPS, optional=True)
-    check_positive("lr", lr, optional=True)
     place = as_device(device)
     setup = read_setup(
         act,
@@ -68,24 +88,40 @@ def verify_orientations(
         output_bias=output_bias,
         width=width,
         init_std=init_std,
+        lr=lr,
+        batch_size=batch_size,
+        drop_last=drop_last,
+        momentum=momentum,
+        weight_decay=weight_decay,
+        adam_eps=adam_eps,
+        dtype=dtype_name(dtype),
     )
     check_size(width or 1, n_networks or 1, max(setup.data.x.shape), "n_networks")
-    setup = replace(setup, n_networks=n_networks, lr=lr, steps=steps, protocol=protocol)
+    setup = replace(setup, n_networks=n_networks, steps=steps, protocol=protocol)
     random = generator(rng)
 
     own, plan = predict_and_plan(setup, random)
+    if init_std and plan.lr and plan.protocol == "plain":
+        # Its own stream of random numbers, so that the networks are the same with it and without.
+        own = with_outlook(own, replace(plan.setup, lr=plan.lr, adam_eps=plan.adam_eps), random.spawn(1)[0])
     claim, predicted = read_claim(own if prediction is None else prediction, own, plan.setup)
-    trajectory = train_networks(plan, *draw_weights(plan, random), place)
+    approach = Approach(claim.lines, claim.left_out)
+    is_users_run = bool(lr or init_std) and plan.protocol == "plain"
+    # Of networks that race, the first to finish could diverge while it waits for the last.
+    plan = replace(plan, runs_on=is_users_run and (setup.is_ordinary or not plan.is_race))
+    trajectory = train_networks(plan, *draw_weights(plan, random), place, rng=random, approach=approach)
     judgement, trajectory = decide(claim, trajectory, HIDDEN, FurtherRuns(plan.setup, own, place, random))
-    check = verification(judgement, claim, predicted, plan, trajectory)
+    check = verification(judgement, claim, predicted, plan, trajectory, approach)
     if trajectory.ending == "interrupted":
         raise Interrupted(check)
     return check
 
 
 def predict_and_plan(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, Plan]:
-    own = predict(setup, rng)
+    own, doubts = predict_quietly(setup, rng)
     plan = choose_plan(setup, own)
-    if is_one_sided(plan.setup) != is_one_sided(setup):  # δ depends on the width that was just chosen
-        own = predict(plan.setup, rng)
-    return own, plan
+    # The race with the mean and δ both depend on the width and the start, which may just have been chosen.
+    was_raced = plan.races_mean and (setup.width, setup.init_std) != (plan.width, plan.init_std)
+    if was_raced or is_one_sided(plan.setup) != is_one_sided(setup):
+        own, doubts = predict_quietly(plan.setup, rng)
+    return announced(own, doubts), plan

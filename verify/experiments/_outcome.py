@@ -9,6 +9,8 @@ import numpy as np
 
 from condensation.core import Mask, Result, Summary
 
+NO_PREDICTION = "-"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Finding(Result):
@@ -26,7 +28,12 @@ class Finding(Result):
 
 
 def finding(
-    case: str, claimed: str, values: Sequence[Any], test: Callable[[Any], Any], form: str = "{}", predicted: str = "-"
+    case: str,
+    claimed: str,
+    values: Sequence[Any],
+    test: Callable[[Any], Any],
+    form: str = "{}",
+    predicted: str = NO_PREDICTION,
 ) -> Finding:
     """Apply the test to each seed's value, which ``form`` puts in words."""
     texts = (form.format(*value) if isinstance(value, tuple) else form.format(value) for value in values)
@@ -68,6 +75,7 @@ class Experiment:
     source: str
     claim: str
     run: Callable[[Context], Iterator[Finding | Panel | str]]  # a text states a setting
+    why_unpredicted: str = ""  # if the theory says nothing about what it measures
 
 
 class NotRun(Exception):

@@ -10,7 +10,16 @@ import torch
 
 from condensation.core import CondensationWarning, Interrupted, check_choice, check_count
 from condensation.verify.experiments._images import load_images
-from condensation.verify.experiments._outcome import Context, Experiment, Finding, NotRun, Outcome, Panel, Reproduction
+from condensation.verify.experiments._outcome import (
+    NO_PREDICTION,
+    Context,
+    Experiment,
+    Finding,
+    NotRun,
+    Outcome,
+    Panel,
+    Reproduction,
+)
 from condensation.verify.experiments._yang import RANK_EXPERIMENTS
 from condensation.verify.experiments._zhou import CONDENSATION_EXPERIMENTS
 from condensation.verify.training import as_device
@@ -66,6 +75,8 @@ def _outcome(experiment: Experiment, context: Context) -> Outcome:
     except NotRun as reason:
         items = [str(reason)]
     findings = tuple(item for item in items if isinstance(item, Finding))
+    if any(one.predicted == NO_PREDICTION for one in findings):
+        items.append(experiment.why_unpredicted)
     passed = [one.passed for one in findings]
     return Outcome(
         experiment.name,

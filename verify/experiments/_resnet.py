@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from condensation.analysis.orientations import neuron_rows
 from condensation.analysis.run import Trajectory
 from condensation.core import Array
-from condensation.multiplicity import as_activation
+from condensation.multiplicity import Activation, as_activation
 from condensation.verify.experiments._images import Images, load_images
 from condensation.verify.experiments._outcome import Context
 from condensation.verify.training import AutogradLoss, RunSoFar, optimizer_rule, train
 
-_BATCH, _HEAD, _PAPER_STEPS_PER_EPOCH = 128, 1024, 391
+BATCH, _HEAD, _PAPER_STEPS_PER_EPOCH = 128, 1024, 391
 _QUICK_STEPS, _QUICK_CHANNELS, _QUICK_TEST = 150, 8, 2000
+_PREDICTED_IMAGES = 2048
 VARIANCES = {  # of a layer with i inputs and o outputs
     "Glorot uniform": lambda i, o: 2 / (i + o),
     "Glorot normal": lambda i, o: 2 / (i + o),
@@ -66,6 +67,7 @@ class ImageRun:
 
     setting: str
     trajectory: Trajectory
+    head_problem: tuple[nn.Module, tuple[Tensor, Tensor]] | None  # the dense layers with their data, for the first seed
 
     @property
     def loss(self) -> Array:
@@ -95,8 +97,8 @@ class Classifier:
     def train(self, context: Context, seed: int) -> ImageRun:
         images = load_images(context.images, self.dataset)
         (x, y), rng = images.train, np.random.default_rng(seed)
-        steps, lr = self.epochs * math.ceil(len(x) / _BATCH), self.lr
-        setting = f"{images.label(self.dataset)} Adam, batches of {_BATCH}."
+        steps, lr = self.epochs * math.ceil(len(x) / BATCH), self.lr
+        setting = f"{images.label(self.dataset)} Adam, batches of {BATCH}."
         if context.quick:
             steps = _QUICK_STEPS
             lr *= 1 if self.decays else self.epochs * _PAPER_STEPS_PER_EPOCH / steps
@@ -107,10 +109,10 @@ class Classifier:
             model = ResNet18Like(self.act, x.shape[1], int(y.max()) + 1, _QUICK_CHANNELS if context.quick else 64)
             self._initialise(model)
         model.to(context.device)
-        order = np.concatenate([rng.permutation(len(x)) for _ in range(steps * _BATCH // len(x) + 2)])
+        order = np.concatenate([rng.permutation(len(x)) for _ in range(steps * BATCH // len(x) + 2)])
 
         def batch_loss(step: int) -> Tensor:
-            rows = order[step * _BATCH : (step + 1) * _BATCH]
+            rows = order[step * BATCH : (step + 1) * BATCH]
             labels = torch.tensor(y[rows], device=context.device).long()
             return nn.functional.cross_entropy(model(torch.tensor(x[rows], device=context.device) / 255), labels)
 
@@ -124,7 +126,9 @@ class Classifier:
 
         objective = AutogradLoss(batch_loss)
         rule = optimizer_rule(torch.optim.Adam(model.parameters(), lr, fused=True), objective, rate)
-        return ImageRun(setting, train(objective, rule, steps, [observe]))
+        trajectory = train(objective, rule, steps, [observe])
+        is_predicted = seed == 0 and not self.decays
+        return ImageRun(setting, trajectory, _head_problem(model, images, context) if is_predicted else None)
 
     def _initialise(self, model: ResNet18Like) -> None:
         for module in model.modules():
@@ -137,6 +141,27 @@ class Classifier:
                         nn.init.uniform_(parameter, -std * math.sqrt(3), std * math.sqrt(3))
                     else:
                         nn.init.normal_(parameter, 0, std)
+
+
+@torch.no_grad()
+def _head_problem(model: ResNet18Like, images: Images, context: Context) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
+    """Return the dense layers as a model of their own, with the features that training gives them, and the labels."""
+    x, y = (torch.tensor(part[:_PREDICTED_IMAGES]) for part in images.train)
+    features = [
+        model.body(batch.to(context.device) / 255).mean(dim=(2, 3)) for batch in torch.split(x, BATCH) if len(batch) > 1
+    ]
+    inputs = torch.cat(features)
+    head = nn.Sequential(model.head[0], _Applied(model.act), model.head[1], _Applied(model.act), model.head[2])
+    return head, (inputs, y[: len(inputs)].long())
+
+
+class _Applied(nn.Module):
+    def __init__(self, act: Activation) -> None:
+        super().__init__()
+        self.act = act
+
+    def forward(self, z: Tensor) -> Tensor:
+        return self.act(z)
 
 
 @torch.no_grad()

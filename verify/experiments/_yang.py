@@ -146,12 +146,19 @@ _CLAIMS = {
         lambda c: _race(c, "ResNet", replace(_DEEP, residual=True), _DEEP),
     ),
 }
+_NO_COURSE = (
+    "There is no prediction: the theorems bound the loss at a given rank, but do not say what rank a run reaches."
+)
 RANK_EXPERIMENTS = [
-    *(Experiment(f"example{name}", f"Yang et al., Example {name}", *rest) for name, rest in _CLAIMS.items()),
+    *(
+        Experiment(f"example{name}", f"Yang et al., Example {name}", *rest, _NO_COURSE)
+        for name, rest in _CLAIMS.items()
+    ),
     Experiment(
         "conjecture",
         "Yang et al., after Theorem 3.1",
         "Every orthonormal n × p matrix has a p × p submatrix whose least singular value σ is at least 1/√n.",
         _conjecture,
+        "There is no prediction: this is an open conjecture, and the search looks for a counterexample.",
     ),
 ]

@@ -7,12 +7,12 @@ from typing import TypeAlias
 import numpy as np
 
 from condensation.analysis.orientations import Measurement, measure_orientations, predict_orientations
-from condensation.core import Array, CondensationError, counted
+from condensation.core import Array, counted
 from condensation.multiplicity import leading_term
 from condensation.verify.experiments._nets import Net, Sines, Trained
-from condensation.verify.experiments._outcome import Context, Experiment, Finding, Panel, finding
+from condensation.verify.experiments._outcome import NO_PREDICTION, Context, Experiment, Finding, Panel, finding
+from condensation.verify.experiments._predictions import predicted_lines
 from condensation.verify.experiments._resnet import VARIANCES, Classifier
-from condensation.verify.models import predict_layers
 
 Steps: TypeAlias = Iterator[Finding | Panel | str]
 
@@ -71,25 +71,14 @@ def _lines(case: str, weights: Sequence[tuple[Array, Array]], counts: range, pre
     yield Panel(case, "cosine_map", found[0])
 
 
-def _predicted(net: Net, trained: Trained) -> list[str]:
-    """Count, for the first seed, the lines under Adam that take 5% of the neurons or more."""
-    try:
-        if len(net.acts) == 1:
-            found = {"hidden.0": predict_orientations(net.acts[0], trained.data, optimizer="adam")}
-        else:
-            found = predict_layers(trained.run.model, trained.data, optimizer="adam").layers
-    except CondensationError:
-        found = {}
-    layers = [found.get(f"hidden.{k}") for k in range(len(net.acts))]
-    return ["-" if one is None else str(int((one.shares >= 0.05).sum())) for one in layers]
-
-
 def _layers(context: Context, nets: Sequence[Net], exact: bool, epochs: Sequence[int | None] = (None,) * 5) -> Steps:
-    yield from (_RULE, _COUNTS, "Predicted: the lines under Adam that take 5% of the neurons, for the first seed.")
+    yield from (_RULE, _COUNTS)
     for net in nets:
         runs = context.each(net)
         yield runs[0].setting
-        for k, (act, predicted) in enumerate(zip(net.acts, _predicted(net, runs[0]), strict=True)):
+        ours = predicted_lines(context, net)
+        yield from ours.remarks
+        for k, (act, predicted) in enumerate(zip(net.acts, ours.counts, strict=True)):
             p = _order(act) or int(np.max(net.width)) // 2  # for ReLU the paper claims condensation, but no count
             case = f"{act}, layer {k + 1}" if len(net.acts) > 1 else act
             weights = [(run.weights[0][k], run.weights[_at(run, epochs[k])][k]) for run in runs]
@@ -101,9 +90,10 @@ def _resnets(context: Context, nets: Sequence[Classifier], lines: int | None = N
     for net in nets:
         runs, p = context.each(net), lines or _order(net.act)
         yield runs[0].setting
-        yield from _lines(
-            net.act, [(run.weights[0], run.weights[max(run.weights)]) for run in runs], range(p, p + 1), "-"
-        )
+        ours = predicted_lines(context, net)
+        yield from ours.remarks
+        weights = [(run.weights[0], run.weights[max(run.weights)]) for run in runs]
+        yield from _lines(net.act, weights, range(p, p + 1), ours.counts[0])
 
 
 def _polynomial_outputs(context: Context, nets: Sequence[Net] = FIG5) -> Steps:
@@ -163,26 +153,42 @@ def _evolution(context: Context, nets: Sequence[Net | Classifier], end: int | No
         yield runs[0].setting
         steps = [step for step in runs[0].weights if end is None or step <= end]
         steps = [steps[(len(steps) - 1) * k // 3] for k in range(4)]
+        ours = predicted_lines(context, net)
+        yield from ours.remarks
         for k, act in enumerate(net.acts if isinstance(net, Net) else [net.act]):
             found = [
                 [_measured(r.weights[s][k] if isinstance(net, Net) else r.weights[s]) for s in steps] for r in runs
             ]
             shares = [(_share(seed[0]), _share(seed[-1])) for seed in found]
-            yield finding(act, "condenses", shares, lambda v: v[0] < 0.5 <= v[1], "{:.0%} → {:.0%}")
+            predicted = (
+                ours.counts[k] if ours.counts[k] == NO_PREDICTION else f"on {counted(int(ours.counts[k]), 'line')}"
+            )
+            yield finding(act, "condenses", shares, lambda v: v[0] < 0.5 <= v[1], "{:.0%} → {:.0%}", predicted)
             yield from (Panel(f"{act}, step {s}", "cosine_map", one) for s, one in zip(steps, found[0], strict=True))
 
 
 def _one_layer(context: Context, net: Net, counts: range) -> Steps:
     runs = context.each(net)
     yield from (_RULE, _COUNTS, runs[0].setting)
-    predicted = "-" if net.data == "MNIST" else _predicted(net, runs[0])[0]
+    ours = predicted_lines(context, net)
+    yield from ours.remarks
     yield from _lines(
-        net.acts[0], [(run.weights[0][0], run.weights[_at(run, None)][0]) for run in runs], counts, predicted
+        net.acts[0], [(run.weights[0][0], run.weights[_at(run, None)][0]) for run in runs], counts, ours.counts[0]
     )
 
 
+_NO_TIMES = "There is no prediction: the theory gives the directions of neurons, but not the loss at a given step."
+_UNPREDICTED: dict[Callable[..., Steps], str] = {
+    _losses: _NO_TIMES,
+    _image_losses: _NO_TIMES,
+    _accuracies: "There is no prediction: the theory ends with the initial stage, long before the final accuracy.",
+}
+
+
 def _experiment(name: str, where: str, claim: str, run: Callable[..., Steps], **keywords: object) -> Experiment:
-    return Experiment(name, f"Zhou et al., {where}", claim, functools.partial(run, **keywords))
+    return Experiment(
+        name, f"Zhou et al., {where}", claim, functools.partial(run, **keywords), _UNPREDICTED.get(run, "")
+    )
 
 
 _P_LINES, _AT_MOST = "Each layer condenses on p lines.", "Each layer condenses on at most p lines."

@@ -30,6 +30,7 @@ class MonitorHistory(Result):
     loss: Array  # (t,), that of the record's own step; NaN where none was given, or it was not finite
     ranks: Indices  # (t, l)
     n_lines: Indices  # (t, l)
+    angles: Array  # (t, l), the median angle to a given prediction, in degrees; NaN without one
     plateaus: tuple[Stretch, ...]  # of all the losses that were given
     jumps: dict[str, tuple[Stretch, ...]]  # of each layer's rank
     stage_end: int | None  # the first record past the initial stage
@@ -67,7 +68,8 @@ class MonitorHistory(Result):
             for k, name in enumerate(self.layers)
         ]
         names = "step loss layer width epsilon_rank n_lines line_sizes plateau rank_jump initial_stage"
-        return pd.DataFrame(rows, columns=names.split())
+        frame = pd.DataFrame(rows, columns=names.split())
+        return frame.assign(angle=self.angles.ravel()) if np.isfinite(self.angles).any() else frame
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with written(path) as temporary:
@@ -84,8 +86,15 @@ class MonitorHistory(Result):
             for name, values in (("ε-rank", self.ranks), ("lines", self.n_lines)):
                 table[name] = tuple(f"{first} → {last}" for first, last in zip(values[0], values[-1], strict=True))
             table["rank jumps"] = tuple(len(self.jumps[name]) for name in self.layers)
+        if np.isfinite(self.angles).any():
+            table["closest to the prediction"] = tuple(map(self._closest, self.angles.T))
         title = f"{counted(len(self.steps), 'record')} at ε = {self.eps:g}"
         return Summary(title, facts, table, (*skipped_notes(self.skipped), *self.notes))
+
+    def _closest(self, angles: Array) -> str:
+        if np.isnan(angles).all():
+            return "-"
+        return f"{np.nanmin(angles):.2g}° at step {self.steps[np.nanargmin(angles)]}"
 
 
 def build_history(header: dict[str, Any], records: list[dict[str, Any]], *notes: str) -> MonitorHistory:
@@ -95,6 +104,7 @@ def build_history(header: dict[str, Any], records: list[dict[str, Any]], *notes:
     trajectory = Trajectory(steps, loss, records=tuple(records))
     ranks = trajectory.series("ranks").astype(np.intp).reshape(-1, len(names))
     lines = np.array([list(map(len, record["line_sizes"])) for record in records], dtype=np.intp).reshape(ranks.shape)
+    angles = np.array([record.get("angles", [None] * len(names)) for record in records], dtype=float)
     loss_steps, losses = _all_losses(records)
     plateaus: tuple[Stretch, ...] = ()
     if len(losses) and any("losses" in record for record in records):
@@ -114,6 +124,7 @@ def build_history(header: dict[str, Any], records: list[dict[str, Any]], *notes:
         loss=loss,
         ranks=ranks,
         n_lines=np.where(ranks < 0, -1, lines),
+        angles=angles.reshape(ranks.shape),
         plateaus=plateaus,
         jumps={name: find_jumps(steps, loss, ranks[:, k]) for k, name in enumerate(names)},
         stage_end=next((record["step"] for record in records if not record["initial_stage"]), None),

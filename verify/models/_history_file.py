@@ -126,6 +126,8 @@ def _header_among(entries: list[Entry], path: object) -> Entry:
 def _is_record(entry: Entry, header: Entry) -> bool:
     try:
         np.array([entry["loss"], *entry.get("losses", ())], dtype=float)
+        if "angles" in entry and np.array(entry["angles"], dtype=float).shape != (len(header["widths"]),):
+            return False
         for width, rank, sizes, values in zip(
             header["widths"], entry["ranks"], entry["line_sizes"], entry["eigenvalues"], strict=True
         ):

@@ -19,6 +19,7 @@ from condensation.verify.models._history import MonitorHistory, build_history
 from condensation.verify.models._history_file import FORMAT, VERSION, as_line, read_file, start_file
 from condensation.verify.models._losses import PendingLosses
 from condensation.verify.models._spectra import LayerSpectra, process_group, read_spectra
+from condensation.verify.models._watched_lines import watched_lines
 from condensation.verify.models.tracing._batches import Batches
 from condensation.verify.models.tracing._calling import Forward
 from condensation.verify.models.tracing._graph import tensors_in
@@ -34,6 +35,9 @@ class Monitor:
     is bit for bit the same as without it. Each record goes to ``callback(step, scalars)``, to
     ``tensorboard`` (a folder or a SummaryWriter), and at once to the new file ``path``. Under
     DistributedDataParallel every rank must call it, and only rank 0 writes.
+
+    ``prediction`` is that of ``predict_orientations`` or ``predict_layers``, or maps layer names to lines. Each
+    record then has the median angle to it, as ``verify_orientations`` measures it.
 
     With ``resume`` it carries on in an existing ``path``, counting from that file's last record or from
     ``start_step``, the step of the checkpoint. Records past that step move to a file beside it.
@@ -59,6 +63,7 @@ class Monitor:
         callback: Callable[[int, dict[str, float]], object] | None = None,
         tensorboard: Any = None,
         path: str | os.PathLike[str] | None = None,
+        prediction: Any = None,
         resume: bool = False,
         start_step: int | None = None,
         target: Target = None,
@@ -84,6 +89,7 @@ class Monitor:
         self._batches = list(batches)
         self._traced = TracedModel(model, self._batches)
         self._layers, skipped = select(self._traced, layers, only_understood=True)
+        self._watched = watched_lines(prediction, self._layers)
         self._header = _header(self._layers, skipped, eps)
         self._group = process_group(model)
         writes = self._group is None or torch.distributed.get_rank(self._group) == 0
@@ -201,13 +207,14 @@ class Monitor:
         self._publish(record)
 
     def _measured(self, found: LayerSpectra) -> dict[str, list[Any]]:
-        ranks, sizes, eigenvalues = [], [], []
+        ranks, sizes, eigenvalues, angles = [], [], [], []
         for name, layer in self._layers.items():
             spectrum = found.spectra.get(name)
             weights = layer.neuron_weights() if spectrum else None
             ranks.append(count_above(spectrum, self._eps) if spectrum else -1)
             sizes.append([] if weights is None else line_sizes(weights, self._angle))
             eigenvalues.append(spectrum.eigenvalues if spectrum else np.empty(0))
+            angles.append(self._watched[name].angle(weights) if name in self._watched else None)
             if spectrum:
                 doubts = rank_doubts(spectrum, self._eps)
             elif name in found.not_finite or self._group is not None:
@@ -219,7 +226,8 @@ class Monitor:
         for note in self._traced.notes:
             self._notes += [] if ("", note) in self._warned_of else [note]
             self._warned_of.add(("", note))
-        return {"ranks": ranks, "line_sizes": sizes, "eigenvalues": eigenvalues}
+        measured: dict[str, list[Any]] = {"ranks": ranks, "line_sizes": sizes, "eigenvalues": eigenvalues}
+        return measured | {"angles": angles} if self._watched else measured
 
     def _warn_once(self, layer: str, kind: str, message: str) -> None:
         if (layer, kind) not in self._warned_of:
@@ -256,6 +264,8 @@ class Monitor:
         scalars |= {} if record["loss"] is None else {"loss": record["loss"]}
         for name, rank, sizes in zip(self._layers, record["ranks"], record["line_sizes"], strict=True):
             scalars |= {f"epsilon_rank/{name}": float(rank), f"n_lines/{name}": float(len(sizes))}
+        for name, angle in zip(self._layers, record.get("angles", ()), strict=False):
+            scalars |= {} if angle is None else {f"angle/{name}": angle}
         if self._writer is not None:
             for tag, value in scalars.items():
                 self._writer.add_scalar(tag, value, self._count)

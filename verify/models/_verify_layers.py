@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.orientations import Measurement, Prediction
-from condensation.analysis.run import Setup
+from condensation.analysis.orientations import Prediction
+from condensation.analysis.run import Approach, Setup
 from condensation.core import (
     CondensationWarning,
     Interrupted,
@@ -29,12 +29,15 @@ from condensation.verify.checks import (
     Claim,
     FurtherRuns,
     Verdict,
+    WhatHappened,
+    closest_in_words,
     decide,
     followed_neurons,
     median_alignment,
-    observed_lines,
     read_claim,
+    what_happened,
 )
+from condensation.verify.models._layer_stage import LayerStage
 from condensation.verify.models._layer_training import train_copy
 from condensation.verify.models._predict_layers import LayerPredictions, snapshot
 from condensation.verify.models._working_copy import WorkingCopy
@@ -48,7 +51,7 @@ _OUTRUN = 1.1  # times the largest weight; Adam's lines have a bias of at most t
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LayerCheck(Result):
+class LayerCheck(WhatHappened):
     """One layer after training. Alignments are the median |cos| of the grown neurons to the nearest line."""
 
     verdict: Verdict
@@ -59,7 +62,6 @@ class LayerCheck(Result):
     alignment: float  # with the tested prediction
     initial_alignment: float  # with the package's prediction at step 0
     growth: float  # median over the neurons
-    observed: Measurement
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,7 +88,9 @@ class LayerVerification(Result):
             "growth": [check.growth for check in checks],
             "predicted at step": [check.predicted_at for check in checks],
         }
-        reasons = {f"layer {name}": check.reason for name, check in self.layers.items()}
+        reasons = {
+            f"layer {name}": f"{check.reason} Closest: {closest_in_words(check)}" for name, check in self.layers.items()
+        }
         return Summary(f"Layers after {self.steps} steps: {self.verdict}", reasons, table, self.notes)
 
 
@@ -110,6 +114,8 @@ def verify_layers(
     prediction: Mapping[str, Any] | None = None,
     lr: float | None = None,
     steps: int | None = None,
+    batch_size: int | None = None,
+    drop_last: bool = True,
     layers: Selection = None,
     target: Target = None,
     forward: Forward | None = None,
@@ -121,9 +127,10 @@ def verify_layers(
     signal first have to turn, so it is predicted once it has grown 30-fold, and judged only if it then grows
     tenfold more. ``prediction`` maps layer names to predictions, their ``to_dict()``, or lines to test instead.
 
-    Training stops when the initial stage ends, or after 2000 steps. Given ``steps`` are run in full, and the
-    verdict still rests on the end of that stage. Without ``lr``, Adam's rate starts at the size of the weights
-    and rises after 200 steps. The squared loss has a factor ½.
+    Training stops once the initial stage is over and the neurons come no closer, or after 2000 steps. Given
+    ``steps`` are run in full. The verdict always rests on the end of that stage. Without ``lr``, Adam's rate starts
+    at the size of the weights and rises after 200 steps; with ``batch_size`` it stays at a quarter of that size.
+    The squared loss has a factor ½.
 
     >>> from condensation.verify import init_small_
     >>> model = init_small_(nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 1)), std=1e-8, rng=0)
@@ -134,36 +141,59 @@ def verify_layers(
     check_positive("lr", lr, optional=True)
     check_count("steps", steps, most=MOST_STEPS, optional=True)
     with torch.inference_mode(False):
-        copy = WorkingCopy(model, data, optimizer, loss, target, forward)
+        copy = WorkingCopy(
+            model,
+            data,
+            optimizer=optimizer,
+            loss=loss,
+            target=target,
+            forward=forward,
+            batch_size=batch_size,
+            drop_last=drop_last,
+        )
         return _check_copy(copy, prediction, lr, steps, layers, generator(rng))
 
 
 def _check_copy(
     copy: WorkingCopy, prediction: Any, lr: float | None, steps: int | None, layers: Selection, rng: np.random.Generator
 ) -> LayerVerification:
-    first, setups = snapshot(copy, layers, rng)
+    first, setups, stage = snapshot(copy, layers, rng)
     at_start = {name: _Snapshot(0, 1.0, first[name], setups[name], first.signal_shares[name]) for name in first}
     given = _given_predictions(prediction, at_start)
     later: dict[str, _Snapshot | None] = {}
 
+    def claim_of(name: str, own: _Snapshot) -> tuple[Claim, Prediction]:
+        return _layer_claim(copy, stage, name, given.get(name, own.prediction), own)
+
+    def approach_to(name: str, own: _Snapshot) -> Approach:
+        claim = claim_of(name, own)[0]
+        return Approach(claim.lines, claim.left_out)
+
+    approaches = {name: [approach_to(name, start)] for name, start in at_start.items()}  # one for each prediction
+
     def predict_after_warm_up(step: int, growth: dict[str, float]) -> None:
         for name in at_start:
             if len(copy.traced.layers) > 2 and name not in later and growth[name] >= _WARM_UP_GROWTH:
-                later[name] = _predict_again(copy, name, step, growth[name], rng)
+                later[name] = warm = _predict_again(copy, name, step, growth[name], rng)
+                if warm is not None and name not in given:
+                    approaches[name].append(approach_to(name, warm))
 
-    trajectory = train_copy(copy, setups, lr, steps, predict_after_warm_up)
+    trajectory = train_copy(
+        copy, stage, setups, lr=lr, steps=steps, on_growth=predict_after_warm_up, approaches=approaches, rng=rng
+    )
     checks, tested, shares = {}, {}, {}
     for name, start in at_start.items():
         paths = trajectory.layers[name]
         growth = float(np.median(paths.growth(paths.final)))
         warm = later.get(name)
         own = warm if warm and growth >= _JUDGED_GROWTH * warm.growth else start
-        claim, tested[name] = _layer_claim(copy, name, given.get(name, own.prediction), own)
+        claim, tested[name] = claim_of(name, own)
         runs = FurtherRuns(own.setup, own.prediction, copy.traced.device, rng)
         judgement, trajectory = decide(claim, trajectory, name, runs)
         followed = paths.final[followed_neurons(claim, paths)]
-        initial_claim = _layer_claim(copy, name, start.prediction.lines, start)[0]
+        initial_claim = _layer_claim(copy, stage, name, start.prediction.lines, start)[0]
         shares[name] = own.signal_share
+        approach = approaches[name][0 if own is start else -1]
         checks[name] = LayerCheck(
             verdict=judgement.verdict,
             reason=judgement.reason,
@@ -173,7 +203,7 @@ def _check_copy(
             alignment=median_alignment(claim, followed),
             initial_alignment=median_alignment(initial_claim, followed),
             growth=growth,
-            observed=observed_lines(paths),
+            **vars(what_happened(approach, paths, trajectory.loss, judgement.verdict)),
         )
     result = LayerVerification(
         verdict=_overall([check.verdict for check in checks.values()]),
@@ -212,20 +242,22 @@ def _predict_again(
     try:
         with warnings.catch_warnings():  # those of the first prediction were given already
             warnings.simplefilter("ignore", CondensationWarning)
-            found, setups = snapshot(copy, name, rng)
+            found, setups, _ = snapshot(copy, name, rng)
     except TheoryError:
         return None
     return _Snapshot(step, growth, found[name], setups[name], found.signal_shares[name])
 
 
-def _layer_claim(copy: WorkingCopy, name: str, given: Any, own: _Snapshot) -> tuple[Claim, Prediction]:
+def _layer_claim(
+    copy: WorkingCopy, stage: LayerStage, name: str, given: Any, own: _Snapshot
+) -> tuple[Claim, Prediction]:
     """Read a claim, and leave the bias out of it where a snapshot cannot say how far Adam moves it."""
     setup = own.setup
     claim, shown = read_claim(given, own.prediction, setup)
     # Adam speeds a weight up while its gradient grows. A deeper layer's inputs grow, but the 1 that feeds its bias
     # does not, so the bias falls behind. And with centred targets its gradient is only the output bias's jitter.
     is_deeper = name != next(iter(copy.traced.layers))
-    follows_jitter = setup.order == 1 and not setup.sharp_kink and not copy.clear_means().any()
+    follows_jitter = setup.order == 1 and not setup.sharp_kink and not (stage.clear_means().any() or setup.batch_noise)
     # Neither makes the bias outrun the fastest weight, so a claim that it does is tested as it stands.
     sizes = np.abs(claim.lines)
     outruns = bool((sizes[:, -1] > _OUTRUN * sizes[:, :-1].max(axis=1, initial=0)).any())
@@ -243,9 +275,4 @@ def _overall(verdicts: list[Verdict]) -> Verdict:
 def _advice(copy: WorkingCopy, first: LayerPredictions, checks: Mapping[str, LayerCheck]) -> list[str]:
     if not first.small or copy.optimizer == "adam" or min(c.growth for c in checks.values()) >= CRITERIA.least_growth:
         return []
-    if copy.has_constant and not copy.ends_plainly:
-        return [
-            "The last layer's bias is multiplied or transformed on its way to the output. So it changes the "
-            "residuals at once, before the neurons have grown. Remove that bias, or use Adam."
-        ]
     return ["Some layers grew too little to align. Start smaller, or use Adam, which moves all layers alike."]

@@ -1,37 +1,42 @@
 """A float64 copy of a user's model, with its data and its loss."""
 
+import math
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from condensation.analysis.data import DataLike, Dataset, Target, read_data
-from condensation.analysis.run import (
-    LOSSES,
-    OPTIMIZERS,
-    STAGE_TOLERANCE,
-    least_mean,
-    residual_drift,
-    signal_size,
-    stage_is_over,
-)
-from condensation.core import Array, DataError, TheoryError, check_choice
+from condensation.analysis.data import IGNORED_LABEL, DataLike, Dataset, Target, read_data
+from condensation.analysis.run import LOSSES, OPTIMIZERS
+from condensation.core import Array, DataError, Indices, TheoryError, check_choice, check_count, counted
 from condensation.verify.models.tracing._batches import Batches, joined_targets
 from condensation.verify.models.tracing._calling import Forward
-from condensation.verify.models.tracing._graph import tensors_in
-from condensation.verify.models.tracing._layers import Site
+from condensation.verify.models.tracing._graph import Value, tensors_in
+from condensation.verify.models.tracing._layers import Layer, Site
 from condensation.verify.models.tracing._preserve import copy_of, unwrap
 from condensation.verify.models.tracing._selection import select
-from condensation.verify.models.tracing._traced_model import Reading, TracedModel
+from condensation.verify.models.tracing._traced_model import TracedModel
 
 
 class WorkingCopy:
     """It can be trained and examined again and again, and the user's model is never touched."""
 
     def __init__(
-        self, model: nn.Module, data: DataLike, optimizer: str, loss: str, target: Target, forward: Forward | None
+        self,
+        model: nn.Module,
+        data: DataLike,
+        *,
+        optimizer: str,
+        loss: str,
+        target: Target,
+        forward: Forward | None,
+        batch_size: int | None,
+        drop_last: bool,
     ) -> None:
         check_choice("optimizer", optimizer, OPTIMIZERS)
         check_choice("loss", loss, LOSSES)
+        check_count("batch_size", batch_size, optional=True)
         if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in unwrap(model).modules()):
             raise TheoryError(
                 "Batch norm in training mode rescales small neurons to size 1, which the theory does not cover. "
@@ -39,6 +44,9 @@ class WorkingCopy:
             )
         self.optimizer = optimizer
         self.loss = loss
+        self.batch_size = batch_size
+        self.drop_last = bool(drop_last)
+        self.notes: list[str] = []
         self.model = copy_of(model).double().eval()
         # A model that is frozen as a whole is taken as one to be trained as a whole.
         self.trained = [p for p in self.model.parameters() if p.requires_grad] or list(self.model.parameters())
@@ -52,103 +60,122 @@ class WorkingCopy:
             raise TheoryError("The model returns derivatives, which the theory does not cover. Pass its network alone.")
         if not self.traced.layers:
             select(self.traced, None)  # says why there is none
-        layers = list(self.traced.layers.values())
-        self.last_layer = next((layer for layer in layers if layer.is_last), layers[-1])
+        given = joined_targets(self.batches)
+        self.n_samples = len(given)
+        self._output_index, self.last_layer = self._find_output(given)
+        self.y, self.counts = self._targets(given)  # (rows, K), and which rows the loss counts
         self.ends_plainly = self._ends_plainly()
-        self.y = self._targets()
+
+    def is_trained(self, value: Value | None) -> list[bool]:
+        """Tell for each parameter that a weight or a bias is made of whether it is trained."""
+        moving = set(map(id, self.trained))
+        owners = [leaf.owners[0] for leaf in value.stored] if value is not None else []
+        return [id(owner.tensor) in moving for owner in owners if owner.is_parameter]
+
+    @property
+    def has_output_bias(self) -> bool:
+        return any(self.is_trained(self.last_layer.calls[0].linear.bias))
 
     @property
     def has_constant(self) -> bool:
-        """Whether the output has a constant part that can move while the neurons are still small."""
-        term = list(self.traced.layers.values())[-2:][0].neurons.term
-        return self.last_layer.has_bias or bool(term and term.value)
+        """Whether the last layer's output has a constant part that can move while the neurons are still small."""
+        readers = (layer for layer in self.traced.layers.values() if self.last_layer.use in layer.neurons.flow.readers)
+        has_offset = any(layer.neurons.term and layer.neurons.term.value for layer in readers)
+        return self.has_output_bias or (has_offset and any(self.is_trained(self.last_layer.use.weight)))
+
+    @property
+    def fits_mean(self) -> bool:
+        return self.has_constant and self.optimizer == "gd"
 
     def neuron_weights(self, name: str) -> Array:
         rows = self.traced.layers[name].neuron_weights()
         assert rows is not None  # only sums of convolutions have none, and they are not predicted
         return rows
 
-    def output(self) -> Tensor:
-        return torch.cat([output_rows(batch.fresh(self.model).call(self.model)) for batch in self.batches])
+    def rows(self, outputs: Iterable[object]) -> Tensor:
+        """Join what the model returned for each batch into one matrix, with a row for each sample and position."""
+        tensors = [tensors_in(output)[self._output_index] for output in outputs]
+        return torch.cat([tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 1 else 1) for tensor in tensors])
 
-    def mean_loss(self) -> Tensor:
-        """Return the cross-entropy, or half the squared error summed over the outputs, as a mean over the rows."""
-        output = self.output()
+    def output(self) -> Tensor:
+        return self.rows(batch.fresh(self.model).call(self.model) for batch in self.batches)
+
+    def mean_loss(self, output: Tensor, samples: Indices | None = None) -> Tensor:
+        """Return the cross-entropy, or half the squared error summed over the outputs, as a mean over the rows.
+
+        With ``samples`` the value is the same, but its gradient is that of the mean over those alone.
+        """
         losses = -self.y * output.log_softmax(dim=1) if self.loss == "cross_entropy" else (output - self.y).square() / 2
-        return losses.sum() / len(output)
+        whole = losses[self.counts].sum() / self.counts.sum()
+        if samples is None:
+            return whole
+        counts = self.counts.reshape(self.n_samples, -1)[samples]
+        part = (losses.sum(dim=1).reshape(self.n_samples, -1)[samples] * counts).sum() / counts.sum().clamp(min=1)
+        return whole.detach() + (part - part.detach())
 
     def residual(self, output: Tensor) -> Tensor:
-        """Return minus the loss gradient at the output, for each sample."""
-        return (self.y - (output.softmax(dim=1) if self.loss == "cross_entropy" else output)).detach()
+        """Return minus the loss gradient at the output, for each row."""
+        residual = self.y - (output.softmax(dim=1) if self.loss == "cross_entropy" else output)
+        return residual.detach() * self.counts[:, None]
 
-    def clear_means(self) -> Array:
-        """Return each output's mean residual at the output 0, or 0 where that is too small for Adam to follow."""
-        residual = self.residual(torch.zeros_like(self.y)).cpu().numpy()
-        mean = residual.mean(axis=0)
-        return np.where(np.abs(mean) > STAGE_TOLERANCE * residual.std(axis=0), mean, 0.0)
+    def _find_output(self, targets: Array) -> tuple[int, Layer]:
+        """Return the place of the prediction among the tensors that the model returns, and the layer that makes it.
 
-    def is_past_stage(self) -> bool:
-        """Apply the rule for the end of the initial stage to the present weights."""
-        outputs, last_inputs, errors = [], [], [0.0]
-
-        def listen(reading: Reading) -> None:
-            rows = reading.tap.columns(reading.tensor)
-            if reading.site == "input":
-                last_inputs.append(rows.clone())
-            else:
-                errors.append(self.traced.layers[reading.name].taylor_error(rows))
-
-        wanted: list[tuple[str, Site]] = [(name, "preactivation") for name in self.traced.layers]
-        for batch in self.batches:
-            outputs.append(output_rows(self.traced.run(batch, [*wanted, (self.last_layer.name, "input")], listen)))
-        output = torch.cat(outputs).cpu().numpy().T
-        features = torch.cat(last_inputs).cpu().numpy().T
-        if features.shape[1] != output.shape[1]:  # positions were pooled after the last layer
-            features = output
-        residual = self.residual(torch.zeros_like(self.y)).cpu().numpy()
-        unfitted_mean: float | None = np.inf
-        if self.optimizer == "adam":
-            unfitted_mean = least_mean(self.clear_means())
-        elif self.has_constant:
-            residual = residual - residual.mean(axis=0)
-            unfitted_mean = None
-        signal = signal_size(np.vstack([features, features - features.mean(axis=1, keepdims=True)]), residual)
-        return bool(stage_is_over(max(errors), residual_drift(output, signal, unfitted_mean)))
+        That passes over inputs that are handed back, a loss, and features from which another output is computed.
+        """
+        outputs = next(iter(self.traced.traces.values())).graph.outputs
+        if not outputs:
+            raise DataError("The model returns no tensor. Pass `forward` to pick its output.")
+        computed = {k: value for k, value in enumerate(outputs) if value.layers and value.ndim} or {0: outputs[0]}
+        depths = {value.layers for value in computed.values()}
+        final = [
+            k
+            for k, value in computed.items()
+            if all(value.layers & ~other or other == value.layers for other in depths)
+        ]
+        per_sample = math.prod(targets.shape[1:])
+        fitting = [
+            k for k in final if per_sample in (math.prod(outputs[k].shape[1:]), math.prod(outputs[k].shape[1:-1]))
+        ]
+        index = (fitting or final)[0]
+        if len(fitting) > 1:
+            self.notes.append(
+                f"Tensor {index + 1} of the model's output is taken as its prediction. `forward` picks another."
+            )
+        below = [layer for layer in self.traced.layers.values() if not layer.use.output.layers & ~outputs[index].layers]
+        below = below or list(self.traced.layers.values())
+        return index, next((layer for layer in below if layer.is_last), below[-1])
 
     def _ends_plainly(self) -> bool:
         """Tell whether the output is the last layer's own. A log-softmax under the cross-entropy changes nothing."""
         seen: list[Tensor] = []
         wanted: list[tuple[str, Site]] = [(self.last_layer.name, "preactivation")]
         output = self.traced.run(self.batches[0], wanted, lambda reading: seen.append(reading.tensor.clone()))
-        ends = seen[-1:]
-        if not ends:
+        if len(seen) != 1 or self.last_layer.use.is_convolution:
             return False
-        if self.loss == "cross_entropy":
-            ends.append(ends[0].log_softmax(dim=-1))
-        return any(torch.equal(end.flatten(), output_rows(output).flatten()) for end in ends)
+        ends = [seen[0], seen[0].log_softmax(dim=-1)] if self.loss == "cross_entropy" else seen
+        # An output of exactly 0 would pass for plain behind any factor.
+        return bool(seen[0].any()) and any(torch.equal(end.flatten(), self.rows([output]).flatten()) for end in ends)
 
-    def _targets(self) -> Tensor:
+    def _targets(self, y: Array) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
             output = self.output()
         classifies = self.loss == "cross_entropy"
-        y = joined_targets(self.batches)
-        are_labels = classifies and y.size == len(output) and y.dtype.kind in "iu"
-        if are_labels and 0 <= y.min() <= y.max() < output.shape[1]:
-            y = np.eye(output.shape[1])[y.ravel()]  # a sample need not show every class
-        if y.size == output.numel():
+        counts = np.ones(len(output), dtype=bool)
+        if classifies and y.size == len(output) and y.dtype.kind in "iu":
+            counts = y.ravel() != IGNORED_LABEL
+            y = y.ravel()[counts]
+            if not counts.any():
+                raise DataError(f"Every label is {IGNORED_LABEL}, which the loss ignores. Give some rows a class.")
+            if not counts.all():
+                self.notes.append(f"{counted(int(np.sum(~counts)), 'row')} with the label {IGNORED_LABEL} left out.")
+            if 0 <= y.min() <= y.max() < output.shape[1]:
+                y = np.eye(output.shape[1])[y]  # a sample need not show every class
+        elif y.size == output.numel():
             y = y.reshape(-1, output.shape[1])
-        targets = output.new_tensor(read_data((np.zeros(len(y)), y), labels=classifies).y)
-        if targets.shape != output.shape:
-            raise DataError(
-                f"The model gives shape {tuple(output.shape)}, but the targets {tuple(targets.shape)}. Match them."
-            )
-        return targets
-
-
-def output_rows(output: object) -> Tensor:
-    """Return a model's first output tensor, with a row for each sample and position."""
-    tensors = tensors_in(output)
-    if not tensors:
-        raise DataError("The model returns no tensor. Pass `forward` to pick its output.")
-    tensor = next((tensor for tensor in tensors if tensor.ndim), tensors[0])  # a loss may come before it
-    return tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 1 else 1)
+        known = read_data((np.zeros(len(y)), y), labels=classifies).y
+        if known.shape != (counts.sum(), output.shape[1]):
+            raise DataError(f"The model gives shape {tuple(output.shape)}, but the targets {known.shape}. Match them.")
+        targets = np.zeros(output.shape)
+        targets[counts] = known
+        return output.new_tensor(targets), torch.tensor(counts, device=output.device)

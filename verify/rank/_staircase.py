@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ from condensation.verify.training import (
     as_task,
     build_mlp,
     initialise_mlp,
+    node_doubts,
     optimizer_rule,
     train,
 )
@@ -167,6 +168,8 @@ def staircase(
         raise Interrupted(_result(trajectory, model, task, eps)) if trajectory.records else KeyboardInterrupt
     if not trajectory.records:
         raise SettingError("The loss is not finite at the start. Standardise the data, or start smaller.")
+    if trajectory.ending != "diverged":
+        task = replace(task, notes=(*map(warned, node_doubts(data, task, model)), *task.notes))
     return _result(trajectory, model, task, eps)
 
 

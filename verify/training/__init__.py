@@ -4,11 +4,11 @@ from condensation.verify.training._building import build_mlp, initialise_mlp
 from condensation.verify.training._initialisers import init_grid_, init_small_, init_uniform_density_
 from condensation.verify.training._loop import AutogradLoss, RunSoFar, train
 from condensation.verify.training._plan import Plan, is_race
-from condensation.verify.training._runtime import MOST_STEPS, as_device, check_size, progress
+from condensation.verify.training._runtime import MOST_STEPS, as_device, check_size, dtype_name, progress
 from condensation.verify.training._scales import Scales, usable_scales, without_cancellation
 from condensation.verify.training._step_rules import TINY_EPS, line_search_rule, optimizer_rule
-from condensation.verify.training._tasks import Poisson, Task, as_task
-from condensation.verify.training._two_layer import HIDDEN, STANDARD_NEURONS, draw_weights, train_networks
+from condensation.verify.training._tasks import Poisson, Task, as_task, node_doubts
+from condensation.verify.training._two_layer import HIDDEN, STANDARD_NEURONS, adam_reach, draw_weights, train_networks
 
 __all__ = [
     "HIDDEN",
@@ -21,17 +21,20 @@ __all__ = [
     "RunSoFar",
     "Scales",
     "Task",
+    "adam_reach",
     "as_device",
     "as_task",
     "build_mlp",
     "check_size",
     "draw_weights",
+    "dtype_name",
     "init_grid_",
     "init_small_",
     "init_uniform_density_",
     "initialise_mlp",
     "is_race",
     "line_search_rule",
+    "node_doubts",
     "optimizer_rule",
     "progress",
     "train",

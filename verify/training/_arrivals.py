@@ -1,4 +1,4 @@
-"""Follow each neuron of two-layer networks until its initial stage is over, and stop the run when all are done."""
+"""Follow each neuron of two-layer networks until its initial stage is over."""
 
 from collections.abc import Callable
 
@@ -43,6 +43,7 @@ class Arrivals:
         self.output_weights = a.copy()
         self.going = np.ones(w.shape[:2], dtype=bool)
         self.dead = np.zeros(w.shape[:2], dtype=bool)
+        self.done_at: int | None = None  # the step from which no neuron is worth waiting for
 
     def __call__(self, run: RunSoFar) -> None:
         w, a = self._networks.weights()
@@ -54,8 +55,8 @@ class Arrivals:
         self.going &= ~self._past_stage(sizes, a)
         if not self._plan.setup.adam:
             self._follow_descent(sizes)
-        if self._plan.setup.steps is None and self._all_are_done(run.step):
-            run.stop()
+        if self.done_at is None and self._all_are_done(run.step):
+            self.done_at = run.step
 
     def slowing(self) -> Array:
         """Return the part of a full step that each neuron is to take."""
@@ -75,7 +76,7 @@ class Arrivals:
         if setup.order > 1:  # for p = 1 a neuron can pass through 0 and grow on the other side
             self.dead |= sizes < SHRUNK * self._initial_sizes
         self._cooling += (self._cooling > 0) | self._with_their_networks(sizes >= self._plan.goal)
-        has_fixed_rate = setup.lr is not None and self._plan.protocol == "plain"
+        has_fixed_rate = self._plan.lr is not None and self._plan.protocol == "plain"
         self.going &= self._with_their_networks(~self.dead)
         self.going &= self._cooling <= (0 if has_fixed_rate else _COOLING_STEPS)
 

@@ -1,6 +1,7 @@
 """A batch of two-layer torch networks that share their data."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,25 +9,37 @@ from torch import Tensor
 
 from condensation.analysis.data import input_matrix
 from condensation.analysis.run import Setup
-from condensation.core import Array, Mask
+from condensation.core import Array, Indices, Mask
 from condensation.multiplicity import Activation, with_slope
+from condensation.verify.training._runtime import dtype_of
 
 
 class Networks:
-    """f(x) = Σⱼ aⱼ σ(wⱼ·x) + b in float64, with w (networks, width, D), a (networks, width, K), b (networks, K).
+    """f(x) = Σⱼ aⱼ σ(wⱼ·x) + b, with w (networks, width, D), a (networks, width, K), b (networks, K).
 
     The squared loss is ½·mean over the rows of the sum over the outputs. With ``solves_mean`` the fastest mode
     of gradient flow, which fits the mean, is solved instead of stepped: the readout first moves along that mode
-    to its end, and the mode leaves the gradient.
+    to its end, and the mode leaves the gradient. With ``batches`` the gradient is that of the next batch of rows,
+    and the loss is still that of all.
     """
 
     def __init__(
-        self, act: Activation, setup: Setup, w: Array, a: Array, device: torch.device, *, solves_mean: bool
+        self,
+        act: Activation,
+        setup: Setup,
+        w: Array,
+        a: Array,
+        device: torch.device,
+        *,
+        solves_mean: bool,
+        batches: Iterator[Indices] | None = None,
     ) -> None:
         self.act = act
         self.setup = setup
         self.device = device
         self.solves_mean = solves_mean
+        self.dtype = dtype_of(setup)
+        self._batches = batches
         self.x = self._tensor(input_matrix(setup.data.x, bias=setup.bias).T)
         self.y = self._tensor(setup.data.y.T)
         self.w = self._tensor(w)
@@ -62,6 +75,8 @@ class Networks:
             self._shift_output(self.a, self.b, self._mean_misfit(self._read_out(hidden)))
         self._output = self._read_out(hidden)
         losses, error = self._loss_and_gradient(self._output)
+        if self._batches is not None:
+            error *= self._row_weights(next(self._batches))
         da = error.bmm(hidden.mT).mT
         db = error.sum(dim=2)
         if self.a.shape[2] == 1:
@@ -79,7 +94,13 @@ class Networks:
         return float(losses.mean())
 
     def _tensor(self, array: Array) -> Tensor:
-        return torch.tensor(array, dtype=torch.float64, device=self.device).contiguous()
+        return torch.tensor(array, dtype=self.dtype, device=self.device).contiguous()
+
+    def _row_weights(self, batch: Indices) -> Tensor:
+        """Return the factors, (networks, 1, n), that turn a mean over all rows into a mean over a batch."""
+        weights = np.zeros((len(batch), self.x.shape[1]))
+        np.put_along_axis(weights, batch, weights.shape[1] / batch.shape[1], axis=1)
+        return self._tensor(weights[:, None])
 
     def _read_out(self, hidden: Tensor) -> Tensor:
         output = self.a.mT.bmm(hidden)
@@ -116,4 +137,4 @@ class Networks:
 
 
 def _copied(tensor: Tensor) -> Array:
-    return np.array(tensor.numpy(force=True))
+    return np.array(tensor.numpy(force=True), dtype=np.float64)

@@ -24,6 +24,14 @@ class Plan:
     scales: Scales
     most_turn: float = np.inf  # radians that a neuron on a sharp kink may turn in one step
     adam_forgets: bool = False  # Adam's decay rates are 0, so that it follows the signs of the gradient
+    chosen_lr: float | None = None  # the one rate of ordinary training, where the user gave none
+    adam_eps: float = 0.0
+    races_mean: bool = False  # neurons may grow up before the mean is fitted, so that fit takes many small steps
+    runs_on: bool = False  # past the initial stage, for as long as the neurons come closer to the lines
+
+    @property
+    def lr(self) -> float | None:
+        return self.setup.lr or self.chosen_lr
 
     @property
     def is_race(self) -> bool:

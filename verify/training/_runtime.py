@@ -1,11 +1,11 @@
-"""What every training run needs: a device and a progress bar."""
+"""What every training run needs: a device, a number type and a progress bar."""
 
 from collections.abc import Iterator
 
 import torch
 from tqdm import tqdm
 
-from condensation.analysis.run import MOST_NEURONS
+from condensation.analysis.run import MOST_NEURONS, Setup
 from condensation.core import SettingError
 
 MOST_STEPS = 10_000_000
@@ -29,6 +29,22 @@ def as_device(device: str | torch.device | None) -> torch.device:
         reason = str(error).splitlines()[0].rstrip(".")
         raise SettingError(f"Cannot compute in float64 on device {device!r}: {reason}. Use 'cpu'.") from error
     return probe.device
+
+
+def dtype_name(dtype: object) -> str | None:
+    """Read a number type as torch, numpy or text names it."""
+    if dtype is None:
+        return None
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if name not in ("float32", "float64"):
+        raise SettingError(
+            f"`dtype` must be float32 or float64, not {dtype!r}. Half precision cannot hold small weights' gradients."
+        )
+    return name
+
+
+def dtype_of(setup: Setup) -> torch.dtype:
+    return torch.float32 if setup.dtype == "float32" else torch.float64
 
 
 def progress(count: int, label: str, unit: str = "step") -> Iterator[int]:

@@ -10,15 +10,16 @@ import torch
 from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import length
 from condensation.analysis.run import Setup, adam_speed_to_mean, is_one_sided, least_mean, readout_shift
-from condensation.core import EPS, Array, CondensationError, Mask
+from condensation.core import Array, CondensationError, Mask
 from condensation.multiplicity import Activation, X, taylor, with_slope
+from condensation.verify.training._runtime import dtype_of
 
 _CLEAN_TAYLOR = 1e-4  # an error of the leading term that bends a line by under 0.01°
 _CLEAN_OUTPUT = 1e-6  # of the signal: an output that leaves even a line 10,000 times weaker as it was
 _CLEAN_SHIFT = 0.03  # of δ: weights so small that the readout, which changes about as much, keeps its sign
 _CLEAN_MEAN = 1e-4  # of the mean: a constant output that leaves Adam's residuals as they were
 _ROUNDED_TERM = 1e-3  # a larger relative error at tiny arguments means that σ has lost its digits
-_LEAST_DECADE = -280  # float64 ends at 1e-308, and sums of products need some room
+_LEAST_DECADES = {torch.float64: -280, torch.float32: -30}  # they end at -308 and -38, and sums of products need room
 _ABOVE_READOUT_NOISE = 1e4  # long steps add up the rounding in the readout's gradient about this often
 _ABOVE_LEFTOVER_MEAN = 30  # weights must exceed the δ that the rounding of a zero mean causes by this factor
 _SERIES_RADIUS = sp.Rational(1, 100)
@@ -35,13 +36,13 @@ class Scales:
 
 
 def usable_scales(act: Activation, setup: Setup, width: int, signal: float) -> Scales:
-    """Try sizes from the smallest that float64 can raise to the power p, up to pre-activations of 1.
+    """Try sizes from the smallest that the number type can raise to the power p, up to pre-activations of 1.
 
     ``signal`` is the size of an output that would cancel what drives the neurons.
     """
     x = input_matrix(setup.data.x, bias=setup.bias)
     preactivation = float(length(x.ravel())) / math.sqrt(len(x)) or 1.0
-    z = 10 ** np.arange(_LEAST_DECADE / setup.order, 0.01, 0.125)
+    z = 10 ** np.arange(_LEAST_DECADES[dtype_of(setup)] / setup.order, 0.01, 0.125)
     w = z / preactivation
     # The error falls with z until rounding makes it rise again. Between the two lies the usable window.
     error = _error_as_computed(act, setup, z)
@@ -75,14 +76,16 @@ def _above_rounding(setup: Setup, z: Array, preactivation: float, width: int, si
     with np.errstate(divide="ignore"):
         readout_gradient = np.log10(signal * setup.size) + setup.order * np.log10(z)
     least_gradient = np.minimum(readout_gradient, readout_gradient - np.log10(preactivation))
-    usable = least_gradient > (_LEAST_DECADE / 2 if setup.adam else _LEAST_DECADE)  # Adam squares them
+    least_decade = _LEAST_DECADES[dtype_of(setup)]
+    eps = torch.finfo(dtype_of(setup)).eps
+    usable = least_gradient > (least_decade / 2 if setup.adam else least_decade)  # Adam squares them
     shift = _fixed_readout(setup)
     if shift and setup.order > 2:
-        noise = _ABOVE_READOUT_NOISE * EPS * abs(setup.offset) / (shift * preactivation) ** 2
+        noise = _ABOVE_READOUT_NOISE * eps * abs(setup.offset) / (shift * preactivation) ** 2
         usable &= (setup.order - 2) * np.log10(z) > np.log10(noise)
     elif setup.offset and not readout_shift(setup).any():
         y = setup.first_residual
-        leftover_mean = np.abs(y.mean(axis=0)).max() + EPS * np.abs(y).max()
+        leftover_mean = np.abs(y.mean(axis=0)).max() + eps * np.abs(y).max()
         usable &= z / preactivation > _ABOVE_LEFTOVER_MEAN * leftover_mean / abs(width * setup.offset)
     return np.asarray(usable)
 
@@ -103,7 +106,7 @@ def _output_is_negligible(setup: Setup, z: Array, w: Array, width: int, signal: 
 def _error_as_computed(act: Activation, setup: Setup, sizes: Array) -> Array:
     """Compare σ and σ′ at ±sizes, with all their rounding in torch, against the leading term."""
     z = np.array([-sizes, sizes])
-    values, slopes = (part.numpy() for part in with_slope(act, torch.tensor(z)))
+    values, slopes = (part.double().numpy() for part in with_slope(act, torch.tensor(z, dtype=dtype_of(setup))))
     leading = np.array(setup.sides)[:, None] * sizes**setup.order
     misfit = np.abs(slopes * z / setup.order - leading)
     if not is_one_sided(setup):  # where δ fixes the readout, only σ′ moves the neurons

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from condensation.analysis.run import Clock
+from condensation.analysis.run import ADAM_BETAS, MEAN_PACE, Clock
 from condensation.core import Array
 from condensation.verify.training._arrivals import Arrivals
 from condensation.verify.training._loop import AutogradLoss, StepRule
@@ -13,6 +13,18 @@ from condensation.verify.training._networks import Networks
 from condensation.verify.training._plan import Plan
 
 TINY_EPS = 1e-300  # Adam's eps; above the gradients, which scale as stdᵖ, it would turn Adam into gradient descent
+_MEAN_TIMES = 10  # the mean residual falls e-fold this often before its fit counts as done
+
+
+def torch_optimizer(parameters: list[torch.Tensor], plan: Plan) -> torch.optim.Optimizer:
+    """Return torch's own optimiser with the plan's settings. Its rate is set before each step."""
+    setup = plan.setup
+    if not setup.adam:
+        return torch.optim.SGD(parameters, momentum=setup.momentum or 0.0, weight_decay=setup.decay)
+    kind = torch.optim.AdamW if setup.optimizer == "adamw" else torch.optim.Adam
+    betas = (0.0, 0.0) if plan.adam_forgets else ADAM_BETAS
+    eps = max(plan.adam_eps, TINY_EPS, torch.finfo(parameters[0].dtype).tiny)
+    return kind(parameters, betas=betas, eps=eps, weight_decay=setup.decay, fused=True)
 
 
 def optimizer_rule(
@@ -71,7 +83,8 @@ class Descent:
             self._clock.rate = setup.lr
         steps_the_mean = plan.protocol == "plain" and setup.fits_mean
         self._stable_rate = 1 / setup.stiffness(plan.width) if steps_the_mean else np.inf
-        self._runs_past_stage = setup.steps is not None and not self._per_neuron
+        self._runs_past_stage = (setup.steps is not None or plan.runs_on) and not self._per_neuron
+        self._time_left_for_mean = _MEAN_TIMES * self._stable_rate if plan.races_mean else -np.inf
 
     def __call__(self, step: int) -> None:
         arrivals = self._arrivals
@@ -84,7 +97,11 @@ class Descent:
         rates = self._clock.steps(*self._networks.weights(), *self._networks.velocities(), slowed=arrivals.slowing())
         if self._per_neuron:
             return rates
+        fastest = np.where(arrivals.dead, np.inf, rates).min(axis=1, keepdims=True)
+        if self._time_left_for_mean > 0:
+            chosen = np.minimum(fastest, MEAN_PACE * self._stable_rate)
+            self._time_left_for_mean -= float(chosen.min())
+            return np.asarray(chosen)
         if step == 0 and self._stable_rate < np.inf:
             return self._stable_rate  # one step of this length fits the mean
-        fastest = np.where(arrivals.dead, np.inf, rates).min(axis=1, keepdims=True)
         return np.asarray(np.minimum(fastest, self._stable_rate))

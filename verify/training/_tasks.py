@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,14 @@ from torch import Tensor
 
 from condensation.analysis.data import DataLike, Target, read_data, scale_doubts
 from condensation.analysis.rank import as_box, node_weights, quadrature_rule
-from condensation.core import Array, DataError, SettingError, TheoryError, as_floats, check_count, some_of, warned
+from condensation.core import EPS, Array, DataError, SettingError, TheoryError, as_floats, check_count, some_of, warned
 from condensation.multiplicity import Activation, X
 from condensation.verify._mlp import MLP
 
 _MOST_NODES = 1_000_000
+_FINER, _MOST_FINER_NODES = 5, 50_000  # times the nodes on each axis, and in all, for a test of the given ones
+_NODES_AT_ONCE = 10_000
+_UNRESOLVED = 0.5  # a figure that changes by this part on finer nodes is no longer the integral that it stands for
 
 
 def _bump(x: Array) -> Array:
@@ -104,6 +107,45 @@ def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.devic
     exact = tensor(_evaluate("solution", data.solution, rule.nodes)) if data.solution else None
     padded = np.vstack([right, np.zeros((len(x) - len(right), 1))])
     return Task(tensor(x), tensor(padded), tensor(np.concatenate(parts)), len(right), box, True, exact)
+
+
+def node_doubts(problem: DataLike, task: Task, model: MLP) -> list[str]:
+    """Say so if finer nodes give another size of a Poisson problem's source, or another loss."""
+    problem = _EXAMPLE if isinstance(problem, str) and problem == "sample:poisson" else problem
+    if not isinstance(problem, Poisson):
+        return []
+    n_finer = min(_FINER * problem.n_nodes + 1, int(_MOST_FINER_NODES ** (1 / len(task.box))))
+    n_finer = max(n_finer, problem.n_nodes + 1)
+    if n_finer ** len(task.box) > _MOST_NODES:
+        n_finer = problem.n_nodes - 1  # any other nodes show it too
+    finer = as_task(replace(problem, n_nodes=n_finer), None, None, task.x.device)
+    pairs = {
+        "the loss": (_loss_in_parts(task, model), _loss_in_parts(finer, model)),
+        "the source's squared norm": tuple(float((one.weights @ one.target.square()).sum()) for one in (task, finer)),
+    }
+    rounding = EPS * max(pairs["the source's squared norm"])
+    for name, (coarse, fine) in pairs.items():
+        if abs(fine - coarse) > _UNRESOLVED * min(coarse, fine) + rounding:
+            return [
+                f"{problem.n_nodes} nodes on each axis do not resolve this problem: {name} is {coarse:.4g} on them, "
+                f"but {fine:.4g} on {n_finer}. Raise `n_nodes`."
+            ]
+    return []
+
+
+@torch.no_grad()
+def _loss_in_parts(task: Task, model: MLP) -> float:
+    """Add up the loss over a few nodes at a time, since each needs the gradients of all neurons."""
+    total = 0.0
+    for start in range(0, len(task.x), _NODES_AT_ONCE):
+        rows = slice(start, start + _NODES_AT_ONCE)
+        inside = max(task.inside - start, 0)
+        total += float(
+            replace(task, x=task.x[rows], target=task.target[rows], weights=task.weights[rows], inside=inside).loss(
+                model
+            )
+        )
+    return total
 
 
 def _evaluate(name: str, function: Callable[[Array], Any], nodes: Array) -> Array:

@@ -19,7 +19,7 @@ _BUDGET = 2e8  # directions × the cost of one step
 def affordable(form: Form, least: int, most: int, *, cost: float = 1) -> int:
     """Return how many directions can be followed at once within a few seconds."""
     newton_step = min(form.dim, _NEWTON_DIM) ** 3 * 10
-    return int(np.clip(_BUDGET / (cost * len(form.x) * form.dim + newton_step), least, most))
+    return int(np.clip(_BUDGET / (cost * len(form.x) * max(form.dim, form.outputs) + newton_step), least, most))
 
 
 def settle(landscape: Landscape, w: Array) -> Array:

@@ -8,7 +8,9 @@ from condensation.analysis.geometry import angles_between, length, representativ
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._landscape import Landscape, Maxima
 from condensation.analysis.orientations.solvers._climb import KINK_ANGLE, affordable, climb, gaps, newton
+from condensation.analysis.orientations.solvers._fixed_steps import FIXED, fixed_step_gaps, turning
 from condensation.analysis.orientations.solvers._simulation import destinations, holds_neurons
+from condensation.analysis.run import damped_step
 from condensation.core import Array, Indices, Mask
 
 SAME = 1e-5  # radians within which two ends of a climb are one maximum
@@ -74,6 +76,27 @@ def simulated_maxima(landscape: Landscape, rng: np.random.Generator, known: Maxi
     new = angles_between(unit(found), unit(known.points), signed=not landscape.symmetric) > np.degrees(KINK_ANGLE)
     points = np.vstack([known.points, found[new.all(axis=1)]])
     return Maxima(points, f"{known.method} and {method}", False, known.degenerate)
+
+
+def minibatch_lines(landscape: Landscape, rng: np.random.Generator) -> Maxima:
+    """List the directions that draw neurons in under minibatch Adam. They are the maxima of nothing."""
+    form = landscape.form
+    if form.sharp_kink:
+        return simulated_maxima(landscape, rng)
+    if form.order == 1 and form.outputs == 1:  # the step does not depend on w
+        step = damped_step(form.moments, form.row_mean_squares(form.moments, np.ones((1, 1)))[1], landscape.batch_noise)
+        points = landscape.place(step[step.any(axis=1)])
+        return Maxima(
+            points, "the mean of r·x over its noise", True, gaps=np.ones(len(points)), residuals=0 * points[:, 0]
+        )
+    ends, count = destinations(landscape, rng)
+    found = _above_noise(landscape, _fullest(ends, 100 * SAME, landscape)[0][:MOST_LINES])
+    residuals = length(turning(landscape, unit(found)))
+    gap = fixed_step_gaps(landscape, found)
+    attracts = (residuals < FIXED) & ~(gap <= _FLAT_GAP)
+    is_flat = bool(((residuals < FIXED) & (np.abs(gap) <= _FLAT_GAP)).any())
+    method = f"a search by {count} simulated neurons"
+    return Maxima(found[attracts], method, False, is_flat, gaps=gap[attracts], residuals=residuals[attracts])
 
 
 def _fullest(ends: Array, tolerance: float, landscape: Landscape) -> tuple[Array, Indices]:

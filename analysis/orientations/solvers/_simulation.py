@@ -5,7 +5,17 @@ import numpy as np
 from condensation.analysis.geometry import degrees, length, unit
 from condensation.analysis.orientations._landscape import Landscape
 from condensation.analysis.orientations.solvers._climb import affordable, settle
-from condensation.analysis.run import ADAM_STEPS, KINK_STEPS, SHRUNK, Clock, adam_rates
+from condensation.analysis.orientations.solvers._fixed_steps import fixed_directions
+from condensation.analysis.run import (
+    ADAM_BETAS,
+    ADAM_STEPS,
+    KINK_STEPS,
+    MINIBATCH_RATE,
+    SHRUNK,
+    Clock,
+    adam_rates,
+    batch_mean_square,
+)
 from condensation.core import Array, Mask
 
 _GROWN, _GROWN_ON_KINKS = 300.0, 1e5
@@ -13,7 +23,7 @@ _MOST_STEPS = 1500
 _ARRIVING = 0.8  # of the growth that is aimed at
 _LAST_STEPS = 0.2  # of a full step
 _TRAVELLED = 0.1  # under Adam a neuron has grown if it went this part of the way that its steps allow
-_BETAS = 0.9, 0.999  # Adam's usual decay rates
+_MOST_WITH_BATCHES = 400  # neurons, as each costs three times as much
 _SMALL_TURN = np.radians(0.2)  # of a step that is to stay in a shallow maximum
 _TRIAL_GROWTH = 4.0  # three quarters of a neuron's weight are then new
 _STAYED = 0.7  # degrees; Adam rests this close beside a maximum on a kink
@@ -24,7 +34,11 @@ def destinations(landscape: Landscape, rng: np.random.Generator) -> tuple[Array,
     quick = landscape.compact
     form = quick.form
     count = affordable(form, 32, 1000, cost=40) if form.sharp_kink or quick.on_cube else affordable(form, 100, 2000)
+    if quick.batch_noise:
+        count = min(count, affordable(landscape.form.thinned, 32, _MOST_WITH_BATCHES, cost=200))
     w, a = rng.standard_normal((count, form.dim)), rng.standard_normal((count, form.outputs))
+    if quick.batch_noise:
+        return _minibatch_destinations(landscape, w, a), count
     if quick.on_cube:
         rates = adam_rates(ADAM_STEPS)[: ADAM_STEPS if form.sharp_kink or form.outputs > 1 else ADAM_STEPS // 3]
         w = _adam(quick, w, a, rates)
@@ -33,13 +47,23 @@ def destinations(landscape: Landscape, rng: np.random.Generator) -> tuple[Array,
     return settle(quick, w[grew]), count
 
 
+def _minibatch_destinations(landscape: Landscape, w: Array, a: Array) -> Array:
+    """Noise slows Adam by a factor that is not known beforehand, so neurons are measured against the fastest."""
+    ends = _adam(landscape.compact, w, a, MINIBATCH_RATE * adam_rates(ADAM_STEPS))
+    sizes = np.abs(ends).max(axis=1)
+    ends = ends[sizes > max(_TRAVELLED * sizes.max(), _GROWN)]
+    return landscape.place(ends if landscape.form.sharp_kink else fixed_directions(landscape, ends))
+
+
 def holds_neurons(landscape: Landscape, directions: Array) -> Mask:
     """Tell whether a neuron that is set on each direction stays there as it grows, in small steps."""
     quick = landscape.compact
     a = np.zeros((len(directions), quick.form.outputs))
     if quick.on_cube:
         steps = int((_TRIAL_GROWTH - 1) / _SMALL_TURN)
-        ends = _adam(quick, quick.place(directions) / _SMALL_TURN, a, np.ones(steps))
+        start = quick.place(directions)
+        speed = np.abs(landscape.damped_steps(start)).max(axis=1, keepdims=True) if quick.batch_noise else 1.0
+        ends = _adam(quick, start * speed / _SMALL_TURN, a, np.ones(steps))
     else:
         ends = _gradient_flow(quick, unit(directions), a, _TRIAL_GROWTH, _SMALL_TURN / 4)[0]
     return np.asarray(degrees((unit(ends) * unit(directions)).sum(axis=1)) < _STAYED)
@@ -85,7 +109,7 @@ def _gradient_flow(
 
 
 def _adam(landscape: Landscape, w: Array, a: Array, rates: Array) -> Array:
-    """Run Adam's own updates on a·F, and return the input weights.
+    """Run Adam's own updates on a·F, with the mean effect of any minibatches, and return the input weights.
 
     Plain sign descent has the same maxima, but shares them out differently.
     """
@@ -96,7 +120,13 @@ def _adam(landscape: Landscape, w: Array, a: Array, rates: Array) -> Array:
         size = max(float(np.abs(w).max()), 1.0) if form.order > 20 else 1.0  # keeps high powers within float64
         da, dw = form.field(w / size, a)
         gradient = np.hstack([dw * ~landscape.undetermined, np.ones_like(da) if landscape.one_sided else da])
-        mean += (1 - _BETAS[0]) * (gradient - mean)
-        square += (1 - _BETAS[1]) * (gradient * gradient - square)
-        state += rate * np.sqrt(1 - _BETAS[1] ** step) / (1 - _BETAS[0] ** step) * mean / (np.sqrt(square) + 1e-300)
+        new_square = gradient * gradient
+        if landscape.batch_noise:
+            of_a, of_w = (landscape.full or landscape).form.thinned.row_mean_squares(w / size, a)
+            row_squares = np.hstack([of_w, np.ones_like(of_a) if landscape.one_sided else of_a])
+            new_square = batch_mean_square(gradient, row_squares, landscape.batch_noise)
+        mean += (1 - ADAM_BETAS[0]) * (gradient - mean)
+        square += (1 - ADAM_BETAS[1]) * (new_square - square)
+        correction = np.sqrt(1 - ADAM_BETAS[1] ** step) / (1 - ADAM_BETAS[0] ** step)
+        state += rate * correction * mean / (np.sqrt(square) + 1e-300)
     return w

@@ -1,0 +1,60 @@
+"""The picture of how close neurons came to a prediction over a run."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from condensation.analysis.run import ALIGNED
+from condensation.core import SettingError
+from condensation.plot._style import GREY, axes, colour, literal, require
+
+if TYPE_CHECKING:
+    from condensation.verify import LayerVerification, MonitorHistory, Verification
+
+_LEAST_ANGLE = 1e-6  # degrees; a cosine in float64 tells no smaller one from 0
+
+
+def alignment(result: Verification | LayerVerification | MonitorHistory, *, ax: Axes | None = None) -> Axes:
+    """Draw the neurons' median angle to the prediction over the steps, on a log axis, and mark where it is least."""
+    require(result, "Verification", "LayerVerification", "MonitorHistory")
+    curves = _curves(result)
+    if not curves:
+        raise SettingError("This history has no angles. Give the `Monitor` a `prediction`.")
+    ax = axes(ax)
+    for k, (label, (steps, angles)) in enumerate(curves.items()):
+        angles = np.maximum(angles, _LEAST_ANGLE)
+        ax.semilogy(steps, angles, color=colour(k), label=literal(label))
+        closest = np.nanargmin(angles)
+        ax.plot(steps[closest], angles[closest], "o", color="black", fillstyle="none", label=None if k else "closest")
+    ax.axhline(ALIGNED, color=GREY, linestyle=":", label=f"{ALIGNED:g}°")
+    ax.set(xlabel="step", ylabel="degrees", title="Median angle to the prediction")
+    handles = _add_loss(result, ax) if hasattr(result, "history") else []
+    handles = [*ax.get_legend_handles_labels()[0], *handles]
+    ax.legend(
+        handles=handles, fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=3, frameon=False
+    )
+    return ax
+
+
+def _curves(result: Any) -> dict[str, tuple[Any, Any]]:
+    from condensation.verify.checks import angles_by_step
+
+    if hasattr(result, "history"):
+        return {"angle": angles_by_step(result)}
+    if hasattr(result, "predicted"):
+        return {f"layer {name}": angles_by_step(check) for name, check in result.layers.items()}
+    of_layers = zip(result.layers, result.angles.T, strict=True)
+    return {f"layer {name}": (result.steps, angles) for name, angles in of_layers if np.isfinite(angles).any()}
+
+
+def _add_loss(check: Any, ax: Axes) -> list[Any]:
+    """Draw the loss on an axis of its own, and return its entry for the legend."""
+    history = check.history
+    if check.stage_end < check.steps:
+        ax.axvline(check.stage_end, color="black", linewidth=0.8, label="end of the initial stage")
+    right = ax.twinx()
+    right.set(ylim=(0, 1.05), ylabel="loss / initial loss")
+    return list(right.plot(history.steps, history.loss / (history.loss[0] or 1), "--", color=colour(1), label="loss"))

@@ -1,0 +1,60 @@
+"""The picture of a convolution's predicted kernels, beside trained ones."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from condensation.analysis.orientations import neuron_directions
+from condensation.core import Array, SettingError
+from condensation.plot._style import axes, literal, require
+
+if TYPE_CHECKING:
+    from condensation.verify import LayerPredictions, LayerVerification
+
+_MOST_LINES, _MOST_TRAINED, _MOST_CHANNELS = 4, 5, 3
+
+
+def kernels(result: LayerPredictions | LayerVerification, layer: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """Draw a row for each of the strongest lines: its kernel, and then the trained kernels that are nearest to it.
+
+    ``layer`` is the first convolution by default. The first three input channels stand one above the other.
+    Trained kernels are turned to the line's sign, and each is scaled to its largest entry.
+    """
+    require(result, "LayerPredictions", "LayerVerification")
+    predicted: Any = getattr(result, "predicted", result)
+    shapes = predicted.kernel_shapes
+    name = next(iter(shapes), "") if layer is None else layer
+    if name not in shapes:
+        raise SettingError(f"`layer` must be one of the predicted convolutions, which are {list(shapes)}.")
+    lines = predicted[name].lines[:_MOST_LINES]
+    check: Any = None if predicted is result else result.layers[name]
+    trained = np.zeros((0, lines.shape[1])) if check is None else neuron_directions(check.observed)
+    trained = trained[trained.any(axis=1)]
+    nearest = np.abs(trained @ predicted[name].lines.T).argmax(axis=1) if len(lines) else np.zeros(0)
+    ax = axes(ax)
+    height, width = _tile(np.ones(math.prod(shapes[name])), shapes[name]).shape
+    n_columns = 1
+    for row, line in enumerate(lines):
+        members = trained[nearest == row][:_MOST_TRAINED]
+        n_columns = max(n_columns, len(members) + 1)
+        for column, w in enumerate([line, *members]):
+            tile = _tile(w * np.copysign(1, w @ line), shapes[name])
+            left, top = column * (width + 1), row * (height + 1)
+            ax.imshow(tile, cmap="RdBu_r", vmin=-1, vmax=1, extent=(left, left + width, top + height, top))
+    ax.set(xlim=(-0.5, n_columns * (width + 1) - 0.5), ylim=(max(len(lines), 1) * (height + 1) - 0.5, -0.5))
+    ax.set_xticks(np.arange(n_columns) * (width + 1) + width / 2, ["predicted", *["trained"] * (n_columns - 1)])
+    ax.set_yticks(np.arange(len(lines)) * (height + 1) + height / 2, [f"line {k + 1}" for k in range(len(lines))])
+    ax.tick_params(length=0, labelsize="small")
+    ax.set_frame_on(False)
+    moment = "" if check is None else f" at step {check.observed_step}"
+    ax.set(title=literal(f"Kernels of layer {name}{moment}"), xlabel="red: positive, blue: negative")
+    return ax
+
+
+def _tile(w: Array, shape: tuple[int, ...]) -> Array:
+    kernel = w[: math.prod(shape)].reshape(shape)
+    return np.asarray(kernel[:_MOST_CHANNELS].reshape(-1, shape[-1]) / (np.abs(kernel).max() or 1))

@@ -1,0 +1,153 @@
+"""``predict_layers`` on convolutions and on models that are not plain, against plain torch training."""
+
+import numpy as np
+import pytest
+import torch
+from plain_training import TwoLayers, angle, grown_to, neurons, steps, tensors
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils import parametrizations, prune
+
+import condensation as c
+
+LINE = np.linspace(-1, 1.5, 40)
+X, Y = tensors(LINE, np.sin(3 * LINE) + np.sin(6 * LINE) / 2 + 0.3)
+DIGITS = load_digits(n_class=3)
+IMAGES, LABELS = torch.tensor(DIGITS.images[:90, None] / 16), torch.tensor(DIGITS.target[:90])
+MEAN = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+
+
+def cnn(*layers, std=1e-12):
+    return c.init_small_(nn.Sequential(*layers).double(), std=std, rng=0)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        (nn.Conv2d(1, 8, 3), nn.Tanh(), *MEAN, nn.Linear(8, 3)),
+        (nn.Conv2d(1, 8, 3, 2, 1, padding_mode="reflect"), nn.GELU(), nn.Flatten(), nn.Linear(128, 3)),
+        (nn.Conv2d(1, 8, (1, 2), (4, 3), dilation=2), nn.ReLU(inplace=True), *MEAN, nn.Linear(8, 3)),
+        (nn.Conv2d(1, 8, 3), nn.Tanh(), nn.Conv2d(8, 3, 1), *MEAN),
+    ],
+    ids=["mean", "dense", "kink", "all convolutions"],
+)
+def test_kernels_go_where_predicted(layers):
+    model = cnn(*layers, std=1e-30)
+    found = c.predict_layers(model, (IMAGES, LABELS), loss="cross_entropy")
+    lr = min(3.0, 0.1 / found["0"].strengths[0])
+    w = grown_to(1e-3, model, model[0], IMAGES, LABELS, lr, loss=cross_entropy)
+    assert found.kernel_shapes == {"0": (1, *model[0].kernel_size)}
+    assert angle(w, found["0"].lines) < 2
+
+
+@pytest.mark.parametrize(
+    ("readout", "batch_size"), [((*MEAN, nn.Linear(8, 2)), 10), ((nn.Flatten(), nn.Linear(32, 2)), None)]
+)
+def test_kernels_under_adam(readout, batch_size):
+    model = cnn(nn.Conv2d(1, 8, 4, 4), nn.Tanh(), *readout)
+    x = IMAGES + torch.rand(IMAGES.shape, generator=torch.Generator().manual_seed(0)) / 10  # blank pixels would tie
+    y = (LABELS == 0).long()
+    found = c.predict_layers(model, (x, y), loss="cross_entropy", optimizer="adam", batch_size=batch_size)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-12, eps=1e-300)
+    list(steps(model, optimizer, x, y, 600, batch_size=batch_size, loss=cross_entropy))
+    assert angle(neurons(model[0]), found["0"].lines) < 2
+
+
+def test_a_check_of_kernels_draws_them_beside_the_trained_ones():
+    model = cnn(nn.Conv2d(1, 16, 3), nn.Tanh(), *MEAN, nn.Linear(16, 3))
+    check = c.verify_layers(model, (IMAGES, LABELS), loss="cross_entropy")
+    assert (check.verdict, check.layers["0"].closest_angle < 1) == ("confirmed", True)
+    predicted, trained, *_ = (image.get_array() for image in c.plot.kernels(check).images)
+    kernel = check.predicted["0"].lines[0, :9].reshape(3, 3)
+    assert np.allclose(predicted, kernel / np.abs(kernel).max())
+    assert np.allclose(trained, predicted, atol=0.05)
+    assert [len(c.plot.overview(result).axes) for result in (check, check.predicted)] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("after", "lr"),
+    [
+        (lambda x, y: 2 * y, 0.1),
+        (lambda x, y: (x + 1) * (1.5 - x) * y, 0.2),
+        (lambda x, y: 3 * y.sigmoid() - 1, 0.5),
+        (lambda x, y: y + x, 0.2),
+    ],
+    ids=["factor", "boundary", "sigmoid", "shortcut"],
+)
+def test_whatever_follows_the_last_layer_is_allowed_for(after, lr):
+    model = TwoLayers(torch.tanh, 1, std=1e-9, output_bias=True, after=after)
+    found = c.predict_layers(model, (X, Y))
+    assert found.small
+    assert angle(grown_to(1e-3, model, model.hidden, X, Y, lr), found["hidden"].lines) < 0.5
+
+
+@pytest.mark.parametrize("frozen", ["hidden.weight", "hidden.bias", "out.bias"])
+def test_frozen_parameters_do_not_move(frozen):
+    model = TwoLayers(torch.tanh, 1, std=1e-9, output_bias=frozen == "out.bias")
+    model.get_parameter(frozen).requires_grad_(False)
+    found = c.predict_layers(model, (X, Y))["hidden"]
+    assert found.coordinates == ("x0", "bias")
+    assert angle(grown_to(1e-3, model, model.hidden, X, Y, 0.2), found.lines) < 0.5
+
+
+def test_weight_norm_keeps_the_lines_of_gradient_descent():
+    x = torch.cat([X, X.square()], dim=1)
+    model = TwoLayers(torch.tanh, 2, std=1e-6)
+    parametrizations.weight_norm(model.hidden)
+    found = c.predict_layers(model, (x, Y))["hidden"]
+    assert angle(grown_to(1e-3, model, model.hidden, x, Y, 0.05), found.lines) < 2
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(1, 8), nn.Linear(1, 8), nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.down(nn.functional.silu(self.gate(x)) * self.up(x))
+
+
+def wrapped(wrap):
+    model = TwoLayers(torch.tanh, 1, std=1e-9)
+    with torch.no_grad():
+        wrap(model.hidden)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "words"),
+    [
+        (Gated(), {}, "gated"),
+        (wrapped(parametrizations.weight_norm), {"optimizer": "adam"}, "weight norm"),
+        (wrapped(lambda layer: prune.l1_unstructured(layer, "weight", 0.5)), {}, "mask"),
+        (cnn(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(6), nn.Flatten(), nn.Linear(4, 3)), {}, "maximum"),
+        (
+            cnn(nn.Conv2d(1, 4, 3), nn.ReLU(), *MEAN, nn.Linear(4, 3)),
+            {"optimizer": "adam", "batch_size": 9},
+            "positions",
+        ),
+        (cnn(nn.Conv2d(1, 4, 3), nn.Sigmoid(), nn.Flatten(), nn.Linear(144, 3)), {}, "averaged"),
+    ],
+)
+def test_a_layer_that_is_not_covered_is_named_with_the_reason(model, options, words):
+    data, loss = ((IMAGES, LABELS), "cross_entropy") if isinstance(model, nn.Sequential) else ((X, Y), "mse")
+    with pytest.raises(c.TheoryError, match=words):
+        c.predict_layers(model, data, loss=loss, **options)
+
+
+@pytest.mark.parametrize("returned", [lambda x, y: {"x": x, "y": y}, lambda x, y: (y.square().mean(), 2 * x, y)])
+def test_the_output_need_not_be_the_first_tensor(returned, same_lines):
+    found = c.predict_layers(TwoLayers(torch.tanh, 1, std=1e-9, after=returned), (X, Y))["hidden"]
+    same_lines(found.lines, (Y * torch.cat([X, torch.ones_like(X)], dim=1)).mean(dim=0))
+
+
+def test_rows_with_the_ignored_label_are_left_out(same_lines, tmp_path):
+    x, labels = IMAGES.flatten(1)[:, 18:23], LABELS.clone()
+    labels[x[:, 1] > 0.8] = -100
+    model = TwoLayers(torch.tanh, 5, 3, std=1e-20, output_bias=True)
+    found = c.predict_layers(model, (x, labels), loss="cross_entropy")["hidden"]
+    np.savetxt(tmp_path / "table.csv", np.column_stack([x, labels]), "%g", delimiter=",")
+    for data in ((x, labels), tmp_path / "table.csv"):
+        same_lines(c.predict_orientations("tanh", data, loss="cross_entropy", output_bias=True).lines, found.lines)
+    assert angle(grown_to(1e-3, model, model.hidden, x, labels, 1.0, loss=cross_entropy), found.lines) < 0.5

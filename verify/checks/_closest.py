@@ -1,0 +1,67 @@
+"""What a check tells of the moment when its neurons were closest to the prediction, whatever its verdict."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from condensation.analysis.orientations import Measurement, measure_orientations
+from condensation.analysis.run import ALIGNED, Approach, NeuronPaths, leading_neurons
+from condensation.core import Array, Result, counted
+from condensation.verify.checks._judge import Verdict
+from condensation.verify.checks._observed import observed_lines
+
+_WIDEST_GROUP = 15.0  # degrees; about the most that the eye takes for one block of a cosine map
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class WhatHappened(Result):
+    """The fields that checks of networks and of layers share. Angles are medians over the leading neurons.
+
+    Those are the neurons at least a tenth as long as the longest, and in any case the longest eight.
+    """
+
+    closest_angle: float  # the least angle to the nearest predicted line over the run, in degrees
+    closest_step: int
+    closest_loss_ratio: float  # the loss at that step, over the initial loss
+    closest_lines: Measurement  # the lines that the leading neurons formed at that step
+    aligned_steps: tuple[int, int] | None  # the first and last step of the stretch within 5° around it, if any
+    observed: Measurement  # the trained lines that the pictures show
+    observed_step: int  # the end of the initial stage; or the closest step, if inconclusive and that shows more
+    _approach: Approach
+
+
+def what_happened(approach: Approach, paths: NeuronPaths, loss: Array, verdict: Verdict) -> WhatHappened:
+    w = approach.closest_weights if approach.steps else paths.final
+    angle = float(np.clip(2 * approach.closest_angle, ALIGNED, _WIDEST_GROUP))
+    closest_lines = measure_orientations(np.where(leading_neurons(w)[:, None], w, 0.0), angle=angle)
+    observed, observed_step = observed_lines(paths), int(paths.ended.max())
+    if verdict == "inconclusive" and closest_lines.counts.sum() >= observed.counts.sum():
+        observed, observed_step = closest_lines, approach.closest_step
+    return WhatHappened(
+        closest_angle=approach.closest_angle,
+        closest_step=approach.closest_step,
+        closest_loss_ratio=float(loss[approach.closest_step] / loss[0]) if loss[0] > 0 else 1.0,
+        closest_lines=closest_lines,
+        aligned_steps=approach.aligned_steps,
+        observed=observed,
+        observed_step=observed_step,
+        _approach=approach,
+    )
+
+
+def closest_in_words(check: WhatHappened) -> str:
+    words = (
+        f"{check.closest_angle:.2g}° from the prediction at step {check.closest_step}, with the loss at "
+        f"{check.closest_loss_ratio:.1%} of its start. "
+        f"Neurons then formed {counted(check.closest_lines.n_lines, 'line')}."
+    )
+    if check.aligned_steps is None:
+        return f"{words} They never came within {ALIGNED:g}°."
+    first, last = check.aligned_steps
+    until = "to the end of the run" if last == check._approach.steps[-1] else f"to step {last}"
+    return f"{words} They were within {ALIGNED:g}° from step {first} {until}."
+
+
+def angles_by_step(check: WhatHappened) -> tuple[list[int], list[float]]:
+    """Return every step of a check's run, and the angle at each."""
+    return check._approach.steps, check._approach.angles

@@ -34,7 +34,7 @@ class WeightLayout:
             return rows
         if bias.size not in (1, len(rows)):
             raise DataError(f"The layer has {len(rows)} neurons, but {bias.size} biases. Pass a row for each neuron.")
-        with_bias = np.empty((count, rows.shape[1] + 1))
+        with_bias = np.empty((len(rows), rows.shape[1] + 1))
         with_bias[:, :-1] = rows
         with_bias[:, -1] = bias.ravel()
         return with_bias

@@ -42,10 +42,10 @@ def test_kernels_go_where_predicted(layers):
 
 
 @pytest.mark.parametrize(
-    ("readout", "batch_size"), [((*MEAN, nn.Linear(8, 2)), 10), ((nn.Flatten(), nn.Linear(32, 2)), None)]
+    ("readout", "batch_size"), [((*MEAN, nn.Linear(8, 2)), 10), ((nn.Flatten(), nn.Linear(72, 2)), None)]
 )
 def test_kernels_under_adam(readout, batch_size):
-    model = cnn(nn.Conv2d(1, 8, 4, 4), nn.Tanh(), *readout)
+    model = cnn(nn.Conv2d(1, 8, 2, 3), nn.Tanh(), *readout)
     x = IMAGES + torch.rand(IMAGES.shape, generator=torch.Generator().manual_seed(0)) / 10  # blank pixels would tie
     y = (LABELS == 0).long()
     found = c.predict_layers(model, (x, y), loss="cross_entropy", optimizer="adam", batch_size=batch_size)

@@ -81,7 +81,9 @@ def test_a_factor_after_the_last_layer_counts(fig5, same_lines):
             return super().forward(x) * (1 - x**2)
 
     model, (x, y) = init_small_(Pinned(nn.Linear(1, 9), nn.Tanh(), nn.Linear(9, 1)), std=1e-9, rng=0), fig5
-    same_lines(predict_layers(model, fig5)["0"].lines, (y * (1 - x**2)) @ np.column_stack([x, np.ones(40)]))
+    factor = 1 - x**2
+    residual = y - factor * (factor @ y) / (factor @ factor)  # the output bias fits this part first
+    same_lines(predict_layers(model, fig5)["0"].lines, (residual * factor) @ np.column_stack([x, np.ones(40)]))
     with pytest.raises(TheoryError, match="Batch norm"):
         predict_layers(model.append(nn.BatchNorm1d(1)), fig5)
 

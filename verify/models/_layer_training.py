@@ -61,7 +61,7 @@ def train_copy(
         if follower.stage_end is None or steps is not None:
             return
         latest = [of_layer[-1] for of_layer in approaches.values()]
-        unfinished = latest if lr else [approach for approach in latest if approach.aligned_steps is None]
+        unfinished = [approach for approach in latest if approach.closest_angle > CRITERIA.on_line]
         if not any(approach.is_worth_following(follower.stage_end) for approach in unfinished):
             run.stop()
 

@@ -127,7 +127,7 @@ def verify_layers(
     signal first have to turn, so it is predicted once it has grown 30-fold, and judged only if it then grows
     tenfold more. ``prediction`` maps layer names to predictions, their ``to_dict()``, or lines to test instead.
 
-    Training stops once the initial stage is over and the neurons come no closer, or after 2000 steps. Given
+    Training stops when the initial stage ends, or later if neurons are still closing in, or after 2000 steps. Given
     ``steps`` are run in full. The verdict always rests on the end of that stage. Without ``lr``, Adam's rate starts
     at the size of the weights and rises after 200 steps; with ``batch_size`` it stays at a quarter of that size.
     The squared loss has a factor ½.

@@ -19,7 +19,8 @@ from condensation.verify._mlp import MLP
 _MOST_NODES = 1_000_000
 _FINER, _MOST_FINER_NODES = 5, 50_000  # times the nodes on each axis, and in all, for a test of the given ones
 _NODES_AT_ONCE = 10_000
-_UNRESOLVED = 0.5  # a figure that changes by this part on finer nodes is no longer the integral that it stands for
+# The parts by which each figure may change on finer nodes. The loss has more room, as it is fitted on its own.
+_RESOLVED = {"the loss": 0.5, "the source's squared norm": 0.05}
 
 
 def _bump(x: Array) -> Array:
@@ -125,7 +126,7 @@ def node_doubts(problem: DataLike, task: Task, model: MLP) -> list[str]:
     }
     rounding = EPS * max(pairs["the source's squared norm"])
     for name, (coarse, fine) in pairs.items():
-        if abs(fine - coarse) > _UNRESOLVED * min(coarse, fine) + rounding:
+        if abs(fine - coarse) > _RESOLVED[name] * min(coarse, fine) + rounding:
             return [
                 f"{problem.n_nodes} nodes on each axis do not resolve this problem: {name} is {coarse:.4g} on them, "
                 f"but {fine:.4g} on {n_finer}. Raise `n_nodes`."

@@ -13,6 +13,7 @@ from condensation.verify.models import LayerPredictions, predict_layers
 
 _COMMON = 0.05  # the least share of a line that is counted
 _RULE = f"Predicted: the lines under Adam that take {_COMMON:.0%} of the neurons, for the first seed."
+_MOST_IMAGES = 500  # the shares cost a pass over them for each simulated step
 _ONE_SIGNAL = 0.9  # the least part of the signal from above that must be common to a layer's neurons
 
 
@@ -38,7 +39,8 @@ def _predicted(net: Net | Classifier, run: Any) -> Predicted:
             head, data = run.head_problem
             found = predict_layers(head, data, optimizer="adam", loss="cross_entropy", batch_size=BATCH, layers="0")
         elif len(net.acts) == 1:
-            found = {"hidden.0": predict_orientations(net.acts[0], run.data, optimizer="adam")}
+            data = tuple(part[:_MOST_IMAGES] for part in run.data) if net.data == "MNIST" else run.data
+            found = {"hidden.0": predict_orientations(net.acts[0], data, optimizer="adam")}
         else:
             found = predict_layers(run.run.model, run.data, optimizer="adam")
     except CondensationError as error:
@@ -47,6 +49,8 @@ def _predicted(net: Net | Classifier, run: Any) -> Predicted:
         )
     reasons = _reasons(found) if isinstance(found, LayerPredictions) else {}
     counts, remarks = [], [_RULE]
+    if isinstance(net, Net) and net.data == "MNIST":
+        remarks.append(f"The prediction is made from the first {_MOST_IMAGES} images at most.")
     for k, (name, act) in enumerate(acts.items()):
         if name in reasons:
             remarks.append(f"There is no prediction for {act}, layer {k + 1}: {reasons[name].rstrip('.')}.")

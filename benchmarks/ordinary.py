@@ -163,7 +163,7 @@ def ordinary_table(rows: list[dict[str, Any]]) -> str:
     close = [row for row in rows if row["ours"] <= CLOSE]
     lines += ["", f"Of {len(quiet)} without a warning, {sum(row['ours'] <= CLOSE for row in quiet)} came within 5°."]
     lines.append(f"Of {len(close)} that came within 5°, {sum(bool(row['doubts']) for row in close)} had a warning.")
-    lines.append(f"No answer: { ({claim: sum(np.isnan(row[claim]) for row in rows) for claim in CLAIMS}) }")
+    lines += [f"{title}: no answer for {sum(np.isnan(row[claim]) for row in rows)}." for claim, title in CLAIMS.items()]
     return "\n".join(lines)
 
 
@@ -181,7 +181,7 @@ def minibatch_table(rows: list[dict[str, Any]]) -> str:
 
 
 def kernels() -> str:
-    """Predict eight 3 × 3 kernels, and compare once they have reached 1e-3, or under Adam grown 300-fold."""
+    """Predict eight 3 × 3 kernels, and compare once they have reached 1e-3, or under Adam grown 2000-fold."""
     digits = load_digits()
     x, y = torch.tensor(digits.images[:, None] / 16), torch.tensor(digits.target)
     readouts = {
@@ -199,7 +199,7 @@ def kernels() -> str:
                 warnings.simplefilter("ignore", condensation.CondensationWarning)
                 found = condensation.predict_layers(model, (x, y), optimizer=optimizer, loss="cross_entropy")["0"]
             if optimizer == "adam":
-                steps, last_size = torch.optim.Adam(model.parameters(), std, eps=1e-300), 300 * std
+                steps, last_size = torch.optim.Adam(model.parameters(), std, eps=1e-300), 2000 * std
             else:
                 steps, last_size = torch.optim.SGD(model.parameters(), min(5.0, 0.2 / found.strengths[0])), 1e-3
             count = 0
@@ -218,7 +218,7 @@ def kernels() -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("study", choices=("ordinary", "minibatch", "kernels"))
-    parser.add_argument("--start", type=int, default=30_000, help="the number of the first problem")
+    parser.add_argument("--start", type=int, default=40_000, help="the number of the first problem")
     parser.add_argument("--count", type=int, help="default: 240 for ordinary, 96 for minibatch")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()

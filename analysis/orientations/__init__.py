@@ -9,17 +9,14 @@ from condensation.analysis.orientations._measure import (
     neuron_directions,
 )
 from condensation.analysis.orientations._neuron_rows import ATTENTION_PARTS, WeightLayout, neuron_rows
-from condensation.analysis.orientations._predict import (
-    announced,
-    predict,
-    predict_orientations,
-    predict_quietly,
-    with_outlook,
-)
+from condensation.analysis.orientations._notes import FULL_BATCHES
+from condensation.analysis.orientations._outlook import eps_stalls
+from condensation.analysis.orientations._predict import announced, predict_orientations, predict_quietly, with_outlook
 from condensation.analysis.orientations._prediction import Prediction, Tally, given_prediction, limit_strength
 
 __all__ = [
     "ATTENTION_PARTS",
+    "FULL_BATCHES",
     "FixedPoints",
     "Measurement",
     "Prediction",
@@ -27,6 +24,7 @@ __all__ = [
     "WeightLayout",
     "announced",
     "check_angle",
+    "eps_stalls",
     "fixed_point_polynomial",
     "fixed_points",
     "given_prediction",
@@ -35,7 +33,6 @@ __all__ = [
     "measure_orientations",
     "neuron_directions",
     "neuron_rows",
-    "predict",
     "predict_orientations",
     "predict_quietly",
     "with_outlook",

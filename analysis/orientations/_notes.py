@@ -8,6 +8,7 @@ from condensation.analysis.orientations._prediction import Prediction
 from condensation.analysis.run import ORDINARY_INIT_STD, Setup, is_one_sided, largest_start, readout_shift
 from condensation.core import some_of
 
+FULL_BATCHES = "These lines are for full batches. With minibatches Adam takes others: give `batch_size`."
 _SLOW_GAP = 0.05
 _SLOW_GAP_WITH_BATCHES = 0.25  # Adam grows only linearly, so even 10,000 steps then leave about 5°
 _SMALL_OFFSET = 0.05  # of the leading coefficient
@@ -74,6 +75,17 @@ def _decay_doubts(setup: Setup, prediction: Prediction) -> list[str]:
     return [f"No neuron grows on line {some_of(stopped, 5)}: `weight_decay` is above its strength. Lower it."]
 
 
+def unused_setting_doubts(setup: Setup) -> list[str]:
+    """Name the settings whose effect depends on the size of the weights, if that is not given."""
+    settings = {"lr": setup.lr, "adam_eps": setup.adam_eps}
+    if setup.optimizer == "adamw":
+        settings["weight_decay"] = setup.weight_decay
+    given = [f"`{name}`" for name, value in settings.items() if value]
+    if setup.init_std is not None or not given:
+        return []
+    return [f"These lines take no account of {' or '.join(given)}. Give `init_std` too, to see whether they hold."]
+
+
 def race_doubts(setup: Setup, strength: float) -> list[str]:
     """Warn if the mean would not be fitted in time from the given start, or else from an ordinary one."""
     limit = largest_start(setup, strength)
@@ -112,8 +124,7 @@ def remarks(setup: Setup, maxima: Maxima, count: int) -> list[str]:
 def _batch_remarks(setup: Setup) -> list[str]:
     rows = len(setup.data.x)
     if setup.batch_size is None:
-        remark = "These lines are for full batches. With minibatches Adam takes others: give `batch_size`."
-        return [remark] if setup.adam else []
+        return [FULL_BATCHES] if setup.adam else []
     if setup.batch_size >= rows:
         return [f"A batch holds all {rows} rows, so there is no batch noise."]
     if not setup.adam:

@@ -9,6 +9,7 @@ from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import length
 from condensation.analysis.run import (
     ADAM_EPS,
+    ALIGNED,
     STAGE_TOLERANCE,
     Approach,
     Moment,
@@ -24,7 +25,8 @@ _LEAST_ORDINARY_START = 1e-6  # who starts lower studies the limit, and has set 
 _MOST_ENTRIES, _FEWEST_ROWS = 100_000, 256  # of the inputs in a rehearsal
 _AS_GOOD_AS_ON = 0.1  # degrees; a rehearsal stops here
 _ENOUGH_GROWTH = 30.0  # for neurons to have a direction
-_TOO_MANY_STEPS = 20_000  # of Adam before the neurons align
+_TOO_MANY_STEPS = 20_000  # before the neurons align: more than a check takes at a given rate
+_DOUBTFUL_ANGLE = 0.8 * ALIGNED  # a rehearsal is one random draw, so the real run may come a little less close
 _FEW_STEPS = 30  # fewer do not average out the first steps, or the batches
 
 
@@ -75,8 +77,7 @@ def outlook(setup: Setup, lines: Array, left_out: tuple[int, ...], rng: np.rando
     moments: list[Moment] = []
     for moment in rehearse(rehearsed, rng):
         moments.append(moment)
-        if not setup.decay or length(moment.w).max() >= length(moments[0].w).max():  # dying neurons align too
-            approach.observe(len(moments) - 1, moment.w, 1.0)
+        approach.observe(len(moments) - 1, moment.w, 1.0)
         if approach.closest_angle < _AS_GOOD_AS_ON:
             break
     if not moments:
@@ -84,11 +85,12 @@ def outlook(setup: Setup, lines: Array, left_out: tuple[int, ...], rng: np.rando
     angle = max(approach.closest_angle, _AS_GOOD_AS_ON)
     aligned = approach.aligned_steps
     doubt = None
-    if aligned is None:
+    if aligned is None or angle > _DOUBTFUL_ANGLE:
         cause = _cause(rehearsed, moments[0], moments[approach.closest_step], moments[-1])
         doubt = f"From this start, neurons will come no closer to these lines than about {angle:.0f}°. {cause}"
-    elif setup.adam and _eps_stalls(rehearsed) and moments[aligned[0]].step > _TOO_MANY_STEPS:
-        doubt = f"Neurons will need about {moments[aligned[0]].step:.0g} steps to reach these lines. {_EPS_CAUSE}"
+    elif rehearsed.lr and (steps := moments[aligned[0]].step) > _TOO_MANY_STEPS:
+        cause = _EPS_CAUSE if setup.adam and eps_stalls(rehearsed) else "Raise `lr` or `init_std` to see them sooner."
+        doubt = f"Neurons will need about {steps:.0g} steps to reach these lines. {cause}"
     return Outlook(angle, doubt, assumption)
 
 
@@ -114,7 +116,7 @@ _EPS_CAUSE = (
 )
 
 
-def _eps_stalls(setup: Setup) -> bool:
+def eps_stalls(setup: Setup) -> bool:
     """Tell whether Adam's first steps are cut to a tenth or less by its eps."""
     assert setup.init_std is not None
     typical_input = float(np.sqrt(np.mean(input_matrix(setup.data.x, bias=setup.bias) ** 2))) or 1.0
@@ -129,7 +131,7 @@ def _cause(setup: Setup, first: Moment, closest: Moment, last: Moment) -> str:
         return "The weights are too large for the theory from the first step. Lower `init_std`."
     if setup.decay and length(last.w).max() < length(first.w).max():
         return "Weight decay shrinks the neurons faster than they grow. Lower `weight_decay`."
-    if setup.adam and _eps_stalls(setup):
+    if setup.adam and eps_stalls(setup):
         return _EPS_CAUSE
     if not setup.adam and setup.order > 1 and not is_one_sided(setup):
         return (

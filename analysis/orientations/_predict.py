@@ -7,7 +7,7 @@ import numpy as np
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.geometry import angles_between, length, representatives, unit, upright
 from condensation.analysis.orientations._landscape import Landscape, Maxima
-from condensation.analysis.orientations._notes import doubts, race_doubts, remarks
+from condensation.analysis.orientations._notes import doubts, race_doubts, remarks, unused_setting_doubts
 from condensation.analysis.orientations._outlook import outlook, thinned, unfitted_mean
 from condensation.analysis.orientations._prediction import Prediction
 from condensation.analysis.orientations._scaling import landscape_of, rescaled
@@ -91,23 +91,22 @@ def predict_orientations(
         adam_eps=adam_eps,
     )
     random = generator(rng)
-    return with_outlook(predict(setup, random), setup, random)
-
-
-def predict(setup: Setup, rng: np.random.Generator) -> Prediction:
-    """Predict, and warn of each doubt."""
-    return announced(*predict_quietly(setup, rng))
+    prediction, found_doubts = predict_quietly(setup, random)
+    return with_outlook(announced(prediction, found_doubts + unused_setting_doubts(setup)), setup, random)
 
 
 def announced(prediction: Prediction, doubts_of_it: list[str]) -> Prediction:
+    """Warn of each doubt, and put it among the notes."""
     return replace(prediction, notes=(*map(warned, doubts_of_it), *prediction.notes))
 
 
-def predict_quietly(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, list[str]]:
+def predict_quietly(setup: Setup, rng: np.random.Generator, *, with_race: bool = True) -> tuple[Prediction, list[str]]:
     """Return the lines of the limit, or those of a run that loses the race with the mean, and the doubts."""
     limit, limit_doubts = _lines_for(setup, rng)
     strength = float(limit.strengths.max(initial=0))
     limit = replace(limit, _limit_strength=strength)
+    if not with_race:
+        return limit, limit_doubts
     if setup.init_std is None or setup.protocol in ("clock", "flow") or not races_mean(setup, strength):
         return limit, [*limit_doubts, *race_doubts(setup, strength)]
     raced, raced_doubts = _lines_for(replace(setup, unfitted_mean=unfitted_mean(setup, rng)), rng)

@@ -8,6 +8,7 @@ from condensation.core import Array, Mask
 ALIGNED = 5.0  # degrees; about what shows as one block in a map of cosines
 _SHORT = 0.1  # of the longest neuron; one that is shorter adds next to nothing to the output
 _FEWEST_NEURONS = 8  # so that a single neuron that has run ahead does not pass for a condensed layer
+_DYING = 0.5  # of their first size
 _PATIENCE = 20  # steps without an improvement, after which the neurons may be leaving
 _LONGER, _SPARE_STEPS = 3, 1000  # a run goes on to this many times its initial stage at most, and so many steps more
 
@@ -40,16 +41,21 @@ class Approach:
         self.closest_step = 0
         self.closest_weights = np.zeros((0, lines.shape[1]))
         self._has_passed = False  # the neurons have moved on since they last came closer or were aligned
+        self._first_size = 0.0
         self._last_good = 0, 0.0, 0.0  # the step, the neurons' size and the loss at that time
 
     def observe(self, step: int, w: Array, loss: float) -> None:
+        size = float(length(w.ravel()))
+        self._first_size = self._first_size or size
+        if size < _DYING * self._first_size:  # as under weight decay; they align too, but that is no condensation
+            self._has_passed = True
+            return
         angle = median_angle(w, self._lines, self._left_out)
         is_closest = angle < self.closest_angle or not self.steps
         self.steps.append(step)
         self.angles.append(angle)
         if is_closest:
             self.closest_angle, self.closest_step, self.closest_weights = angle, step, w
-        size = float(length(w.ravel()))
         if is_closest or angle <= ALIGNED:
             self._last_good = step, size, loss
         good_step, good_size, good_loss = self._last_good

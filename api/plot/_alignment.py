@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogFormatter
 
 from condensation.analysis.run import ALIGNED
 from condensation.core import SettingError
@@ -28,7 +29,12 @@ def alignment(result: Verification | LayerVerification | MonitorHistory, *, ax: 
         angles = np.maximum(angles, _LEAST_ANGLE)
         ax.semilogy(steps, angles, color=colour(k), label=literal(label))
         closest = np.nanargmin(angles)
-        ax.plot(steps[closest], angles[closest], "o", color="black", fillstyle="none", label=None if k else "closest")
+        if angles[closest] < 90:  # which stands for no line at all
+            ax.plot(
+                steps[closest], angles[closest], "o", color="black", fillstyle="none", label=None if k else "closest"
+            )
+    ax.yaxis.set_major_formatter("{x:g}")
+    ax.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.4)))
     ax.axhline(ALIGNED, color=GREY, linestyle=":", label=f"{ALIGNED:g}°")
     ax.set(xlabel="step", ylabel="degrees", title="Median angle to the prediction")
     handles = _add_loss(result, ax) if hasattr(result, "history") else []

@@ -37,17 +37,21 @@ def kernels(result: LayerPredictions | LayerVerification, layer: str | None = No
     nearest = np.abs(trained @ predicted[name].lines.T).argmax(axis=1) if len(lines) else np.zeros(0)
     ax = axes(ax)
     height, width = _tile(np.ones(math.prod(shapes[name])), shapes[name]).shape
+    n_channels = shapes[name][0]
+    row_height = height + (1 if n_channels == 1 else 2)
     n_columns = 1
     for row, line in enumerate(lines):
         members = trained[nearest == row][:_MOST_TRAINED]
         n_columns = max(n_columns, len(members) + 1)
         for column, w in enumerate([line, *members]):
             tile = _tile(w * np.copysign(1, w @ line), shapes[name])
-            left, top = column * (width + 1), row * (height + 1)
+            left, top = column * (width + 1), row * row_height
             ax.imshow(tile, cmap="RdBu_r", vmin=-1, vmax=1, extent=(left, left + width, top + height, top))
-    ax.set(xlim=(-0.5, n_columns * (width + 1) - 0.5), ylim=(max(len(lines), 1) * (height + 1) - 0.5, -0.5))
+    ax.set(xlim=(-0.5, n_columns * (width + 1) - 0.5), ylim=(max(len(lines), 1) * row_height - 0.5, -0.5))
     ax.set_xticks(np.arange(n_columns) * (width + 1) + width / 2, ["predicted", *["trained"] * (n_columns - 1)])
-    ax.set_yticks(np.arange(len(lines)) * (height + 1) + height / 2, [f"line {k + 1}" for k in range(len(lines))])
+    ax.set_yticks(np.arange(len(lines)) * row_height + height / 2, [f"line {k + 1}" for k in range(len(lines))])
+    if n_channels > 1:
+        ax.set_ylabel(f"input channels 1 to {min(n_channels, _MOST_CHANNELS)} of {n_channels}, from the top")
     ax.tick_params(length=0, labelsize="small")
     ax.set_frame_on(False)
     moment = "" if check is None else f" at step {check.observed_step}"
@@ -57,4 +61,6 @@ def kernels(result: LayerPredictions | LayerVerification, layer: str | None = No
 
 def _tile(w: Array, shape: tuple[int, ...]) -> Array:
     kernel = w[: math.prod(shape)].reshape(shape)
-    return np.asarray(kernel[:_MOST_CHANNELS].reshape(-1, shape[-1]) / (np.abs(kernel).max() or 1))
+    channels = kernel[:_MOST_CHANNELS].reshape(min(shape[0], _MOST_CHANNELS), -1, shape[-1])
+    with_gaps = np.pad(channels, ((0, 0), (0, 1), (0, 0)), constant_values=np.nan).reshape(-1, shape[-1])[:-1]
+    return np.asarray(with_gaps / (np.abs(kernel).max() or 1))

@@ -127,6 +127,12 @@ def wrapped(wrap):
             {"optimizer": "adam", "batch_size": 9},
             "positions",
         ),
+        (
+            cnn(nn.Conv2d(1, 4, 3), nn.Tanh(), nn.Conv2d(4, 3, 1), nn.MaxPool2d(6), nn.Flatten()),
+            {},
+            "maximum or a kink",
+        ),
+        (TwoLayers(torch.tanh, 1, std=1e-9, after=lambda x, y: (y - 1).relu()), {}, "No gradient"),
         (cnn(nn.Conv2d(1, 4, 3), nn.Sigmoid(), nn.Flatten(), nn.Linear(144, 3)), {}, "averaged"),
     ],
 )
@@ -151,3 +157,55 @@ def test_rows_with_the_ignored_label_are_left_out(same_lines, tmp_path):
     for data in ((x, labels), tmp_path / "table.csv"):
         same_lines(c.predict_orientations("tanh", data, loss="cross_entropy", output_bias=True).lines, found.lines)
     assert angle(grown_to(1e-3, model, model.hidden, x, labels, 1.0, loss=cross_entropy), found.lines) < 0.5
+
+
+@pytest.mark.parametrize(("mean", "is_lost"), [(0.1, False), (10, True)])
+def test_a_dense_readout_that_loses_the_race_with_the_mean_is_warned_of(mean, is_lost, recwarn):
+    x = torch.randn(60, 2, 7, generator=torch.Generator().manual_seed(0)).double() + 0.2
+    y = x[:, 0, :3].sum(dim=1, keepdim=True) - 0.6 + mean
+    model = cnn(nn.Conv1d(2, 24, 3), nn.Tanh(), nn.Flatten(), nn.Linear(120, 1), std=1e-8)
+    found = c.predict_layers(model, (x, y))["0"]
+    assert any("before the mean" in str(one.message) for one in recwarn) == is_lost
+    assert (angle(grown_to(0.01, model, model[0], x, y, 0.01), found.lines) > 5) == is_lost
+
+
+def test_a_linear_shortcut_is_warned_of_and_no_output_layer_is_predicted():
+    class WithShortcut(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.shortcut = TwoLayers(torch.tanh, 1, std=1e-9), nn.Linear(1, 1).double()
+
+        def forward(self, x):
+            return self.net(x) + self.shortcut(x)
+
+    with pytest.warns(c.CondensationWarning, match="straight to the output"):
+        assert list(c.predict_layers(c.init_small_(WithShortcut(), std=1e-9, rng=0), (X, Y))) == ["net.hidden"]
+
+
+@pytest.mark.parametrize("preset", [False, True])
+def test_a_mean_that_is_only_rounding_leaves_adams_bias_open(preset):
+    model = TwoLayers(torch.tanh, 1, std=1e-6, output_bias=True).float()
+    y = Y.float() if preset else Y.float() - Y.float().mean()
+    if preset:
+        nn.init.constant_(model.out.bias, float(y.mean()))
+    with pytest.warns(c.CondensationWarning, match="does not depend on bias"):
+        found = c.predict_layers(model, (X.float(), y), optimizer="adamw")
+    assert (found.small, found["hidden"].undetermined) == (True, (1,))
+
+
+@pytest.mark.parametrize("positions", [3, 5])
+def test_classes_may_stand_before_the_positions(positions):
+    x = IMAGES[:, 0, 2:4, 1 : positions + 1]
+    labels = (x[:, 0] > 0.3).long() + (x[:, 1] > 0.6).long()
+    model = cnn(nn.Conv1d(2, 8, 1), nn.Tanh(), nn.Conv1d(8, 3, 1), std=1e-20)
+    found = c.predict_layers(model, (x, labels), loss="cross_entropy")["0"]
+    assert angle(grown_to(1e-3, model, model[0], x, labels, 1.0, loss=cross_entropy), found.lines) < 1
+
+
+def test_of_two_outputs_that_fit_the_unsquashed_one_is_taken(same_lines):
+    model = TwoLayers(torch.tanh, 1, std=1e-9, output_bias=True, after=lambda x, y: (y.sigmoid(), y))
+    with pytest.warns(c.CondensationWarning, match="Number 2 is taken"):
+        same_lines(
+            c.predict_layers(model, (X, Y))["hidden"].lines,
+            c.predict_orientations("tanh", (X, Y), output_bias=True).lines,
+        )

@@ -58,7 +58,7 @@ def test_ordinary_training_takes_the_steps_of_a_plain_module(settings, make):
         ({"momentum": 0.9, "optimizer": "adam"}, "own momentum"),
         ({"adam_eps": 1e-8}, "no meaning"),
         ({"weight_decay": -1}, "weight_decay"),
-        ({"dtype": torch.float16}, "Half precision"),
+        ({"dtype": torch.float16}, "float32 or float64"),
         ({"optimizer": "sgd", "protocol": "clock"}, "torch's optimisers"),
     ],
 )
@@ -78,6 +78,23 @@ def test_an_inconclusive_check_tells_what_happened():
     assert angle(check.closest_lines.lines, check.predicted.lines) < 5
     assert c.plot.alignment(check).get_yscale() == "log"
     assert f"step {check.closest_step}" in c.plot.cosine_map(check).get_title()
+
+
+def test_the_default_rate_and_start_suit_an_offset():
+    check = c.verify_orientations("sigmoid", (X, Y), optimizer="sgd", width=16, n_networks=1)
+    assert check.closest_angle < 5
+
+
+def test_neurons_that_decay_do_not_count_as_aligned():
+    settings = {"weight_decay": 5.0, "lr": 0.1, "init_std": 1e-3, "steps": 100, "n_networks": 1}
+    check = c.verify_orientations("tanh", (X, Y), optimizer="sgd", **settings)
+    assert (check.aligned_steps, "Lower `weight_decay`" in check.reason) == (None, True)
+
+
+def test_settings_that_are_not_taken_into_account_are_named():
+    assert "`adam_eps`" in with_doubts(c.predict_orientations, "tanh", (X, Y), optimizer="adam", adam_eps=1.0)[1]
+    check = c.verify_orientations("x^3", (X, Y), optimizer="adam", lr=1e-4, init_std=1e-5, steps=2)
+    assert "Pass `adam_eps=1e-08`" in " ".join(check.notes)
 
 
 def test_the_stretch_within_five_degrees_is_the_one_around_the_closest_step():
@@ -126,7 +143,7 @@ def test_a_check_sees_that_the_mean_is_not_fitted_first(act):
     assert (check.verdict != "confirmed", check.coverage) == (True, 0)
     uncentred = np.array([np.mean(X * Y), Y.mean()])
     assert angle(check.observed.lines, [uncentred / np.linalg.norm(uncentred)]) < 1
-    assert check.angles[0] > 30
+    assert "before the mean" in check.reason
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def choose_plan(setup: Setup, own: Prediction, *, may_race_mean: bool = True) ->
 
 def _plan_for(act: Activation, setup: Setup, own: Prediction, *, races: bool = False) -> Plan:
     protocol = _sound_protocol(setup, own) if setup.protocol == "auto" else setup.protocol
-    race = is_race(setup, protocol) and not setup.is_ordinary
+    race = is_race(setup, protocol) and not (setup.is_ordinary or races)
     width = setup.width or (_RACE_WIDTH if race else _WIDTH)
     n_networks = setup.n_networks or (_RACE_NETWORKS if race else max(1, STANDARD_NEURONS // width))
     check_size(width, n_networks, max(setup.data.x.shape), "n_networks")
@@ -91,7 +91,9 @@ def _plan_for(act: Activation, setup: Setup, own: Prediction, *, races: bool = F
     if setup.is_ordinary:
         init_std, chosen_lr = ordinary_start_and_rate(setup, init_std, limit_strength(own) or 1.0)
         goal = max(goal, init_std * _GROWTH)
-    if races:
+    # Where σ(0) fixes the readout, small steps throw the weights far along the mean input, however tiny their start.
+    has_one_rate = protocol == "plain" and (setup.lr or setup.is_ordinary)
+    if races or (has_one_rate and is_one_sided(setup) and not setup.adam):
         goal = math.inf
     if setup.lr or setup.is_ordinary or races:
         most_steps = _MINIBATCH_STEPS if setup.batch_noise and not setup.lr else _FIXED_RATE_STEPS

@@ -14,6 +14,8 @@ def shortfall(trajectory: Trajectory, paths: NeuronPaths, neurons: Neurons, gap:
     ran_out = trajectory.ending == "out of steps"
     steps = counted(int(trajectory.steps[-1]), "step")
     lr = paths.setup.lr
+    if most_growth < 1 and paths.setup.decay:
+        return "Weight decay shrank the neurons faster than they grew. Lower `weight_decay`."
     if len(neurons.w) < criteria.fewest_neurons or (grew_amply and neurons.n_grown < criteria.fewest_neurons):
         remedy = "Use a wider layer, or Adam" if paths.init_std is None else "Raise `width` or `n_networks`"
         return f"Only {counted(neurons.n_grown, 'neuron')} grew, too few to show the lines. {remedy}."

@@ -1,14 +1,14 @@
 """The result of ``verify_orientations``."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from condensation.analysis.data import input_matrix
-from condensation.analysis.orientations import Prediction
-from condensation.analysis.run import Approach, Trajectory, median_angle
+from condensation.analysis.orientations import Prediction, eps_stalls
+from condensation.analysis.run import ADAM_EPS, Approach, Trajectory, median_angle
 from condensation.core import Array, Indices, Result, Summary, counted, warned
 from condensation.multiplicity import activation_of
 from condensation.verify.checks._claim import Claim
@@ -138,16 +138,23 @@ def verification(
     notes = [*predicted.notes, *observed.notes]
     if plan.act != activation_of(plan.setup.term):
         notes.append("σ cancels near 0, so there it was computed from its Taylor series.")
+    reason = judgement.reason
     if plan.races_mean and judgement.verdict != "confirmed":
+        reason += (
+            " The neurons may have grown before the mean of the targets was fitted, which moves their lines and keeps "
+            "them turning. Centre the targets and scale them to size 1."
+        )
+    is_users_adam = plan.setup.adam and not plan.setup.is_ordinary and (plan.setup.lr or plan.setup.init_std)
+    if is_users_adam and eps_stalls(replace(plan.setup, init_std=plan.init_std, adam_eps=ADAM_EPS)):
         notes.append(
-            "The neurons may have grown while the mean of the targets was still being fitted, which keeps their lines "
-            "turning. Centre the targets and scale them to size 1."
+            f"This run had a tiny `eps`. Adam's default of {ADAM_EPS:g} is above the first gradients from this start, "
+            f"and would slow it. Pass `adam_eps={ADAM_EPS:g}` to check that."
         )
     if trajectory.ending == "diverged" and neurons.n_grown:
         notes.append(warned("Training diverged after the initial stage."))
     return Verification(
         verdict=judgement.verdict,
-        reason=judgement.reason,
+        reason=reason,
         coverage=judgement.coverage,
         untested=judgement.untested,
         predicted=predicted,
@@ -177,7 +184,7 @@ def verification(
 
 def _method(plan: Plan) -> str:
     setup = plan.setup
-    if not setup.is_ordinary:
+    if not (setup.is_ordinary or setup.adam):
         return f"protocol {plan.protocol!r}"
     settings = {
         "lr": plan.lr,

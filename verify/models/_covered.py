@@ -14,9 +14,15 @@ _MOST_PATCH_ENTRIES = 300_000_000  # 2.4 GB
 def why_uncovered(copy: WorkingCopy, layer: Layer) -> str | None:
     if not any(copy.is_trained(layer.use.weight) + copy.is_trained(layer.calls[0].linear.bias)):
         return "it is frozen"
-    if layer.is_last or layer is copy.last_layer:
+    if layer.is_last or layer is copy.last_layer or makes_output(layer):
         return "it is the output layer"
     return _for_its_place(layer) or _for_its_weights(copy, layer) or _for_its_size(copy, layer)
+
+
+def makes_output(layer: Layer) -> bool:
+    """Tell whether a layer's outputs reach the model's with no activation and no other layer between."""
+    flow = layer.neurons.flow
+    return not (layer.neurons.is_nonlinear or layer.doubt or flow.readers or flow.roles)
 
 
 def made_by(value: Value | None) -> str | None:

@@ -17,9 +17,9 @@ class LayerStage:
     def __init__(self, copy: WorkingCopy, last: LastLayer) -> None:
         self._copy = copy
         self.curvature = last.curvature
-        targets = copy.residual(torch.zeros_like(copy.y)).cpu().numpy() if copy.ends_plainly else last.targets
-        self._counts = copy.counts.cpu().numpy() if len(targets) == len(copy.counts) else slice(None)
-        self._targets = targets[self._counts]
+        self._counts = copy.counts.cpu().numpy() if len(last.targets) == len(copy.counts) else slice(None)
+        self._targets = last.targets[self._counts]
+        self._first_constant: Array | None = None  # such as a bias that was set to the mean: no learning either
 
     def clear_means(self) -> Array:
         """Return each output's first mean residual, or 0 where that is too small for Adam to follow."""
@@ -47,6 +47,9 @@ class LayerStage:
         if len(features) != len(output):  # as for a last layer that is a convolution
             features = output
         output, features = output[self._counts].T, features[self._counts].T
+        if self._first_constant is None:
+            self._first_constant = output.mean(axis=1, keepdims=True)
+        output = output - self._first_constant
         residual = self._targets
         unfitted_mean: float | None = np.inf
         if copy.optimizer == "adam":

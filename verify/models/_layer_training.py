@@ -69,7 +69,8 @@ def train_copy(
     if copy.optimizer == "adam":
         schedule = adam_rates(most_steps) if batches is None else np.full(most_steps, MINIBATCH_RATE)
         rates = np.full(most_steps, lr) if lr else _typical_weight(copy, setups) * schedule
-        rule = optimizer_rule(torch.optim.Adam(copy.trained, eps=TINY_EPS), objective, rates.item)
+        kind = torch.optim.AdamW if copy.is_adamw else torch.optim.Adam
+        rule = optimizer_rule(kind(copy.trained, eps=TINY_EPS), objective, rates.item)
     else:
         rule = optimizer_rule(
             torch.optim.SGD(copy.trained), objective, lambda _: lr or _paced_rate(copy, stage.curvature)

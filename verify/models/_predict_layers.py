@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.orientations import Prediction, predict
+from condensation.analysis.orientations import FULL_BATCHES, Prediction, announced, predict_quietly
 from condensation.analysis.run import Setup
 from condensation.core import CondensationError, Result, Seed, Summary, TheoryError, counted, generator, warned
 from condensation.verify.models._covered import why_uncovered
+from condensation.verify.models._early_fits import mean_race_doubts, shortcut_doubts
 from condensation.verify.models._layer_stage import LayerStage
 from condensation.verify.models._positions import kernel_shape
 from condensation.verify.models._signals import last_layer_problem, signals_of
@@ -25,6 +26,10 @@ _NO_GRADIENT = "it runs without gradients. If it is inside a checkpoint, give th
 _NO_CONSTANT = (
     "No constant from the last layer fits the targets best, as when they lie outside the range of a squashing "
     "function. The residuals will keep changing, which the theory does not cover. Rescale the targets."
+)
+_NOT_SMOOTH = (
+    "A maximum or a kink follows the last layer, so the residuals hinge on the random start, which the theory does "
+    "not cover. Use a mean or a smooth function there."
 )
 _SNAPSHOT = "This is a snapshot: each layer's inputs and signal change as the others train, so predict again later."
 
@@ -70,11 +75,13 @@ def snapshot(
     skipped |= {name: _NO_GRADIENT for name in names if name not in signals.inputs}
     stage = LayerStage(copy, last)
     small = not stage.is_over()
-    predictions, setups, shares, notes = {}, {}, {}, list(copy.notes)
+    if small and not last.is_smooth:
+        raise TheoryError(_NOT_SMOOTH)
+    predictions, setups, shares, notes, centred = {}, {}, {}, list(copy.notes), []
     for name in signals.inputs:
         try:
             twin = stand_in(copy, chosen[name], last, signals, is_small=small)
-            found = predict(twin.setup, rng)
+            found = announced(*predict_quietly(twin.setup, rng, with_race=small))
         except CondensationError as error:
             skipped[name] = str(error)
             continue
@@ -87,10 +94,15 @@ def snapshot(
         )
         setups[name] = twin.setup
         shares[name] = twin.signal_share
+        if small and not twin.fits_own_mean:
+            centred.append(name)
         if twin.signal_share < _RANK_ONE:
             notes.append(warned(f"Layer {name!r}: only {twin.signal_share:.0%} of the signal from above has rank one."))
     if not predictions:
         raise TheoryError(" ".join(["No layer can be predicted.", *skipped_notes(skipped)]))
+    notes += map(warned, shortcut_doubts(copy) + mean_race_doubts(copy, centred, last, signals))
+    if copy.optimizer == "adam" and copy.batch_size is None:
+        notes.append(FULL_BATCHES)
     if not last.is_fitted:
         notes.append(warned(_NO_CONSTANT))
     if not small:

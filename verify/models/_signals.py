@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from condensation.analysis.geometry import length
-from condensation.core import Array, DataError
+from condensation.core import Array, DataError, TheoryError
 from condensation.verify.models._positions import patches, pooling_matrix
 from condensation.verify.models._working_copy import WorkingCopy
 from condensation.verify.models.tracing._layers import Site
@@ -23,6 +23,7 @@ from condensation.verify.models.tracing._traced_model import Reading
 _FITTED = 1e-8  # of the residuals' size: the mean that the fit of the constant is to leave
 _UNFITTED = 1e-3  # a mean that stays above this part of them means that no constant is best
 _MOST_TRIES = 60
+_SMOOTH = 0.3  # the part by which small outputs can change the residuals, if nothing after them has a kink
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,7 @@ class LastLayer:
     curvature: float = 1.0  # how many times as fast the model takes that path
     shift: Array | None = None  # (K,), the fitted constant, if the output is not this layer's own
     is_fitted: bool = True
+    is_smooth: bool = True  # the residual does not hinge on the signs of the layer's tiny outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,7 @@ class Signals:
     inputs: dict[str, Array]  # (rows, d); for a convolution, its patches
     gradients: dict[str, Array]  # (rows, width)
     poolings: dict[str, Array | None]  # how the last layer reads its positions, where it reads several
+    pulls: dict[str, Tensor]  # minus the gradient of the mean loss at its parameters, as one vector
 
 
 def last_layer_problem(copy: WorkingCopy) -> LastLayer:
@@ -54,8 +57,14 @@ def last_layer_problem(copy: WorkingCopy) -> LastLayer:
     no_shift = np.zeros(copy.last_layer.use.width)
     first = _pull(copy, no_shift)[1]
     size = float(np.sqrt(np.mean(first**2)))
-    if not copy.fits_mean or length(first.mean(axis=0)) <= _FITTED * size:
-        return LastLayer(first, first)
+    if not size and copy.residual(copy.output()).any():
+        raise TheoryError(
+            "No gradient passes from the output to the last layer, as when a ReLU after it is dead. Take that off, "
+            "or start the last bias where it is alive."
+        )
+    is_smooth = bool(np.sqrt(np.mean((_pull(copy, no_shift, mirrored=True)[1] - first) ** 2)) <= _SMOOTH * size)
+    if not (is_smooth and copy.fits_mean) or length(first.mean(axis=0)) <= _FITTED * size:
+        return LastLayer(first, first, is_smooth=is_smooth)
     from scipy.optimize import minimize
 
     def loss_and_slope(shift: Array) -> tuple[float, Array]:
@@ -99,17 +108,32 @@ def signals_of(copy: WorkingCopy, names: Sequence[str], last: LastLayer) -> Sign
         torch.autograd.backward(
             output, output.new_tensor(last.residual) if copy.ends_plainly else copy.residual(output)
         )
-        copy.model.zero_grad()
+    pulls = take_pulls(copy, reached)
     return Signals(
         {name: _numbers(torch.cat(inputs[name])) for name in reached},
         {name: _numbers(torch.cat(gradients[name])) for name in reached},
         poolings,
+        pulls,
     )
 
 
-def _pull(copy: WorkingCopy, shift: Array) -> tuple[float, Array]:
-    """Return the loss with a constant added to the last layer's outputs, and minus each row's gradient at those."""
-    output, gradients = _forward(copy, shift, [], lambda _: None)
+def take_pulls(copy: WorkingCopy, names: Sequence[str]) -> dict[str, Tensor]:
+    """Return what a backward pass from the residuals has left at these layers' parameters, and clear it."""
+    pulls = {}
+    for name in names:
+        parameters = copy.traced.layers[name].parameters
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        pulls[name] = torch.cat([part.flatten() for part in parts]) / copy.counts.sum()
+    copy.model.zero_grad()
+    return pulls
+
+
+def _pull(copy: WorkingCopy, shift: Array, *, mirrored: bool = False) -> tuple[float, Array]:
+    """Return the loss with a constant added to the last layer's outputs, and minus each row's gradient at those.
+
+    ``mirrored`` reflects those outputs about their mean.
+    """
+    output, gradients = _forward(copy, shift, [], lambda _: None, mirrored=mirrored)
     if not gradients:
         raise DataError("The model's output has no gradient. Take any `no_grad` or `detach` off its last layer.")
     torch.autograd.backward(output, copy.residual(output))
@@ -118,7 +142,12 @@ def _pull(copy: WorkingCopy, shift: Array) -> tuple[float, Array]:
 
 
 def _forward(
-    copy: WorkingCopy, shift: Array | None, wanted: list[tuple[str, Site]], listen: Callable[[Reading], None]
+    copy: WorkingCopy,
+    shift: Array | None,
+    wanted: list[tuple[str, Site]],
+    listen: Callable[[Reading], None],
+    *,
+    mirrored: bool = False,
 ) -> tuple[Tensor, list[Tensor]]:
     """Run all batches with gradients. With a shift, also return rows that will hold the last layer's gradient."""
     gradients: list[Tensor] = []
@@ -128,7 +157,10 @@ def _forward(
             listen(reading)
             return
         tensor = reading.tensor
-        tensor += tensor.new_tensor(shift)[numbered(tensor.shape, copy.last_layer.use.output_axes).long()]
+        output_of_entry = numbered(tensor.shape, copy.last_layer.use.output_axes).long()
+        if mirrored:
+            tensor += 2 * (reading.rows().mean(dim=0)[output_of_entry] - tensor.detach())
+        tensor += tensor.new_tensor(shift)[output_of_entry]
         if tensor.requires_grad:
             gradients.append(_gradient_rows(reading))
 

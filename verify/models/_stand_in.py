@@ -17,6 +17,8 @@ from condensation.verify.models._working_copy import WorkingCopy
 from condensation.verify.models.tracing._graph import evaluate
 from condensation.verify.models.tracing._layers import Layer
 
+_FEW_STEPS = 3
+_CENTRED = 1e-3  # of the targets' spread: a larger mean is the user's own, however soon it is fitted
 _MOST_TARGETS = 4_000_000  # rows × outputs, where each pair of a position and a class is an output
 
 
@@ -32,6 +34,7 @@ class StandIn:
     setup: Setup
     signal_share: float  # of the signal from above, the part that it keeps
     pace: float  # the layer's F over the setup's
+    fits_own_mean: bool  # if not, its targets are centred already, and it cannot race the mean
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,12 +68,15 @@ def stand_in(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals,
         names.append("bias")
     is_users = layer is next(iter(copy.traced.layers.values())) and problem.has_plain_bias
     outputs = tuple(f"signal{k}" for k in range(problem.targets.shape[1]))
+    targets = problem.targets
+    if problem.is_own and is_small and copy.optimizer == "adam":
+        targets = targets - _fleeting_mean(copy, layer, problem)
     batch_size = copy.batch_size
     if batch_size is not None:  # ignored rows make a batch smaller
         batch_size = max(1, round(batch_size * len(x) / copy.n_samples))
     setup = Setup(
         term=problem.term,
-        data=(Dataset if is_users else _Derived)(x[:, : len(names)], problem.targets, tuple(names), outputs, EPS),
+        data=(Dataset if is_users else _Derived)(x[:, : len(names)], targets, tuple(names), outputs, copy.precision),
         bias=bias,
         output_bias=problem.is_own and copy.has_output_bias,
         optimizer=copy.optimizer,
@@ -81,7 +87,16 @@ def stand_in(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals,
     )
     if setup.fits_mean and is_small:  # the race with the mean depends on the start
         setup = replace(setup, init_std=_typical_size(copy, layer) or None)
-    return StandIn(setup, problem.signal_share, last.curvature if problem.is_own else 1.0)
+    return StandIn(setup, problem.signal_share, last.curvature if problem.is_own else 1.0, problem.is_own)
+
+
+def _fleeting_mean(copy: WorkingCopy, layer: Layer, problem: _Problem) -> Array:
+    """Return the mean residuals that are only rounding, or that a few steps of the weights' own size would undo."""
+    mean = problem.targets.mean(axis=0)
+    first_step = _typical_size(copy, layer) * (1 + layer.use.width * abs(float(problem.term.value)))
+    rounding = copy.precision * float(copy.y.abs().mean())
+    fleeting = np.minimum(_FEW_STEPS * first_step, _CENTRED * problem.targets.std(axis=0))
+    return np.where(np.abs(mean) <= rounding + fleeting, mean, 0.0)
 
 
 def _problem(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals) -> _Problem:

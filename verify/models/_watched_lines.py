@@ -27,6 +27,7 @@ def watched_lines(prediction: Any, layers: Mapping[str, Layer]) -> dict[str, Wat
     """Read a mapping from layer names to predictions. A single one is for the first layer that has its coordinates."""
     if prediction is None:
         return {}
+    prediction = getattr(prediction, "predicted", prediction)  # of a check
     sizes = {name: w.shape[1] for name, layer in layers.items() if (w := layer.neuron_weights()) is not None}
     if isinstance(prediction, Mapping) and {"layers", "signal_shares"} <= prediction.keys():
         prediction = prediction["layers"]  # the ``to_dict()`` of ``predict_layers``

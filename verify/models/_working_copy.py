@@ -1,6 +1,5 @@
 """A float64 copy of a user's model, with its data and its loss."""
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,12 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from condensation.analysis.data import IGNORED_LABEL, DataLike, Dataset, Target, read_data
-from condensation.analysis.run import LOSSES, OPTIMIZERS
-from condensation.core import Array, DataError, Indices, TheoryError, check_choice, check_count, counted
+from condensation.analysis.run import LOSSES, OPTIMIZERS, TORCH_OPTIMIZERS
+from condensation.core import (
+    Array,
+    DataError,
+    Indices,
+    TheoryError,
+    check_choice,
+    check_count,
+    counted,
+    precision_of,
+    warned,
+)
+from condensation.verify.models._model_output import find_output
 from condensation.verify.models.tracing._batches import Batches, joined_targets
 from condensation.verify.models.tracing._calling import Forward
 from condensation.verify.models.tracing._graph import Value, tensors_in
-from condensation.verify.models.tracing._layers import Layer, Site
+from condensation.verify.models.tracing._layers import Site
 from condensation.verify.models.tracing._preserve import copy_of, unwrap
 from condensation.verify.models.tracing._selection import select
 from condensation.verify.models.tracing._traced_model import TracedModel
@@ -34,7 +44,7 @@ class WorkingCopy:
         batch_size: int | None,
         drop_last: bool,
     ) -> None:
-        check_choice("optimizer", optimizer, OPTIMIZERS)
+        check_choice("optimizer", optimizer, (*OPTIMIZERS, *TORCH_OPTIMIZERS))
         check_choice("loss", loss, LOSSES)
         check_count("batch_size", batch_size, optional=True)
         if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in unwrap(model).modules()):
@@ -42,11 +52,14 @@ class WorkingCopy:
                 "Batch norm in training mode rescales small neurons to size 1, which the theory does not cover. "
                 "Remove it, or call `model.eval()` if you train with it frozen."
             )
-        self.optimizer = optimizer
+        self.optimizer = "adam" if optimizer in ("adam", "adamw") else "gd"
+        self.is_adamw = optimizer == "adamw"
         self.loss = loss
         self.batch_size = batch_size
         self.drop_last = bool(drop_last)
         self.notes: list[str] = []
+        if any(isinstance(m, nn.modules.dropout._DropoutNd) and m.training and m.p for m in unwrap(model).modules()):
+            self.notes.append("Dropout is turned off here. In training it adds noise, which can shift the lines.")
         self.model = copy_of(model).double().eval()
         # A model that is frozen as a whole is taken as one to be trained as a whole.
         self.trained = [p for p in self.model.parameters() if p.requires_grad] or list(self.model.parameters())
@@ -62,7 +75,11 @@ class WorkingCopy:
             select(self.traced, None)  # says why there is none
         given = joined_targets(self.batches)
         self.n_samples = len(given)
-        self._output_index, self.last_layer = self._find_output(given)
+        self.precision = precision_of(given)  # the relative rounding of the targets
+        self._output = find_output(self.traced, given.shape, classifies=loss == "cross_entropy")
+        self.last_layer = self._output.layer
+        if self._output.doubt:
+            self.notes.append(warned(self._output.doubt))
         self.y, self.counts = self._targets(given)  # (rows, K), and which rows the loss counts
         self.ends_plainly = self._ends_plainly()
 
@@ -94,7 +111,9 @@ class WorkingCopy:
 
     def rows(self, outputs: Iterable[object]) -> Tensor:
         """Join what the model returned for each batch into one matrix, with a row for each sample and position."""
-        tensors = [tensors_in(output)[self._output_index] for output in outputs]
+        tensors = [tensors_in(output)[self._output.index] for output in outputs]
+        if self._output.has_classes_first:
+            tensors = [tensor.movedim(1, -1) for tensor in tensors]
         return torch.cat([tensor.reshape(-1, tensor.shape[-1] if tensor.ndim > 1 else 1) for tensor in tensors])
 
     def output(self) -> Tensor:
@@ -118,34 +137,6 @@ class WorkingCopy:
         residual = self.y - (output.softmax(dim=1) if self.loss == "cross_entropy" else output)
         return residual.detach() * self.counts[:, None]
 
-    def _find_output(self, targets: Array) -> tuple[int, Layer]:
-        """Return the place of the prediction among the tensors that the model returns, and the layer that makes it.
-
-        That passes over inputs that are handed back, a loss, and features from which another output is computed.
-        """
-        outputs = next(iter(self.traced.traces.values())).graph.outputs
-        if not outputs:
-            raise DataError("The model returns no tensor. Pass `forward` to pick its output.")
-        computed = {k: value for k, value in enumerate(outputs) if value.layers and value.ndim} or {0: outputs[0]}
-        depths = {value.layers for value in computed.values()}
-        final = [
-            k
-            for k, value in computed.items()
-            if all(value.layers & ~other or other == value.layers for other in depths)
-        ]
-        per_sample = math.prod(targets.shape[1:])
-        fitting = [
-            k for k in final if per_sample in (math.prod(outputs[k].shape[1:]), math.prod(outputs[k].shape[1:-1]))
-        ]
-        index = (fitting or final)[0]
-        if len(fitting) > 1:
-            self.notes.append(
-                f"Tensor {index + 1} of the model's output is taken as its prediction. `forward` picks another."
-            )
-        below = [layer for layer in self.traced.layers.values() if not layer.use.output.layers & ~outputs[index].layers]
-        below = below or list(self.traced.layers.values())
-        return index, next((layer for layer in below if layer.is_last), below[-1])
-
     def _ends_plainly(self) -> bool:
         """Tell whether the output is the last layer's own. A log-softmax under the cross-entropy changes nothing."""
         seen: list[Tensor] = []
@@ -162,6 +153,8 @@ class WorkingCopy:
             output = self.output()
         classifies = self.loss == "cross_entropy"
         counts = np.ones(len(output), dtype=bool)
+        if classifies and y.size == len(output) and y.dtype.kind == "f" and np.array_equal(y, np.nan_to_num(y).round()):
+            y = y.astype(int)
         if classifies and y.size == len(output) and y.dtype.kind in "iu":
             counts = y.ravel() != IGNORED_LABEL
             y = y.ravel()[counts]
@@ -172,7 +165,7 @@ class WorkingCopy:
             if 0 <= y.min() <= y.max() < output.shape[1]:
                 y = np.eye(output.shape[1])[y]  # a sample need not show every class
         elif y.size == output.numel():
-            y = y.reshape(-1, output.shape[1])
+            y = (np.moveaxis(y, 1, -1) if self._output.has_classes_first else y).reshape(-1, output.shape[1])
         known = read_data((np.zeros(len(y)), y), labels=classifies).y
         if known.shape != (counts.sum(), output.shape[1]):
             raise DataError(f"The model gives shape {tuple(output.shape)}, but the targets {known.shape}. Match them.")

@@ -38,7 +38,7 @@ def dtype_name(dtype: object) -> str | None:
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     if name not in ("float32", "float64"):
         raise SettingError(
-            f"`dtype` must be float32 or float64, not {dtype!r}. Half precision cannot hold small weights' gradients."
+            f"`dtype` must be float32 or float64, not {dtype!r}. No other type holds the gradients of small weights."
         )
     return name
 

@@ -26,9 +26,9 @@ def alignment(result: Verification | LayerVerification | MonitorHistory, *, ax: 
         raise SettingError("This history has no angles. Give the `Monitor` a `prediction`.")
     ax = axes(ax)
     for k, (label, (steps, angles)) in enumerate(curves.items()):
+        closest = np.nanargmin(angles)
         angles = np.maximum(angles, _LEAST_ANGLE)
         ax.semilogy(steps, angles, color=colour(k), label=literal(label))
-        closest = np.nanargmin(angles)
         if angles[closest] < 90:  # which stands for no line at all
             ax.plot(
                 steps[closest], angles[closest], "o", color="black", fillstyle="none", label=None if k else "closest"

@@ -51,7 +51,7 @@ def kernels(result: LayerPredictions | LayerVerification, layer: str | None = No
     ax.set_xticks(np.arange(n_columns) * (width + 1) + width / 2, ["predicted", *["trained"] * (n_columns - 1)])
     ax.set_yticks(np.arange(len(lines)) * row_height + height / 2, [f"line {k + 1}" for k in range(len(lines))])
     if n_channels > 1:
-        ax.set_ylabel(f"input channels 1 to {min(n_channels, _MOST_CHANNELS)} of {n_channels}, from the top")
+        ax.set_ylabel(f"{min(n_channels, _MOST_CHANNELS)} of {n_channels} channels")
     ax.tick_params(length=0, labelsize="small")
     ax.set_frame_on(False)
     moment = "" if check is None else f" at step {check.observed_step}"

@@ -10,6 +10,7 @@ from condensation.core import Array, Result, counted
 from condensation.verify.checks._judge import Verdict
 from condensation.verify.checks._observed import observed_lines
 
+_LEAST_ANGLE = 1e-6  # degrees; a cosine in float64 tells no smaller one from 0
 _WIDEST_GROUP = 15.0  # degrees; about the most that the eye takes for one block of a cosine map
 
 
@@ -51,7 +52,7 @@ def what_happened(approach: Approach, paths: NeuronPaths, loss: Array, verdict: 
 
 def closest_in_words(check: WhatHappened) -> str:
     words = (
-        f"{check.closest_angle:.2g}° from the prediction at step {check.closest_step}, with the loss at "
+        f"{max(check.closest_angle, _LEAST_ANGLE):.2g}° from the prediction at step {check.closest_step}, with the loss at "
         f"{check.closest_loss_ratio:.1%} of its start. "
         f"Neurons then formed {counted(check.closest_lines.n_lines, 'line')}."
     )

@@ -52,8 +52,8 @@ def what_happened(approach: Approach, paths: NeuronPaths, loss: Array, verdict: 
 
 def closest_in_words(check: WhatHappened) -> str:
     words = (
-        f"{max(check.closest_angle, _LEAST_ANGLE):.2g}° from the prediction at step {check.closest_step}, with the loss at "
-        f"{check.closest_loss_ratio:.1%} of its start. "
+        f"{max(check.closest_angle, _LEAST_ANGLE):.2g}° from the prediction at step {check.closest_step}, "
+        f"with the loss at {check.closest_loss_ratio:.1%} of its start. "
         f"Neurons then formed {counted(check.closest_lines.n_lines, 'line')}."
     )
     if check.aligned_steps is None:

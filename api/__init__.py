@@ -33,6 +33,7 @@ from condensation.analysis import (
     quadrature_rule,
     read_data,
 )
+from condensation.analysis.forecast import Forecast, Plateau, Spread, forecast
 from condensation.core import (
     ActivationError,
     CondensationError,
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from condensation import plot
     from condensation.verify import (
         Finding,
+        ForecastVerification,
         Inspection,
         LayerCheck,
         LayerCut,
@@ -82,6 +84,7 @@ if TYPE_CHECKING:
         reproduce,
         staircase,
         sweep,
+        verify_forecast,
         verify_layers,
         verify_orientations,
     )
@@ -99,6 +102,8 @@ __all__ = [
     "Distances",
     "Finding",
     "FixedPoints",
+    "Forecast",
+    "ForecastVerification",
     "GramAccumulator",
     "Inspection",
     "Interrupted",
@@ -113,6 +118,7 @@ __all__ = [
     "Monitor",
     "MonitorHistory",
     "Outcome",
+    "Plateau",
     "Poisson",
     "Prediction",
     "Pruning",
@@ -121,6 +127,7 @@ __all__ = [
     "Reproduction",
     "SettingError",
     "Spectrum",
+    "Spread",
     "Staircase",
     "TheoryError",
     "Verification",
@@ -130,6 +137,7 @@ __all__ = [
     "epsilon_rank",
     "fixed_point_polynomial",
     "fixed_points",
+    "forecast",
     "gram_spectrum",
     "init_grid_",
     "init_small_",
@@ -153,6 +161,7 @@ __all__ = [
     "staircase",
     "sweep",
     "taylor",
+    "verify_forecast",
     "verify_layers",
     "verify_orientations",
     "write_report",

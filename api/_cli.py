@@ -26,7 +26,8 @@ from condensation.core import (
 )
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
-_EXIT_STATUS = {"inconclusive": 3, "refuted": 4}
+_EXIT_STATUS = {"confirmed": 0, "inconclusive": 3, "refuted": 4}
+_COMPOUND = ("forecast", "reproduce", "sweep")  # commands that do more than call one function
 _PICTURE_FORMATS = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 _READING = (
     "target",
@@ -64,17 +65,23 @@ def _parser() -> argparse.ArgumentParser:
     activation.add_argument("act", metavar="ACT", help=_ACT_HELP)
     predict = command("predict", "predict_orientations", "Predict the lines that neurons condense on.")
     verify = command("verify", "verify_orientations", "Predict, train real networks, and compare.")
-    for sub in (predict, verify):
+    forecast = command("forecast", "forecast", "Forecast when each plateau of the loss ends, without training.")
+    for sub in (predict, verify, forecast):
         sub.add_argument("act", metavar="ACT", help=_ACT_HELP)
         sub.add_argument("data", metavar="FILE", help=f"a table in a file, or sample:NAME ({', '.join(SAMPLES)})")
         sub.add_argument("--optimizer", help="gd (default), adam, sgd or adamw")
-        sub.add_argument("--batch-size", type=int, help="rows in a minibatch (default: all)")
-        sub.add_argument("--keep-last", dest="drop_last", action="store_false", help="use a smaller last batch too")
         sub.add_argument("--momentum", type=float, help="of gd or sgd")
         sub.add_argument("--weight-decay", type=float, help="as in torch's optimisers")
         sub.add_argument("--adam-eps", type=float, help="Adam's eps")
         sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
+    for sub in (predict, verify):
+        sub.add_argument("--batch-size", type=int, help="rows in a minibatch (default: all)")
+        sub.add_argument("--keep-last", dest="drop_last", action="store_false", help="use a smaller last batch too")
 
+    forecast.add_argument("--lr", type=float, required=True, help="the learning rate, as torch.optim takes it")
+    forecast.add_argument("--steps", type=float, help="how far to go (default: until no further drop is in sight)")
+    forecast.add_argument("--n-runs", type=int, help="random starts for the ranges (default: 9); 1 is quickest")
+    forecast.add_argument("--check", action="store_true", help="also train from the same weights, and compare")
     predict.add_argument("--lr", type=float, help="your learning rate, for the angle expected from --init-std")
     verify.add_argument("--dtype", help="float64 (default) or float32")
     verify.add_argument("--protocol", help="auto (default), plain, clock or flow")
@@ -91,8 +98,9 @@ def _parser() -> argparse.ArgumentParser:
     stairs.add_argument("--gamma", type=float, help="slope of the uniform-density neurons")
     stairs.add_argument("--optimizer", help="adam (default) or gd")
     stairs.add_argument("--every", type=int, help="steps between records")
-    stairs.add_argument("--eps", type=float, help="ε (default: 1e-6)")
-    for sub in (predict, verify, stairs):
+    for sub in (forecast, stairs):
+        sub.add_argument("--eps", type=float, help="the ε of the rank (default: 1e-6)")
+    for sub in (predict, verify, forecast, stairs):
         sub.add_argument("--target", action="append", metavar="COLUMN", help="y (default: the last column)")
         sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
         sub.add_argument("--loss", help="mse (default) or cross_entropy")
@@ -107,8 +115,9 @@ def _parser() -> argparse.ArgumentParser:
         reading.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the columns have names")
         reading.add_argument("--encoding", help="such as cp1251")
         reading.add_argument("--sheet", help="of a workbook")
-        sub.add_argument("--width", type=int, help="neurons in a hidden layer")
-        sub.add_argument("--init-std", type=float, help="standard deviation of small initial weights")
+        needed = sub is forecast
+        sub.add_argument("--width", type=int, required=needed, help="neurons in a hidden layer")
+        sub.add_argument("--init-std", type=float, required=needed, help="standard deviation of small initial weights")
         sub.add_argument("--rng", "--seed", type=int, metavar="SEED", help="random seed (default: 0)")
     for sub in (verify, stairs):
         sub.add_argument("--lr", type=float, help="a fixed learning rate")
@@ -153,8 +162,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", CondensationWarning)
             warnings.showwarning = _show_warning
             try:
-                result = getattr(_commands if function in ("reproduce", "sweep") else condensation, function)(**options)
-                status = _EXIT_STATUS.get(result.verdict, 0) if function == "verify_orientations" else 0
+                result = getattr(_commands if function in _COMPOUND else condensation, function)(**options)
+                is_check = function == "verify_orientations" or "check" in options
+                status = _EXIT_STATUS[result.verdict] if is_check else 0
             except Interrupted as stop:
                 result, status = stop.partial, _INTERRUPTED
         data = result.to_dict("records") if hasattr(result, "columns") else result

@@ -1,4 +1,4 @@
-"""The commands that do more than call one function: ``reproduce`` and ``sweep``."""
+"""The commands that do more than call one function: ``forecast``, ``reproduce`` and ``sweep``."""
 
 import sys
 from pathlib import Path
@@ -22,6 +22,11 @@ def as_text(result: Any) -> str:
         {name: result[name] for name in shown},
         [text for name in ("notes", "error") for text in result[name].dropna().unique() if text],
     ).text()
+
+
+def forecast(*, check: bool = False, **options: Any) -> Any:
+    result = condensation.forecast(**options)
+    return condensation.verify_forecast(result) if check else result
 
 
 def reproduce(*, listing: bool = False, out: Path = Path("out/reproduce"), **options: Any) -> Any:

@@ -25,6 +25,7 @@ from condensation.core._errors import (
     warned,
 )
 from condensation.core._files import check_writable, written
+from condensation.core._progress import progress, progress_bar
 from condensation.core._result import Result, Summary, counted, plain, some_of, summary_of
 
 __all__ = [
@@ -54,6 +55,8 @@ __all__ = [
     "generator",
     "plain",
     "precision_of",
+    "progress",
+    "progress_bar",
     "sample_stride",
     "some_of",
     "summary_of",

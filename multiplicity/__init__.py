@@ -1,7 +1,7 @@
 """An activation, however given, becomes one exact SymPy object and its leading term."""
 
 from condensation.multiplicity._activation import Activation, ActivationLike, as_activation, with_slope
-from condensation.multiplicity._arrays import rise_and_slope
+from condensation.multiplicity._arrays import ArrayActivation
 from condensation.multiplicity._functions import X, cancelled, canonical
 from condensation.multiplicity._leading import (
     LeadingTerm,
@@ -15,6 +15,7 @@ from condensation.multiplicity._leading import (
 __all__ = [
     "Activation",
     "ActivationLike",
+    "ArrayActivation",
     "LeadingTerm",
     "X",
     "activation_multiplicity",
@@ -24,7 +25,6 @@ __all__ = [
     "canonical",
     "leading_part",
     "leading_term",
-    "rise_and_slope",
     "taylor",
     "with_slope",
 ]

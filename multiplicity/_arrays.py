@@ -1,4 +1,4 @@
-"""An activation and its slope on numpy arrays, for theory that does not load torch."""
+"""An activation and its derivatives on numpy arrays, for theory that does not load torch."""
 
 import functools
 from collections.abc import Callable
@@ -11,28 +11,101 @@ from condensation.core import Array
 from condensation.multiplicity._functions import X
 from condensation.multiplicity._leading import LeadingTerm, activation_of, leading_part
 
-_LOST_DIGITS = 1e-10  # a rise below this would keep under six digits where terms of size 1 cancel
+_TRIAL_SIZES = 10.0 ** np.arange(-30, 0.1, 0.25)  # of z, at which the formula is compared with its leading term
+_AGREES = 1e-9  # a formula that is this close to its leading term at the smallest z loses no digits there
 
 
-def rise_and_slope(term: LeadingTerm, z: Array) -> tuple[Array, Array]:
-    """Return σ(z) − σ(0) and σ′(z). Where all of z is tiny, they are those of the leading term."""
-    sides = [side for side in (term.left, term.right) if side is not None]
-    order = float(min(side.order for side in sides))
-    largest = np.abs(z).max()
-    with np.errstate(all="ignore"):
-        if np.abs(leading_part(term, np.array([-largest, largest]))).max() < _LOST_DIGITS:
-            rise = leading_part(term, z)
-            return rise, order * rise / np.where(z == 0, 1, z)
-        value, slope = _compiled(activation_of(term).expression)(z)
-    # A formula may have a hole at 0, as sin(x)/x does.
-    return np.where(z == 0, 0, value - float(term.value)), np.where(z == 0, 0, slope)
+class _Logistic(sp.Function):  # type: ignore[misc]
+    """1/(1 + exp(−u)), whose derivatives overflow if they are written out."""
+
+    def fdiff(self, argindex: int = 1) -> sp.Expr:
+        return self * _Logistic(-self.args[0])
+
+
+class _Softplus(sp.Function):  # type: ignore[misc]
+    """log(1 + exp(u)), which overflows if it is written out."""
+
+    def fdiff(self, argindex: int = 1) -> sp.Expr:
+        return _Logistic(self.args[0])
+
+
+class _Step(sp.Function):  # type: ignore[misc]
+    """1 for a positive argument, and else 0, as torch has it for the slope of ReLU."""
+
+
+_KERNELS = {
+    "_Logistic": lambda u: 1 / (1 + np.exp(-u)),
+    "_Softplus": lambda u: np.logaddexp(0, u),
+    "_Step": lambda u: (u > 0).astype(u.dtype),
+}
+
+
+class ArrayActivation:
+    """Evaluate σ(z) − σ(0), called the rise, and its derivatives, at any size of z.
+
+    Near 0 a formula such as x − tanh(x) loses its digits, and sin(x)/x has a hole. The leading term stands in there.
+    """
+
+    def __init__(self, term: LeadingTerm) -> None:
+        self._term = term
+        self._offset = float(term.value)
+        self._order = min(side.order for side in (term.left, term.right) if side is not None)
+        self._value_and_slope, self._bend = _compiled(activation_of(term).expression)
+        self._least_size = self._where_digits_run_out()
+
+    def rise_and_slope(self, z: Array) -> tuple[Array, Array]:
+        """Return σ(z) − σ(0) and σ′(z). The caller silences numpy's warnings of overflow."""
+        rise, slope = self.by_formula(z)
+        if not self._least_size:
+            return rise, slope
+        is_small = np.abs(z) < self._least_size
+        if not is_small.any():
+            return rise, slope
+        small = z[is_small]
+        # At 0 itself, the slope is the one on the left.
+        off_zero = np.where(small == 0, -(_TRIAL_SIZES[0] ** 2), small)
+        rise, slope = rise.copy(), slope.copy()
+        rise[is_small] = leading_part(self._term, small)
+        slope[is_small] = float(self._order) * leading_part(self._term, off_zero) / off_zero
+        return rise, slope
+
+    def by_formula(self, z: Array) -> tuple[Array, Array]:
+        """Return the rise and the slope as the formula gives them, in the number type of z."""
+        value, slope = self._value_and_slope(z)
+        if np.ndim(slope) == 0:
+            slope = np.full_like(z, slope)
+        return (value - self._offset if self._offset else value), slope
+
+    def bend(self, z: Array) -> Array:
+        """Return σ″(z), or 0 where it has none."""
+        bend = np.broadcast_to(self._bend(z), z.shape)
+        return np.where(np.isfinite(bend) & (np.abs(z) >= self._least_size), bend, 0.0)
+
+    def _where_digits_run_out(self) -> float:
+        """Return the |z| at which the formula is closest to its leading term, or 0 if it is right down to 0."""
+        z = np.stack([-_TRIAL_SIZES, _TRIAL_SIZES])
+        with np.errstate(all="ignore"):
+            leading = leading_part(self._term, z)
+            errors = np.abs(self.by_formula(z)[0] - leading).max(axis=0) / np.abs(leading).max(axis=0)
+            has_hole = not np.isfinite(self.by_formula(np.zeros(1))).all()
+        if errors[0] <= _AGREES and not has_hole:
+            return 0.0
+        return float(_TRIAL_SIZES[np.where(np.isnan(errors), np.inf, errors).argmin()])
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(expression: sp.Expr) -> Callable[[Array], Any]:
-    # The slope of a step, as in sign or ceiling, is 0 wherever it has one.
-    slope = expression.diff(X).replace(
+def _compiled(expression: sp.Expr) -> tuple[Callable[[Array], Any], Callable[[Array], Any]]:
+    """Return one function for σ and σ′, and one for σ″."""
+    u = sp.Wild("u")
+    value = expression.replace(sp.log(1 + sp.exp(u)), _Softplus(u)).replace(1 / (1 + sp.exp(u)), _Logistic(-u))
+    slope = _derivative(value)
+    modules = [_KERNELS, "scipy", "numpy"]
+    return sp.lambdify(X, (value, slope), modules, cse=True), sp.lambdify(X, _derivative(slope), modules, cse=True)
+
+
+def _derivative(expression: sp.Expr) -> sp.Expr:
+    """Differentiate. The slope of a step, as in sign or ceiling, is 0 wherever it has one."""
+    found = expression.diff(X).replace(
         lambda part: isinstance(part, sp.DiracDelta | sp.Derivative), lambda _: sp.S.Zero
     )
-    function: Callable[[Array], Any] = sp.lambdify(X, (expression, slope.doit()), ["scipy", "numpy"], cse=True)
-    return function
+    return found.doit().replace(sp.Heaviside, lambda u, *_: _Step(u))

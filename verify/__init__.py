@@ -1,6 +1,6 @@
 """Everything torch: networks, training, and comparing them with the theory."""
 
-from condensation.verify.checks import Verification, verify_orientations
+from condensation.verify.checks import ForecastVerification, Verification, verify_forecast, verify_orientations
 from condensation.verify.experiments import Finding, Outcome, Reproduction, reproduce
 from condensation.verify.models import (
     Inspection,
@@ -23,6 +23,7 @@ from condensation.verify.training import Poisson, init_grid_, init_small_, init_
 
 __all__ = [
     "Finding",
+    "ForecastVerification",
     "Inspection",
     "LayerCheck",
     "LayerCut",
@@ -50,6 +51,7 @@ __all__ = [
     "reproduce",
     "staircase",
     "sweep",
+    "verify_forecast",
     "verify_layers",
     "verify_orientations",
 ]

@@ -17,7 +17,7 @@ from condensation.analysis.run._setup import ADAM_BETAS, Setup
 from condensation.analysis.run._stage import leading_term_error, residual_drift, signal_size
 from condensation.analysis.run._step_sizes import MEAN_PACE
 from condensation.core import Array
-from condensation.multiplicity import rise_and_slope
+from condensation.multiplicity import ArrayActivation
 
 _MOST_NEURONS = 64  # each stands for width/64 of a wider layer
 _MOST_STRIDES = 2500
@@ -72,6 +72,7 @@ class _Network:
     def __init__(self, setup: Setup, rng: np.random.Generator) -> None:
         assert setup.init_std is not None
         self.setup = setup
+        self._act = ArrayActivation(setup.term)
         self.width = setup.width or USUAL_WIDTH
         self.x = input_matrix(setup.data.x, bias=setup.bias)
         count, outputs = min(self.width, _MOST_NEURONS), setup.data.y.shape[1]
@@ -83,7 +84,7 @@ class _Network:
     def evaluate(self) -> None:
         w, a, b = self.parameters
         self._z = w @ self.x.T
-        self._rise, self._slope = rise_and_slope(self.setup.term, self._z)
+        self._rise, self._slope = self._act.rise_and_slope(self._z)
         self._output = self.width / len(w) * (self._rise.T @ a + self.setup.offset * a.sum(axis=0)) + b
         fitted = self._output
         if self.setup.loss == "cross_entropy":

@@ -1,6 +1,7 @@
 """Pictures of finished results. Each function draws on ``ax`` and returns it; none shows or saves."""
 
 from condensation.plot._alignment import alignment
+from condensation.plot._forecast import forecast_loss, forecast_rank
 from condensation.plot._kernels import kernels
 from condensation.plot._models import layer_sizes, layer_spectra
 from condensation.plot._orientations import activation, cosine_map, direction_field, lines, output_fit
@@ -13,6 +14,8 @@ __all__ = [
     "alignment",
     "cosine_map",
     "direction_field",
+    "forecast_loss",
+    "forecast_rank",
     "kernels",
     "layer_ranks",
     "layer_sizes",

@@ -13,12 +13,14 @@ from condensation.plot import _models as models
 from condensation.plot import _orientations as orientations
 from condensation.plot import _rank as rank
 from condensation.plot._alignment import alignment
+from condensation.plot._forecast import forecast_loss, forecast_rank
 from condensation.plot._kernels import kernels
 from condensation.plot._studies import draw_panel, phase_diagram
 from condensation.plot._style import literal, require
 
 _Picture = Callable[..., Axes]
 _MOST_LAYERS = 7
+_FORECAST_PICTURES: list[_Picture] = [forecast_loss, forecast_rank]
 
 
 def _directions(prediction: Any) -> _Picture:
@@ -71,6 +73,8 @@ PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
         lambda _, ax, rows=rows: phase_diagram(rows, ax=ax)
         for _, rows in frame.groupby(["data", "optimizer", "activation"], sort=False)
     ],
+    "Forecast": lambda _: _FORECAST_PICTURES,
+    "ForecastVerification": lambda _: _FORECAST_PICTURES,
     "Measurement": lambda _: [orientations.cosine_map],
     "Prediction": lambda result: [_directions(result)],
     "Verification": _check_pictures,
@@ -85,13 +89,26 @@ def overview(result: Any, *, figure: Figure | None = None) -> Figure:
         import matplotlib.pyplot as plt
 
         figure = plt.figure()
-    count = max(len(pictures), 1)
-    columns = 2 if count == 4 else count if count <= 3 else next((k for k in (4, 5, 3) if count % k == 0), 4)
-    rows, scale = -(-count // columns), 1.0 if count <= 4 else 0.7
     figure.set_layout_engine("constrained")
-    figure.set_size_inches(0.6 + 5 * scale * columns, 0.3 + 3.9 * scale * rows)
-    for k, picture in enumerate(pictures):
-        picture(result, ax=figure.add_subplot(rows, columns, k + 1))
+    if pictures is _FORECAST_PICTURES:
+        _one_above_the_other(result, pictures, figure)
+    else:
+        _in_a_grid(result, pictures, figure)
     if not hasattr(result, "columns"):
         figure.suptitle(literal(summary_of(result).title))
     return figure
+
+
+def _one_above_the_other(result: Any, pictures: list[_Picture], figure: Figure) -> None:
+    figure.set_size_inches(8, 5.2)
+    for picture, ax in zip(pictures, figure.subplots(2, sharex=True, height_ratios=(2.3, 1)), strict=True):
+        picture(result, ax=ax).label_outer()
+
+
+def _in_a_grid(result: Any, pictures: list[_Picture], figure: Figure) -> None:
+    count = max(len(pictures), 1)
+    columns = 2 if count == 4 else count if count <= 3 else next((k for k in (4, 5, 3) if count % k == 0), 4)
+    rows, scale = -(-count // columns), 1.0 if count <= 4 else 0.7
+    figure.set_size_inches(0.6 + 5 * scale * columns, 0.3 + 3.9 * scale * rows)
+    for k, picture in enumerate(pictures):
+        picture(result, ax=figure.add_subplot(rows, columns, k + 1))

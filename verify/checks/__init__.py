@@ -9,10 +9,12 @@ from condensation.verify.checks._observed import followed_neurons, median_alignm
 from condensation.verify.checks._read_claim import read_claim
 from condensation.verify.checks._verification import Verification
 from condensation.verify.checks._verify import verify_orientations
+from condensation.verify.checks._verify_forecast import ForecastVerification, verify_forecast
 
 __all__ = [
     "CRITERIA",
     "Claim",
+    "ForecastVerification",
     "FurtherRuns",
     "Judgement",
     "Verdict",
@@ -24,6 +26,7 @@ __all__ = [
     "followed_neurons",
     "median_alignment",
     "read_claim",
+    "verify_forecast",
     "verify_orientations",
     "what_happened",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from condensation.analysis.data import DataLike, Target, read_data
 from condensation.analysis.rank import Distances, node_weights, rigorous_distances
-from condensation.core import Seed, SettingError, check_count, generator
+from condensation.core import Seed, SettingError, check_count, generator, progress
 from condensation.multiplicity import ActivationLike, as_activation
 from condensation.verify._mlp import MLP
 from condensation.verify.training import (
@@ -17,7 +17,6 @@ from condensation.verify.training import (
     check_size,
     init_uniform_density_,
     line_search_rule,
-    progress,
     train,
 )
 

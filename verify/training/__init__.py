@@ -4,7 +4,7 @@ from condensation.verify.training._building import build_mlp, initialise_mlp
 from condensation.verify.training._initialisers import init_grid_, init_small_, init_uniform_density_
 from condensation.verify.training._loop import AutogradLoss, RunSoFar, train
 from condensation.verify.training._plan import Plan, is_race
-from condensation.verify.training._runtime import MOST_STEPS, as_device, check_size, dtype_name, progress
+from condensation.verify.training._runtime import MOST_STEPS, as_device, check_size, dtype_name
 from condensation.verify.training._scales import Scales, usable_scales, without_cancellation
 from condensation.verify.training._step_rules import TINY_EPS, line_search_rule, optimizer_rule
 from condensation.verify.training._tasks import Poisson, Task, as_task, node_doubts
@@ -36,7 +36,6 @@ __all__ = [
     "line_search_rule",
     "node_doubts",
     "optimizer_rule",
-    "progress",
     "train",
     "train_networks",
     "usable_scales",

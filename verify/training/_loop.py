@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from condensation.analysis.run import Ending, Trajectory
-from condensation.verify.training._runtime import progress
+from condensation.core import progress
 
 
 class RunSoFar:

@@ -1,9 +1,6 @@
-"""What every training run needs: a device, a number type and a progress bar."""
-
-from collections.abc import Iterator
+"""What every training run needs: a device and a number type."""
 
 import torch
-from tqdm import tqdm
 
 from condensation.analysis.run import MOST_NEURONS, Setup
 from condensation.core import SettingError
@@ -45,9 +42,3 @@ def dtype_name(dtype: object) -> str | None:
 
 def dtype_of(setup: Setup) -> torch.dtype:
     return torch.float32 if setup.dtype == "float32" else torch.float64
-
-
-def progress(count: int, label: str, unit: str = "step") -> Iterator[int]:
-    """Count steps, with a bar on standard error once a run has lasted three seconds."""
-    with tqdm(range(count), desc=label, delay=3, mininterval=0.5, leave=False, unit=unit) as bar:
-        yield from bar

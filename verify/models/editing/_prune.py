@@ -12,7 +12,15 @@ from torch import nn
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import check_angle
 from condensation.analysis.rank import DEFAULT_EPS, warn_of_rank
-from condensation.core import CondensationWarning, DataError, SettingError, check_choice, check_positive, warned
+from condensation.core import (
+    CondensationWarning,
+    DataError,
+    SettingError,
+    check_choice,
+    check_positive,
+    progress,
+    warned,
+)
 from condensation.verify.models.editing._choice import Choice, by_merging, by_rank, by_width
 from condensation.verify.models.editing._cut import can_shift, cut
 from condensation.verify.models.editing._groups import CannotCut, Group, group_of
@@ -27,7 +35,6 @@ from condensation.verify.models.tracing._calling import Forward
 from condensation.verify.models.tracing._preserve import copy_of
 from condensation.verify.models.tracing._selection import Selection, select
 from condensation.verify.models.tracing._traced_model import TracedModel
-from condensation.verify.training import progress
 
 _SEARCH_STEPS = 12
 _NODES_PER_NEURON = 2  # with no more than these, the kept neurons fit the data whatever they are

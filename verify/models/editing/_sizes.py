@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from torch import nn
 
-from condensation.core import Array, SettingError, check_count
+from condensation.core import Array, SettingError, check_count, progress
 from condensation.verify.models.editing._choice import ranking_of
 from condensation.verify.models.editing._cut import can_shift
 from condensation.verify.models.editing._groups import Group
@@ -13,7 +13,6 @@ from condensation.verify.models.editing._received import read_received
 from condensation.verify.models.editing._surgery import count_parameters, readouts
 from condensation.verify.models.tracing._calling import Batch
 from condensation.verify.models.tracing._traced_model import TracedModel
-from condensation.verify.training import progress
 
 
 def check_width(width: object) -> None:

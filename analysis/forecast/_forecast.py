@@ -1,0 +1,188 @@
+"""Forecast a run: settings become starts, a start becomes a course, and a course becomes plateaus."""
+
+import bisect
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from condensation.analysis.data import DataLike, Target, scale_doubts
+from condensation.analysis.forecast._follow import Course, Goal, first_plateau_end, follow
+from condensation.analysis.forecast._initial import Weights, read_initial
+from condensation.analysis.forecast._levels import FALL, find_stairs, passage, thinned
+from condensation.analysis.forecast._network import Network
+from condensation.analysis.forecast._plateaus import describe_plateaus, rank_at
+from condensation.analysis.forecast._result import Forecast
+from condensation.analysis.forecast._seeds import representative_starts, spread_of
+from condensation.analysis.forecast._words import doubts_of, float32_doubt, why_stopped
+from condensation.analysis.rank import DEFAULT_EPS
+from condensation.analysis.run import Setup, read_setup
+from condensation.core import Interrupted, Seed, SettingError, check_count, check_positive, generator, progress, warned
+from condensation.multiplicity import ActivationLike
+
+_MOST_WEIGHTS = 100_000
+_MOST_ACTIVATIONS = 10_000_000  # width × rows
+_MOST_RUNS = 999
+_FEWEST_RUNS = 9  # of fewer, even the least and the greatest hold under 80% between them
+_OPEN_PASSES = 50_000  # over the data, in a run without a given number of steps
+_MOST_PASSES = 10_000_000
+_SHOWN_AFTER_SETTLING = 3.0  # times the step of the last drop
+
+
+def forecast(
+    act: ActivationLike,
+    data: DataLike,
+    *,
+    lr: float,
+    width: int | None = None,
+    init_std: float | None = None,
+    initial: Any = None,
+    steps: int | None = None,
+    target: Target = None,
+    optimizer: str = "gd",
+    loss: str = "mse",
+    bias: bool = True,
+    output_bias: bool = False,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    adam_eps: float | None = None,
+    eps: float = DEFAULT_EPS,
+    n_runs: int = 9,
+    rng: Seed = 0,
+) -> Forecast:
+    r"""Forecast when each plateau of a two-layer network ends, at what loss, and along which lines.
+
+    The run is full-batch ``torch.optim.SGD`` at rate ``lr`` on torch's own ``mse_loss`` or ``cross_entropy``. Where
+    the weights change slowly it follows :math:`d\theta/dk = -\mathrm{lr}\,\nabla L/(1 - \mathrm{momentum})`, which is
+    integrated in long strides. Elsewhere the optimiser's own steps are taken. For Adam the forecast stops at the end
+    of the first plateau. Without ``steps`` it goes on until no further drop is in sight.
+
+    ``initial`` is a two-layer torch model, or ``(W, a)`` with W of shape (width, D), the bias last, and a of shape
+    (width,) or (width, K); a third entry is the output's bias. From ``width`` and ``init_std`` instead, the forecast
+    is that of a typical Gaussian start, and ``spread`` comes from ``n_runs`` starts. ``n_runs=1`` is quickest.
+
+    >>> x = np.linspace(-1, 1, 20)
+    >>> run = forecast("x^2", (x, x**2), lr=0.1, initial=([[1e-6]], [1e-6]), bias=False)
+    >>> f"{run.escape_step:.2g}", len(run.plateaus)
+    ('1.7e+07', 1)
+    """
+    check_positive("lr", lr)
+    check_positive("eps", eps, or_zero=True)
+    steps = int(steps) if isinstance(steps, float) and steps.is_integer() else steps
+    check_count("steps", steps, most=1e300, optional=True)
+    _check_start(width, init_std, initial, n_runs)
+    setup = read_setup(
+        act,
+        data,
+        target=target,
+        optimizer=optimizer,
+        loss=loss,
+        bias=bias,
+        output_bias=output_bias,
+        width=width,
+        init_std=init_std,
+        lr=float(lr),
+        steps=steps,
+        momentum=momentum,
+        weight_decay=weight_decay,
+        adam_eps=adam_eps,
+    )
+    given = None
+    if initial is not None:
+        setup, given = read_initial(initial, setup)
+    _check_size(setup)
+    network, random = Network(setup), generator(rng)
+    goal = Goal(steps=steps, most_passes=_OPEN_PASSES if steps is None else _MOST_PASSES)
+    is_single = "float32" in str(next(initial.parameters()).dtype) if hasattr(initial, "parameters") else False
+    with np.errstate(all="ignore"):
+        starts = representative_starts(network, goal, n_runs, random) if given is None else [network.joined(*given)]
+        typical = starts.pop(len(starts) // 2)
+        course = follow(
+            network, typical, replace(goal, level=first_plateau_end(network, typical)) if setup.adam else goal
+        )
+        result = _forecast_of(network, course, eps, random, is_float32=is_single)
+        if course.stop == "interrupted":
+            raise Interrupted(result)
+        if not starts:
+            return result
+        levels = [plateau.drop_loss for plateau in result.plateaus if plateau.drop_loss is not None]
+        try:
+            return replace(result, spread=spread_of(network, goal, course, starts, levels))
+        except KeyboardInterrupt:
+            raise Interrupted(result) from None
+
+
+def _check_start(width: int | None, init_std: float | None, initial: Any, n_runs: int) -> None:
+    if initial is None and (width is None or init_std is None):
+        raise SettingError("A forecast needs a start. Give both `width` and `init_std`, or the weights as `initial`.")
+    if initial is not None and (width is not None or init_std is not None):
+        raise SettingError("`initial` already sets the width and the weights. Leave out `width` and `init_std`.")
+    check_count("n_runs", n_runs, most=_MOST_RUNS)
+    if 1 < n_runs < _FEWEST_RUNS:
+        raise SettingError(f"An 80% range needs {_FEWEST_RUNS} runs or more. Raise `n_runs`, or give 1 for no range.")
+
+
+def _check_size(setup: Setup) -> None:
+    assert setup.width is not None
+    rows, width = len(setup.data.x), int(setup.width)
+    n_weights = width * (len(setup.coordinates) + setup.data.y.shape[1])
+    if n_weights > _MOST_WEIGHTS or width * rows > _MOST_ACTIVATIONS:
+        raise SettingError(
+            f"{width:,} neurons with {n_weights:,} weights on {rows:,} rows pass a forecast's limit of "
+            f"{_MOST_WEIGHTS:,} weights or {_MOST_ACTIVATIONS:,} neurons × rows. Use fewer neurons, inputs or rows."
+        )
+
+
+def _forecast_of(
+    network: Network, whole: Course, eps: float, rng: np.random.Generator, *, is_float32: bool
+) -> Forecast:
+    setup = network.setup
+    course = _without_long_tail(whole)
+    stairs = find_stairs(course.steps, course.loss)
+    doubts, notes = [*scale_doubts(setup.data), *doubts_of(network, course, stairs)], list(setup.data.notes)
+    if doubt := float32_doubt(network, course, stairs):
+        (doubts if is_float32 else notes).append(doubt)
+    if not stairs and course.stop != "interrupted":
+        notes.append("The loss has no plateau here. Plateaus come from small initial weights.")
+    steps = np.unique(course.steps[thinned(course.steps, course.loss)].round())
+    ranks = [rank_at(network, course.points[k], eps) for k in progress(len(course.points), "ranks", "point")]
+    latest = np.searchsorted(np.round([point.step for point in course.points]), steps, side="right") - 1
+    escape = float(passage(course.steps, course.loss, (1 - FALL) * course.loss[0])) if course.loss[0] else np.inf
+    return Forecast(
+        activation=setup.term.activation,
+        optimizer=setup.optimizer,
+        lr=network.lr,
+        width=network.width,
+        eps=eps,
+        coordinates=setup.coordinates,
+        steps=steps.astype(np.int64) if steps[-1] < 2**63 else steps,
+        loss=np.interp(steps, course.steps, course.loss),
+        ranks=np.array(ranks)[latest],
+        escape_step=int(np.ceil(escape)) if escape < np.inf else None,
+        plateaus=describe_plateaus(network, course, stairs, eps, rng, with_lines=course.stop != "interrupted"),
+        spread=None,
+        unstable_step=None if course.unstable_step is None else round(course.unstable_step),
+        stop=course.stop,
+        reason=why_stopped(network, whole),
+        n_stepped=course.n_stepped,
+        notes=(*map(warned, doubts), *notes),
+        _setup=setup,
+        _initial=Weights(*network.parts(course.points[0].weights)),
+    )
+
+
+def _without_long_tail(course: Course) -> Course:
+    """Leave out most of the stretch that was searched in vain for another drop."""
+    if course.stop != "settled":
+        return course
+    last_shown = _SHOWN_AFTER_SETTLING * course.steps[-1] / course.sight
+    points = course.points[: bisect.bisect_left(course.points, last_shown, key=lambda point: point.step) + 1]
+    shown = course.steps <= points[-1].step
+    is_unstable = course.unstable_step is not None and course.unstable_step <= points[-1].step
+    return replace(
+        course,
+        steps=course.steps[shown],
+        loss=course.loss[shown],
+        points=points,
+        unstable_step=course.unstable_step if is_unstable else None,
+    )

@@ -1,0 +1,120 @@
+"""What the network is like on each plateau, and what ends it."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from condensation.analysis.forecast._follow import Course
+from condensation.analysis.forecast._levels import Stair, passage
+from condensation.analysis.forecast._motion import Point
+from condensation.analysis.forecast._network import Network
+from condensation.analysis.geometry import angles_between, length, unit
+from condensation.analysis.orientations import predict_quietly
+from condensation.analysis.run import Setup
+from condensation.core import EPS, Array, CondensationError, Indices, Mask, Result
+
+_DORMANT = 0.01  # all dormant neurons together add less than this part of the targets' size to the output
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plateau(Result):
+    """A stretch of steps in which the loss hardly falls, and the drop that follows it."""
+
+    start: int
+    end: int
+    level: float  # the loss at its middle
+    rank: int  # the hidden layer's ε-rank there
+    active: Indices  # the neurons that add to the output there; the others are dormant
+    lines: Array  # (k, D), on which the leading-order theory has a dormant neuron grow, for the residual there
+    drop_step: int | None  # at which the loss is halfway down to the next plateau; None if no drop follows
+    drop_loss: float | None  # the loss at that step
+    woken: Indices  # the neurons that become active in the drop
+    leader: int | None  # the neuron whose input weights move most from the middle of the plateau to its end
+    direction: Array | None  # (D,), of that move
+    angle: float | None  # degrees from that direction to the nearest of ``lines``
+
+
+def rank_at(network: Network, point: Point, eps: float) -> int:
+    """Return the ε-rank of the hidden layer, with the mean over the rows as the measure."""
+    neurons = (network.rises(point.weights) + network.setup.offset) / np.sqrt(len(network.x))
+    if eps < 1e3 * EPS * np.vdot(neurons, neurons):  # too fine for the Gram matrix's own rounding
+        return int(np.sum(np.linalg.svd(neurons, compute_uv=False) ** 2 > eps))
+    gram = neurons @ neurons.T if len(neurons) <= neurons.shape[1] else neurons.T @ neurons
+    return int(np.sum(np.linalg.eigvalsh(gram) > eps))
+
+
+def point_near(course: Course, step: float) -> Point:
+    return min(course.points, key=lambda point: abs(point.step - step))
+
+
+def describe_plateaus(
+    network: Network, course: Course, stairs: list[Stair], eps: float, rng: np.random.Generator, *, with_lines: bool
+) -> tuple[Plateau, ...]:
+    middles = [point_near(course, (stair.start + stair.end) / 2) for stair in stairs]
+    plateaus = []
+    for stair, middle, after in zip(stairs, middles, [*middles[1:], course.points[-1]], strict=False):
+        active = _active(network, middle)
+        lines = _lines(network, middle, active, rng) if with_lines else np.zeros((0, network.n_inputs))
+        plateau = Plateau(
+            start=math.ceil(stair.start),
+            end=math.ceil(stair.end),
+            level=stair.level,
+            rank=rank_at(network, middle, eps),
+            active=np.flatnonzero(active),
+            lines=lines,
+            drop_step=None,
+            drop_loss=None,
+            woken=np.zeros(0, dtype=np.intp),
+            leader=None,
+            direction=None,
+            angle=None,
+        )
+        if stair.drop_level is not None:
+            woken = _active(network, after) & ~active
+            leader, direction = _leading_move(network, course, stair, middle)
+            angles = angles_between(direction[None], lines, signed=False)
+            plateau = replace(
+                plateau,
+                drop_step=round(float(passage(course.steps, course.loss, stair.drop_level))),
+                drop_loss=stair.drop_level,
+                woken=np.flatnonzero(woken),
+                leader=leader,
+                direction=direction,
+                angle=float(angles.min()) if len(lines) else None,
+            )
+        plateaus.append(plateau)
+    return tuple(plateaus)
+
+
+def _active(network: Network, point: Point) -> Mask:
+    added = length(network.parts(point.weights)[1]) * length(network.rises(point.weights))
+    return np.asarray(added > _DORMANT / network.width * np.linalg.norm(network.setup.residual))
+
+
+def _lines(network: Network, point: Point, active: Mask, rng: np.random.Generator) -> Array:
+    """Predict as at the start of training, with what is left to fit in the place of the targets."""
+    setup = network.setup
+    problem = Setup(
+        term=setup.term,
+        data=setup.data,
+        bias=setup.bias,
+        output_bias=setup.output_bias,
+        optimizer=setup.optimizer,
+        loss=setup.loss,
+        width=setup.width,
+    )
+    try:
+        if active.any():
+            problem = replace(problem, data=replace(setup.data, y=network.residual(point.weights)), loss="mse")
+        return predict_quietly(problem, rng, with_race=False)[0].lines
+    except CondensationError:  # the theory has no lines here, but the forecast of the loss stands
+        return np.zeros((0, network.n_inputs))
+
+
+def _leading_move(network: Network, course: Course, stair: Stair, middle: Point) -> tuple[int, Array]:
+    leaving = next((point for point in course.points if point.step >= stair.end), course.points[-1])
+    before = middle if middle.step < leaving.step else point_near(course, stair.start)
+    moves = network.parts(leaving.weights)[0] - network.parts(before.weights)[0]
+    leader = int(length(moves).argmax())
+    return leader, unit(moves[leader])

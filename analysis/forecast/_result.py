@@ -1,0 +1,105 @@
+"""The result of ``forecast``."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from condensation.analysis.forecast._follow import Stop
+from condensation.analysis.forecast._initial import Weights
+from condensation.analysis.forecast._plateaus import Plateau
+from condensation.analysis.forecast._seeds import Spread
+from condensation.analysis.forecast._words import step_text
+from condensation.analysis.run import Setup
+from condensation.core import Array, Indices, Result, Summary, counted
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Forecast(Result):
+    """The loss and the ε-rank of a run that has not been trained, against the optimiser's own steps."""
+
+    activation: str
+    optimizer: str
+    lr: float
+    width: int
+    eps: float
+    coordinates: tuple[str, ...]  # (D,), names of the inputs, then the bias
+    steps: NDArray[Any]  # (t,), whole numbers, unevenly spaced; floats if they pass the range of int64
+    loss: Array  # (t,), torch's own, without weight decay
+    ranks: Indices  # (t,), of the hidden layer
+    escape_step: int | None  # at which the loss has fallen by 2%
+    plateaus: tuple[Plateau, ...]
+    spread: Spread | None  # over random starts; None for a single start
+    unstable_step: int | None  # from here on ``lr`` is too large for the forecast to hold
+    stop: Stop
+    reason: str  # for stopping, in words
+    n_stepped: int  # steps that were taken one by one; the others were integrated as a flow
+    notes: tuple[str, ...]
+    _setup: Setup
+    _initial: Weights
+
+    @property
+    def initial(self) -> tuple[Array, ...]:
+        """The weights that this run starts from, as ``forecast`` takes them: (W, a), and b if the output has one."""
+        return tuple(part.copy() for part in self._initial[: 3 if self._setup.output_bias else 2])
+
+    def to_frame(self) -> Any:
+        """Return the loss and the ε-rank as a pandas DataFrame, indexed by the step."""
+        import pandas as pd
+
+        return pd.DataFrame({"loss": self.loss, "rank": self.ranks}, pd.Index(self.steps, name="step"))
+
+    def _summary(self) -> Summary:
+        setup = self._setup
+        extras = {"momentum": setup.momentum, "weight decay": setup.decay}
+        training = [f"{self.optimizer} at lr {self.lr:g}", *(f"{k} {v:g}" for k, v in extras.items() if v), setup.loss]
+        facts = {
+            "loss": f"from {self.loss[0]:.3g} to {self.loss[-1]:.3g} at step {step_text(self.steps[-1])}",
+            "2% down": self._escape_in_words(),
+            "network": f"{counted(self.width, 'neuron')}, {self._start_in_words()}",
+            "training": ", ".join(training),
+        }
+        table = {
+            "plateau": range(1, len(self.plateaus) + 1),
+            "steps": [f"{step_text(one.start)} to {step_text(one.end)}" for one in self.plateaus],
+            "loss": [f"{one.level:.3g}" for one in self.plateaus],
+            "ε-rank": [one.rank for one in self.plateaus],
+            "active": [len(one.active) for one in self.plateaus],
+            "drop at": [None if one.drop_step is None else step_text(one.drop_step) for one in self.plateaus],
+        }
+        if self.spread is not None:
+            ranges = [_range_text(pair) for pair in self.spread.drop_steps]
+            table["80% of starts"] = [*ranges, "-"][: len(self.plateaus)]
+        table["ended by"] = [_ending_text(one) for one in self.plateaus]
+        title = f"Forecast for {self.activation}: {counted(len(self.plateaus), 'plateau')}"
+        return Summary(title, facts, table, (self.reason, *self.notes))
+
+    def _escape_in_words(self) -> str:
+        escape = "not within these steps" if self.escape_step is None else f"at step {step_text(self.escape_step)}"
+        if self.spread is None or self.spread.escape_step[0] == np.inf:
+            return escape
+        return f"{escape} (80% of starts: {_range_text(self.spread.escape_step)})"
+
+    def _start_in_words(self) -> str:
+        if self._setup.init_std is None:
+            return "from the given weights"
+        return f"from a {'random' if self.spread is None else 'typical'} start of size {self._setup.init_std:g}"
+
+
+def _range_text(pair: Array) -> str:
+    return f"from {step_text(pair[0])}" if pair[1] == np.inf else " to ".join(map(step_text, pair))
+
+
+def _ending_text(plateau: Plateau) -> str | None:
+    if plateau.drop_step is None:
+        return None
+    if plateau.leader in plateau.active:
+        return "active neurons"
+    angle = "" if plateau.angle is None else f", {plateau.angle:.0f}° off a line"
+    return f"a new neuron{angle}" if len(plateau.woken) < 2 else f"{len(plateau.woken)} new{angle}"
+
+
+def setup_of(result: Forecast) -> Setup:
+    """Return what a forecast's run trains, and how."""
+    return result._setup

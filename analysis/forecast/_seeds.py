@@ -1,0 +1,78 @@
+"""Choose a typical start among random ones, and find how much the others differ from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from condensation.analysis.forecast._follow import Course, Goal, first_plateau_end, follow
+from condensation.analysis.forecast._levels import FALL, passage
+from condensation.analysis.forecast._network import Network
+from condensation.core import Array, Result, progress
+
+_CANDIDATES_PER_RUN = 5
+_RANGE = 0.1, 0.9
+_WORK = 3  # times that of the typical run, after which another one counts as never reaching a level
+_LEAST_PASSES = 10_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Spread(Result):
+    """Ranges that hold 80% of the runs from random starts. An end is infinite if a tenth of them never get there."""
+
+    n_runs: int
+    escape_step: Array  # (2,), low and high
+    drop_steps: Array  # (j, 2), for each plateau with a drop: the step at which the loss passes its ``drop_loss``
+
+
+def random_weights(network: Network, rng: np.random.Generator) -> Array:
+    assert network.setup.init_std is not None
+    return rng.normal(0, network.setup.init_std, network.size)
+
+
+def representative_starts(network: Network, goal: Goal, n_runs: int, rng: np.random.Generator) -> list[Array]:
+    """Return starts at evenly spaced quantiles of the first plateau's length, shortest first.
+
+    One lucky neuron decides that length, and the first plateau is cheap to follow, so more are drawn than are kept.
+    """
+    if n_runs == 1:
+        return [random_weights(network, rng)]
+    starts, ends = [], []
+    for _ in progress(_CANDIDATES_PER_RUN * (n_runs + 1) - 1, "drawing starts", "start"):
+        starts.append(random_weights(network, rng))
+        level = first_plateau_end(network, starts[-1])
+        course = _follow_roughly(network, starts[-1], replace(goal, level=level, ends_first_plateau=True))
+        ends.append((float(passage(course.steps, course.loss, level)), course.loss[-1] / level if level else 0.0))
+        if course.stop in ("work", "failed") and len(starts) == 1:
+            return starts  # one run is all that there is time for
+    order = sorted(range(len(starts)), key=ends.__getitem__)
+    return [starts[k] for k in order[_CANDIDATES_PER_RUN - 1 :: _CANDIDATES_PER_RUN]]
+
+
+def spread_of(
+    network: Network, goal: Goal, typical: Course, others: Sequence[Array], levels: Sequence[float]
+) -> Spread:
+    """Follow the other starts down to the levels of the typical run's drops."""
+
+    def passages(course: Course) -> Array:
+        return passage(course.steps, course.loss, np.array([(1 - FALL) * course.loss[0], *levels]))
+
+    most_passes = min(goal.most_passes, max(_WORK * typical.n_passes, _LEAST_PASSES))
+    found = [passages(typical)]
+    for k in progress(len(others), "following other starts", "start"):
+        lowest = min([first_plateau_end(network, others[k]), *levels])
+        found.append(
+            passages(_follow_roughly(network, others[k], replace(goal, level=lowest, most_passes=most_passes)))
+        )
+    # Weibull's places make the expected part of all runs within the range just what it claims.
+    never = np.finfo(float).max
+    ranges = np.quantile(np.minimum(found, never), _RANGE, axis=0, method="weibull").T
+    ranges = np.where(ranges > never * 1e-6, np.inf, ranges.round())
+    return Spread(len(found), ranges[0], ranges[1:])
+
+
+def _follow_roughly(network: Network, start: Array, goal: Goal) -> Course:
+    course = follow(network, start, replace(goal, is_rough=True))
+    if course.stop == "interrupted":
+        raise KeyboardInterrupt
+    return course

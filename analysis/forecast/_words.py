@@ -1,0 +1,95 @@
+"""Say why a forecast stopped, and where a real run will not follow it."""
+
+import numpy as np
+
+from condensation.analysis.forecast._follow import FITTED, SETTLED, Course
+from condensation.analysis.forecast._levels import Stair
+from condensation.analysis.forecast._network import Network
+from condensation.analysis.forecast._plateaus import point_near
+from condensation.analysis.geometry import length
+from condensation.analysis.run import ADAM_EPS
+
+_LONGEST_REAL_RUN = 1e8  # steps: hours even for the smallest network
+_SINGLE = 2.0**-23  # the rounding of float32
+_FEWEST_ROUNDINGS = 2.0  # by which a step must change a weight, for rounding not to decide its speed
+_SPOILT = 0.1  # the error from which float32 no longer holds the activation's rise
+
+
+def step_text(step: float) -> str:
+    """Return '12,345', or '1.23e+09' for a count too long to read."""
+    if step == np.inf:
+        return "never"
+    return f"{step:,.0f}" if step < 1e7 else f"{step:.3g}"
+
+
+def why_stopped(network: Network, course: Course) -> str:
+    last = step_text(course.steps[-1])
+    if course.stop == "work" and course.unstable_step is not None:
+        return f"The forecast stops at step {last}, as `lr` is too large well before that."
+    if course.stop == "stuck":
+        cause = "the weights get no gradient, or only shrink"
+        if network.setup.decay:
+            cause += "; lower `weight_decay`, or start larger"
+        return f"The loss never leaves its first plateau: {cause}."
+    return {
+        "steps": f"The forecast covers the {last} steps that were asked for.",
+        "level": "For Adam the forecast stops at the end of the first plateau. Its later steps keep their size, so "
+        "there is no slow flow to follow.",
+        "fitted": f"The forecast stops at step {last}, where the loss is down to {FITTED:g} of its first value.",
+        "settled": f"No further drop is in sight: from step {step_text(course.steps[-1] / course.sight)} to step "
+        f"{last}, no doubling of the steps lowers the loss by {SETTLED:.0%}. Give `steps` to look further.",
+        "work": f"The forecast stops at step {last}, after {course.n_passes:,} passes over the data, and the loss may "
+        "fall further. Give `steps` to set how far it goes.",
+        "failed": f"The forecast stops at step {last}, after which the weights cannot be followed.",
+        "interrupted": f"The forecast was interrupted at step {last}.",
+    }[course.stop]
+
+
+def doubts_of(network: Network, course: Course, stairs: list[Stair]) -> list[str]:
+    """Return the reasons for which a real run would part from the forecast, or never get as far."""
+    doubts = []
+    if course.unstable_step is not None:
+        doubts.append(
+            f"From step {step_text(course.unstable_step)} on, `lr` is too large for the forecast to hold: the loss "
+            "curves so sharply that descent oscillates or diverges. After that step it shows what a smaller rate would "
+            f"do in proportionally more steps. A rate below {course.largest_stable_lr:.2g} is stable all the way."
+        )
+    too_long = next((stair for stair in stairs if stair.end - stair.start > _LONGEST_REAL_RUN), None)
+    if too_long is not None:
+        remedy = "Start from larger weights, or use Adam" if too_long is stairs[0] else "Expect training to end on it"
+        doubts.append(
+            f"The plateau at a loss of {too_long.level:.3g} would outlast any real run: it is at least "
+            f"{step_text(too_long.end - too_long.start)} steps long. {remedy}."
+        )
+    if network.setup.adam and course.stop == "work":
+        doubts.append(
+            f"Adam hardly moves while the gradients are far below its eps of {network.setup.adam_eps or ADAM_EPS:g}. "
+            "Lower `adam_eps`, or start from larger weights."
+        )
+    return doubts
+
+
+def float32_doubt(network: Network, course: Course, stairs: list[Stair]) -> str | None:
+    """Say whether the same run in float32 would stall, or be driven by rounding."""
+    remedy = "Train in float64, or start from larger weights."
+    z = network.parts(course.points[0].weights)[0] @ network.x.T
+    exact = network.act.rise_and_slope(z)[0]
+    rounded = network.act.by_formula(z.astype(np.float32))[0]
+    if np.linalg.norm(rounded - exact) > _SPOILT * np.linalg.norm(exact):
+        return (
+            f"In float32 this forecast does not hold: the activation loses its digits at such small weights. {remedy}"
+        )
+    if network.setup.adam:
+        return None
+    rate = network.lr / (1 - network.momentum)
+    for stair in stairs:
+        if stair.drop_level is None:
+            continue
+        weights = point_near(course, stair.start + (stair.end - stair.start) / 4).weights
+        moves = rate * length(network.neurons(network.loss_and_gradient(weights)[1]))
+        if not (moves > _FEWEST_ROUNDINGS * _SINGLE * length(network.neurons(weights))).any():
+            return (
+                f"In float32 the plateau at a loss of {stair.level:.3g} may never end: a step changes the weights by "
+                f"no more than their rounding. {remedy}"
+            )
+    return None

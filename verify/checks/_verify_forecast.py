@@ -1,0 +1,141 @@
+"""Check a forecast against ordinary training from the same weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from condensation.analysis.forecast import Forecast, setup_of, step_text, thinned
+from condensation.analysis.rank import count_above, spectrum_for
+from condensation.analysis.run import ADAM_EPS, Setup, Trajectory
+from condensation.core import Array, Indices, Interrupted, Result, SettingError, Summary, check_count
+from condensation.multiplicity import activation_of
+from condensation.verify.checks._forecast_errors import forecast_errors, judge_forecast, latest_allowed
+from condensation.verify.checks._judge import Verdict
+from condensation.verify.training import MOST_STEPS, AutogradLoss, RunSoFar, as_device, optimizer_rule, train
+
+_USUAL_MOST_STEPS = 300_000  # a few minutes of a small network
+_AFTER_LAST_DROP = 1.5  # times its step
+_RANK_SPACING = 0.03  # the rank is measured when the loss or the step count has changed by this part
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ForecastVerification(Result):
+    """A forecast beside the trained run. Arrays of length k have an entry for each plateau, NaN if untested."""
+
+    verdict: Verdict
+    reason: str
+    forecast: Forecast
+    steps: Indices  # (t,), unevenly spaced
+    loss: Array  # (t,)
+    ranks: Indices  # (t,)
+    escape_step: int | None  # at which the trained loss had fallen by 2%
+    drop_steps: Array  # (k,), at which it passed each plateau's ``drop_loss``; infinite if that was overdue
+    step_errors: Array  # (k,), forecast minus trained, as a part of the trained step
+    levels: Array  # (k,), the trained loss at the middle of each plateau
+    level_errors: Array  # (k,), forecast minus trained, as a part of the first loss
+    curve_error: float  # the largest gap between the curves, as a part of the first loss, allowing 3% in the step
+
+    def _summary(self) -> Summary:
+        plateaus = self.forecast.plateaus
+        table = {
+            "plateau": range(1, len(plateaus) + 1),
+            "loss forecast": [one.level for one in plateaus],
+            "loss trained": self.levels,
+            "drop forecast": [None if one.drop_step is None else step_text(one.drop_step) for one in plateaus],
+            "drop trained": [None if np.isnan(step) else step_text(step) for step in self.drop_steps],
+            "error": [f"{error:+.1%}" if np.isfinite(error) else None for error in self.step_errors],
+        }
+        facts = {"why": self.reason, "trained": f"{step_text(self.steps[-1])} steps, to a loss of {self.loss[-1]:.3g}"}
+        notes = self.forecast.reason, *self.forecast.notes
+        return Summary(f"Forecast for {self.forecast.activation}: {self.verdict}", facts, table, notes)
+
+
+def verify_forecast(
+    forecast: Forecast, *, steps: int | None = None, device: str | torch.device | None = None
+) -> ForecastVerification:
+    """Train from the forecast's own weights, with autograd and torch's optimiser in float64, and compare.
+
+    The forecast is confirmed if each drop comes within 3% of its step, and the loss is never further from it than 2%
+    of the first loss. Training goes past the last drop, but without ``steps`` it takes at most 300,000.
+
+    >>> from condensation import forecast
+    >>> run = forecast("tanh", "sample:fig5", lr=0.1, width=5, init_std=1e-3, steps=300, n_runs=1)
+    >>> verify_forecast(run).verdict
+    'confirmed'
+    """
+    if not isinstance(forecast, Forecast):
+        raise SettingError(f"`verify_forecast` takes what `forecast` returns, not {type(forecast).__name__}.")
+    check_count("steps", steps, most=MOST_STEPS, optional=True)
+    run = _trained(forecast, steps or _steps_needed(forecast), as_device(device))
+    errors = forecast_errors(forecast, run)
+    verdict, reason = judge_forecast(forecast, errors, run)
+    shown = thinned(run.steps.astype(float), run.loss)
+    latest_rank = np.searchsorted(run.series("step"), run.steps[shown], side="right") - 1
+    check = ForecastVerification(
+        verdict=verdict,
+        reason=reason,
+        forecast=forecast,
+        steps=run.steps[shown],
+        loss=run.loss[shown],
+        ranks=run.series("rank")[latest_rank],
+        escape_step=errors.escape_step,
+        drop_steps=errors.drop_steps,
+        step_errors=errors.step_errors,
+        levels=errors.levels,
+        level_errors=errors.level_errors,
+        curve_error=errors.curve_error,
+    )
+    if run.ending == "interrupted":
+        raise Interrupted(check)
+    return check
+
+
+def _steps_needed(forecast: Forecast) -> int:
+    """Train for the forecast's given steps, or else until the last drop within reach is well over."""
+    drops = [plateau.drop_step for plateau in forecast.plateaus if plateau.drop_step is not None]
+    within_reach = [step for step in drops if latest_allowed(step) < _USUAL_MOST_STEPS]
+    if drops and not within_reach:
+        return 0
+    wanted = float(forecast.steps[-1])
+    if within_reach and (forecast.stop != "steps" or wanted > _USUAL_MOST_STEPS):
+        wanted = min(wanted, _AFTER_LAST_DROP * within_reach[-1])
+    overdue = float(latest_allowed(within_reach[-1])) + 1 if within_reach else 0
+    return int(min(max(wanted, overdue), _USUAL_MOST_STEPS))
+
+
+def _trained(forecast: Forecast, steps: int, device: torch.device) -> Trajectory:
+    setup = setup_of(forecast)
+    act = activation_of(setup.term)
+
+    def tensor(array: Array) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(array), dtype=torch.float64, device=device)
+
+    with torch.inference_mode(False):
+        x, y = tensor(setup.data.x), tensor(setup.data.y)
+        w, a, *output_bias = forecast.initial
+        first = [nn.Parameter(tensor(part)) for part in ((w[:, :-1], w[:, -1]) if setup.bias else (w,))]
+        last = [nn.Parameter(tensor(part)) for part in (a.T, *output_bias)]
+        criterion = nn.functional.mse_loss if setup.loss == "mse" else nn.functional.cross_entropy
+
+        def neurons() -> Tensor:
+            return act(nn.functional.linear(x, *first))
+
+        def measure_rank(run: RunSoFar) -> None:
+            before = run.records[-1]["step"] if run.records else 0
+            has_changed = abs(run.losses[-1] - run.losses[before]) > _RANK_SPACING * run.losses[before]
+            if has_changed or run.step >= (1 + _RANK_SPACING) * before:
+                run.record(rank=count_above(spectrum_for(neurons().detach(), None, forecast.eps), forecast.eps))
+
+        loss = AutogradLoss(lambda _: criterion(nn.functional.linear(neurons(), *last), y))
+        rule = optimizer_rule(_optimizer([*first, *last], setup), loss)
+        return train(loss, rule, steps, [measure_rank], keep_partial=True)
+
+
+def _optimizer(parameters: list[nn.Parameter], setup: Setup) -> torch.optim.Optimizer:
+    assert setup.lr is not None
+    if not setup.adam:
+        return torch.optim.SGD(parameters, setup.lr, momentum=setup.momentum or 0.0, weight_decay=setup.decay)
+    kind = torch.optim.AdamW if setup.optimizer == "adamw" else torch.optim.Adam
+    return kind(parameters, setup.lr, eps=setup.adam_eps or ADAM_EPS, weight_decay=setup.decay)

@@ -22,7 +22,7 @@ from torch import nn
 
 import condensation
 
-SEED, STEPS, REAL_RUNS = 14, 15_000, 100
+SEED, STEPS, REAL_RUNS = 14, 10_000, 100
 ACTIVATIONS = {  # name: the torch function, and the range of log₁₀ of the initial scale
     "tanh": (torch.tanh, (-8, -3)),
     "gelu": (nn.functional.gelu, (-8, -3)),
@@ -201,7 +201,7 @@ def known(_: range) -> None:
 
     data = condensation.read_data("sample:fig5")
     w, a = gaussian((data.x, data.y), {"width": 10, "init_std": 1.0}, 0)
-    scales = 10.0 ** -np.arange(4, 9)
+    scales = 10.0 ** -np.arange(4, 9, 2)
     for order, act in enumerate(("tanh", "x tanh x", "x^2 tanh x"), 1):
         runs = [condensation.forecast(act, data, lr=1e-3, initial=(s * w[0], s * a[0])) for s in scales]
         escapes = np.array([float(run.escape_step) for run in runs])
@@ -213,12 +213,12 @@ def known(_: range) -> None:
             print(f"{act}: exponent of std {np.polyfit(np.log(scales), np.log(escapes), 1)[0]:.4f} against {1 - order}")
 
     # Modular addition of shifted copies of one template (Kunin et al., Alternating Gradient Flows).
-    modulus, sizes = 12, {3: 1.0, 1: 0.6, 5: 0.35}
+    modulus, sizes = 7, {2: 1.0, 3: 0.6, 1: 0.35}
     template = sum(size * np.cos(2 * np.pi * k * np.arange(modulus) / modulus) for k, size in sizes.items())
     code = np.array([np.roll(template, shift) for shift in range(modulus)])
     first, second = np.divmod(np.arange(modulus**2), modulus)
     data = np.hstack([code[first], code[second]]), code[(first + second) % modulus]
-    found = condensation.forecast("x^2", data, lr=2e-3, width=24, init_std=1e-4, bias=False, n_runs=1)
+    found = condensation.forecast("x^2", data, lr=2e-3, width=18, init_std=1e-3, bias=False, n_runs=1)
     powers = [np.abs(np.fft.rfft(one.direction.reshape(2, -1))).sum(axis=0) for one in found.plateaus if one.drop_step]
     print("Modular addition: frequencies of the drops", [int(power.argmax()) for power in powers], "against", [*sizes])
 

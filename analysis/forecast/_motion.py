@@ -1,5 +1,6 @@
 """Two ways to move a network's weights: along gradient flow, and by the optimiser's own steps."""
 
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ _RESIZED = 30.0  # when a neuron has grown or shrunk so many times, the toleranc
 _LAGS_IN_A_STRIDE = 30.0
 _STRIDES_TO_START = 40  # the integrator begins with short strides, and gets this many to lengthen them
 _SHORT_STRIDES = 6  # in a row, after which the flow no longer describes the optimiser
+_DENSE_FROM = 0.6  # the part of all weights that are stiff, from which a dense solver beats a sparse one
+_LOOSENESS = 500.0  # the bound for turning ignores signs, and must not make every dormant neuron seem stiff
 _STIFF = 0.02  # curvature × stride from which a neuron enters the Jacobian
 
 
@@ -42,6 +45,7 @@ class Flow:
         self._tolerance = _ROUGH_TOLERANCE if rough else _KINK_TOLERANCE if network.setup.sharp_kink else _TOLERANCE
         self._rate = lr / (1 - momentum)
         self._initial_scale = float(np.median(length(network.neurons(initial)))) or float(np.abs(initial).max())
+        self._is_dense = False
         self.lag = (1 + momentum) / (2 * (1 - momentum))
         setup = network.setup
         # For p = 1 all neurons wake together, and with σ(0) ≠ 0 all share in the fit of the mean.
@@ -69,14 +73,18 @@ class Flow:
         self._stride = self.lag
         while start.step < last_step:
             sizes = self._sizes(start.weights)
+            was_dense = self._is_dense  # an integrator keeps to one kind of matrix
             solver, point = self._solver(start.weights, sizes, last_step - start.step), start
-            while solver.status == "running" and np.abs(np.log(self._sizes(solver.y) / sizes)).max() < np.log(_RESIZED):
+            while solver.status == "running" and was_dense == self._is_dense and self._is_near(solver.y, sizes):
                 if not self._advance(solver):
                     return
                 step = last_step if solver.status == "finished" else start.step + solver.t
                 point = Point(step, self._network.loss(solver.y), solver.y)
                 yield point
             start = point
+
+    def _is_near(self, weights: Array, sizes: Array) -> bool:
+        return bool(np.abs(np.log(self._sizes(weights) / sizes)).max() < np.log(_RESIZED))
 
     def _sizes(self, weights: Array) -> Array:
         return np.maximum(length(self._network.neurons(weights)), VANISHED * self._initial_scale)
@@ -95,9 +103,10 @@ class Flow:
         network.neurons(scales)[:] = sizes[:, None]
         settings = {"rtol": tolerance, "atol": tolerance * scales / np.sqrt(network.per_neuron)}
         settings["first_step"] = min(self._stride, duration)
-        if self.is_implicit:
-            return BDF(self._velocity, 0.0, weights, duration, jac=self._jacobian, **settings)
-        return RK23(self._velocity, 0.0, weights, duration, **settings)
+        if not self.is_implicit:
+            return RK23(self._velocity, 0.0, weights, duration, **settings)
+        jacobian = functools.partial(self._jacobian, is_dense=self._is_dense)
+        return BDF(self._velocity, 0.0, weights, duration, jac=jacobian, **settings)
 
     def _advance(self, solver: Any) -> bool:
         with warnings.catch_warnings():
@@ -112,15 +121,21 @@ class Flow:
     def _velocity(self, _time: float, weights: Array) -> Array:
         return -self._rate * self._network.loss_and_gradient(weights)[1]
 
-    def _jacobian(self, _time: float, weights: Array) -> Any:
+    def _jacobian(self, _time: float, weights: Array, *, is_dense: bool) -> Any:
         """Return the Jacobian of the velocity, for the stiff neurons only. It just steers Newton's iteration."""
         from scipy.sparse import csc_matrix
 
         network = self._network
         curvature = Curvature(network, weights)
-        stiffness = curvature.by_neuron() * self._rate * self._stride
+        fitting, turning = curvature.by_neuron()
+        stiffness = (fitting + turning / _LOOSENESS) * self._rate * self._stride
         stiffest = np.argsort(-stiffness)[: max(1, _MOST_STIFF // network.per_neuron)]
         places, hessian = curvature.block(np.sort(stiffest[stiffness[stiffest] > _STIFF]))
+        self._is_dense |= len(places) > _DENSE_FROM * network.size
+        if is_dense:
+            jacobian = np.zeros((network.size, network.size))
+            jacobian[np.ix_(places, places)] = -self._rate * hessian
+            return jacobian
         rows, columns = np.repeat(places, len(places)), np.tile(places, len(places))
         return csc_matrix((-self._rate * hessian.ravel(), (rows, columns)), shape=(network.size, network.size))
 

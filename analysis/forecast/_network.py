@@ -109,19 +109,23 @@ class Curvature:
         self._error = error * network._scale
         self._bend = (self._a @ self._error) * network.act.bend(z)
 
-    def by_neuron(self) -> Array:
-        """Return a bound on the curvature along each neuron's own weights, (width,). Their sum bounds the whole."""
+    def by_neuron(self) -> tuple[Array, Array]:
+        """Bound the curvature along each neuron's own weights, (width,), in two parts.
+
+        The first is that of fitting the targets with the neuron. The second is that of turning it in the residual.
+        """
         network = self._network
         squares = np.einsum("id,id->i", network.x, network.x)
         fitting = ((self._rise + network.setup.offset) ** 2).sum(axis=1)
         fitting += length(self._a) ** 2 * (self._slope**2 @ squares)
         turning = np.abs(self._bend) @ squares + np.abs(self._slope) @ (length(self._error.T) * np.sqrt(squares))
-        return np.asarray(network._scale * fitting + turning + network.setup.decay)
+        return network._scale * fitting, turning + network.setup.decay
 
     def bound(self) -> float:
         """Return a cheap upper bound on the largest eigenvalue."""
         network = self._network
-        return float(self.by_neuron().sum()) + network._scale * len(network.x) * network.setup.output_bias
+        fitting, turning = self.by_neuron()
+        return float(fitting.sum() + turning.max()) + network._scale * len(network.x) * network.setup.output_bias
 
     def largest(self) -> float:
         """Return the largest eigenvalue, to about 1%."""

@@ -30,8 +30,8 @@ class Plateau(Result):
     drop_step: int | None  # at which the loss is halfway down to the next plateau; None if no drop follows
     drop_loss: float | None  # the loss at that step
     woken: Indices  # the neurons that become active in the drop
-    leader: int | None  # the neuron whose input weights move most from the middle of the plateau to its end
-    direction: Array | None  # (D,), of that move
+    leader: int | None  # the neuron that leads the drop
+    direction: Array | None  # (D,), in which its input weights move, from the middle of the plateau to its end
     angle: float | None  # degrees from that direction to the nearest of ``lines``
 
 
@@ -72,7 +72,7 @@ def describe_plateaus(
         )
         if stair.drop_level is not None:
             woken = _active(network, after) & ~active
-            leader, direction = _leading_move(network, course, stair, middle)
+            leader, direction = _leading_move(network, course, stair, middle, woken)
             angles = angles_between(direction[None], lines, signed=False)
             plateau = replace(
                 plateau,
@@ -112,9 +112,13 @@ def _lines(network: Network, point: Point, active: Mask, rng: np.random.Generato
         return np.zeros((0, network.n_inputs))
 
 
-def _leading_move(network: Network, course: Course, stair: Stair, middle: Point) -> tuple[int, Array]:
+def _leading_move(network: Network, course: Course, stair: Stair, middle: Point, woken: Mask) -> tuple[int, Array]:
     leaving = next((point for point in course.points if point.step >= stair.end), course.points[-1])
     before = middle if middle.step < leaving.step else point_near(course, stair.start)
     moves = network.parts(leaving.weights)[0] - network.parts(before.weights)[0]
-    leader = int(length(moves).argmax())
+    sizes = length(moves)
+    # For smooth p = 1 all neurons wake at once, and one that counts as woken later is only a straggler.
+    if woken.any() and (network.setup.order > 1 or network.setup.sharp_kink):
+        sizes = sizes * woken
+    leader = int(sizes.argmax())
     return leader, unit(moves[leader])

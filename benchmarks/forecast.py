@@ -60,31 +60,30 @@ def draw(number: int) -> tuple[str, tuple[np.ndarray, np.ndarray], dict[str, Any
     return act, (x, y), run, start
 
 
-def gaussian(data: Any, start: dict[str, Any], number: int, count: int = 1) -> tuple[np.ndarray, np.ndarray]:
+def gaussian(data: Any, start: dict[str, Any], number: int, *count: int) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng([SEED, number, 1])
     sizes = data[0].shape[1] + 1, data[1].shape[1]
-    w, a = (start["init_std"] * rng.standard_normal((count, start["width"], size)) for size in sizes)
+    w, a = (start["init_std"] * rng.standard_normal((*count, start["width"], size)) for size in sizes)
     return w, a
 
 
 def trained(act: str, data: Any, run: dict[str, Any], w: np.ndarray, a: np.ndarray, steps: int) -> np.ndarray:
-    """Return the losses, (steps + 1, networks). The networks share no weight, so one optimiser trains each alone."""
+    """Return the loss at each step. With a first axis of networks, one optimiser trains each of them alone."""
     x, y = torch.tensor(np.column_stack([data[0], np.ones(len(data[0]))])), torch.tensor(data[1])
     hidden, readout = nn.Parameter(torch.tensor(w)), nn.Parameter(torch.tensor(a))
-    bias = nn.Parameter(y.new_zeros(len(w), 1, y.shape[1]), requires_grad=run["output_bias"])
+    bias = nn.Parameter(y.new_zeros(*w.shape[:-2], 1, y.shape[1]))
     optimizer = torch.optim.SGD([hidden, readout, bias], run["lr"], run["momentum"], weight_decay=run["weight_decay"])
-    losses = np.empty((steps + 1, len(w)))
-    for step in range(steps + 1):
-        output = ACTIVATIONS[act][0](x @ hidden.mT) @ readout + bias
-        if run["loss"] == "mse":
-            loss = nn.functional.mse_loss(output, y.expand_as(output), reduction="none").mean(dim=(1, 2))
-        else:
-            loss = nn.functional.cross_entropy(output.mT, y.expand_as(output).mT, reduction="none").mean(dim=1)
-        losses[step] = loss.detach().numpy()
+    criterion = nn.functional.mse_loss if run["loss"] == "mse" else nn.functional.cross_entropy
+    criterion = criterion if w.ndim == 2 else torch.vmap(criterion, in_dims=(0, None))
+    losses = []
+    for _ in range(steps + 1):
+        output = ACTIVATIONS[act][0](x @ hidden.mT) @ readout
+        loss = criterion(output + bias if run["output_bias"] else output, y)
+        losses.append(loss.tolist())
         optimizer.zero_grad()
-        loss.sum().backward()
+        (loss if w.ndim == 2 else loss.sum()).backward()
         optimizer.step()
-    return losses
+    return np.array(losses)
 
 
 def first_below(losses: np.ndarray, level: Any) -> np.ndarray:
@@ -112,8 +111,8 @@ def accuracy(numbers: range) -> None:
     for number in numbers:
         act, data, run, start = draw(number)
         w, a = gaussian(data, start, number)
-        found = condensation.forecast(act, data, initial=(w[0], a[0]), steps=STEPS, **run)
-        row = errors(found, trained(act, data, run, w, a, int(1.04 * STEPS))[:, 0])
+        found = condensation.forecast(act, data, initial=(w, a), steps=STEPS, **run)
+        row = errors(found, trained(act, data, run, w, a, int(1.04 * STEPS)))
         row["holds"] = row["step"] <= 0.03 and max(row["level"], row["curve"]) <= 0.02
         row |= {"number": number, "act": act, "unstable": found.unstable_step, "stepped": found.n_stepped / STEPS}
         rows.append(row | run)
@@ -172,14 +171,14 @@ def speed(_: range) -> None:
     for act, order, width, std in (("x tanh x", 2, 20, 1e-3), ("x^2", 2, 50, 3e-4), ("x^2 tanh x", 3, 20, 1e-2)):
         data = x, ACTIVATIONS[act][0](torch.tensor(z)).numpy() @ [[1.0], [-0.5], [0.25]]
         w, a = gaussian(data, {"width": width, "init_std": std}, 0)
-        condensation.forecast(act, data, initial=(w[0], a[0]), steps=100, **run)  # SymPy and SciPy load once
-        found, ours = timed(condensation.forecast, act, data, initial=(w[0], a[0]), steps=100_000, **run)
+        condensation.forecast(act, data, initial=(w, a), steps=100, **run)  # SymPy and SciPy load once
+        found, ours = timed(condensation.forecast, act, data, initial=(w, a), steps=100_000, **run)
         losses, theirs = timed(trained, act, data, run, w, a, 100_000)
-        row = errors(found, losses[:, 0])
+        row = errors(found, losses)
         costs = []
         for length in (1e5, 1e9):
             shrunk = (found.escape_step / length) ** (1 / (order - 1))
-            initial = shrunk * w[0], shrunk * a[0]
+            initial = shrunk * w, shrunk * a[0]
             long, cost = timed(condensation.forecast, act, data, initial=initial, steps=int(1.2 * length), **run)
             assert abs(long.escape_step / length - 1) < 0.1
             costs.append(f"{cost:.2f} s")
@@ -203,7 +202,7 @@ def known(_: range) -> None:
     w, a = gaussian((data.x, data.y), {"width": 10, "init_std": 1.0}, 0)
     scales = 10.0 ** -np.arange(4, 9, 2)
     for order, act in enumerate(("tanh", "x tanh x", "x^2 tanh x"), 1):
-        runs = [condensation.forecast(act, data, lr=1e-3, initial=(s * w[0], s * a[0])) for s in scales]
+        runs = [condensation.forecast(act, data, lr=1e-3, initial=(s * w, s * a)) for s in scales]
         escapes = np.array([float(run.escape_step) for run in runs])
         if order == 1:
             strength = np.hypot(np.mean(data.x * data.y), np.mean(data.y))

@@ -89,6 +89,7 @@ class _Follower:
         self._steps, self._loss = array.array("d", [0.0]), array.array("d", [self._now.loss])
         self._points = [self._now]
         self._n_checked = 0  # of the points, which are known to be stable
+        self._last_step = float(goal.steps or _LAST_STEP)
         self._first_pass = network.n_passes
         self._last_pass = network.n_passes + goal.most_passes
         self._escape_level = first_plateau_end(network, initial)
@@ -110,7 +111,7 @@ class _Follower:
         return 100.0 if self._network.setup.order == 1 else 1000.0
 
     def run(self) -> None:
-        network, last_step = self._network, self._goal.steps or _LAST_STEP
+        network, last_step = self._network, self._last_step
         if not network.loss_and_gradient(self._now.weights)[1].any():
             self._take([self._now._replace(step=self._goal.steps or 1)])
             self.stop = "stuck"
@@ -138,6 +139,8 @@ class _Follower:
                 else:
                     self.stop = "failed"
                 return
+            if point.step > self._last_step:  # after the flow, the optimiser's steps are off by a fraction
+                point = point._replace(step=self._last_step)
             self._now = point
             self._steps.append(point.step)
             self._loss.append(point.loss)
@@ -159,7 +162,7 @@ class _Follower:
     def _reached_goal(self) -> Stop | None:
         if self._now.loss <= self._goal.level:
             return "level"
-        if self._goal.steps is not None and self._now.step >= self._goal.steps:
+        if self._goal.steps is not None and self._now.step >= self._last_step:
             return "steps"
         return "work" if self._network.n_passes > self._last_pass else None
 

@@ -2,7 +2,7 @@
 
 import bisect
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -64,7 +64,7 @@ def forecast(
     >>> x = np.linspace(-1, 1, 20)
     >>> run = forecast("x^2", (x, x**2), lr=0.1, initial=([[1e-6]], [1e-6]), bias=False)
     >>> f"{run.escape_step:.2g}", len(run.plateaus)
-    ('1.7e+07', 1)
+    ('1.3e+07', 1)
     """
     check_positive("lr", lr)
     check_positive("eps", eps, or_zero=True)
@@ -95,11 +95,13 @@ def forecast(
     goal = Goal(steps=steps, most_passes=_OPEN_PASSES if steps is None else _MOST_PASSES)
     is_single = "float32" in str(next(initial.parameters()).dtype) if hasattr(initial, "parameters") else False
     with np.errstate(all="ignore"):
-        starts = representative_starts(network, goal, n_runs, random) if given is None else [network.joined(*given)]
-        typical = starts.pop(len(starts) // 2)
-        course = follow(
-            network, typical, replace(goal, level=first_plateau_end(network, typical)) if setup.adam else goal
-        )
+        try:
+            starts = [network.joined(*given)] if given else representative_starts(network, goal, n_runs, random)
+            typical = starts.pop(len(starts) // 2)
+            level = first_plateau_end(network, typical) if setup.adam else goal.level
+            course = follow(network, typical, replace(goal, level=level))
+        except Interrupted as stop:
+            course = cast(Course, stop.partial)
         result = _forecast_of(network, course, eps, random, is_float32=is_single)
         if course.stop == "interrupted":
             raise Interrupted(result)
@@ -138,7 +140,7 @@ def _forecast_of(
 ) -> Forecast:
     setup = network.setup
     course = _without_long_tail(whole)
-    stairs = find_stairs(course.steps, course.loss)
+    stairs = find_stairs(course.steps, course.loss, stops_at_drop=course.stop == "level")
     doubts, notes = [*scale_doubts(setup.data), *doubts_of(network, course, stairs)], list(setup.data.notes)
     if doubt := float32_doubt(network, course, stairs):
         (doubts if is_float32 else notes).append(doubt)

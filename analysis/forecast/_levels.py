@@ -10,9 +10,9 @@ import numpy as np
 from condensation.core import Array, Indices
 
 FALL = 0.02  # the loss has left a level once it has fallen by this part
-_SLOWER = 5.0  # the loss falls this many times slower on a plateau than in the drops beside it
-_SLOPE = 10.0  # a plateau goes on while the loss falls at most this many times faster than at its slowest
-_MOST_FALLS = 5  # and for at most so many falls of 2% on each side of that place
+_SLOWER = 3.0  # the loss falls this many times slower on a plateau than in the drops beside it
+_SETTLING = 10.0  # it starts once the loss falls at most this many times faster than at its slowest
+_MOST_FALLS = 5  # of 2%, that it holds on each side of its slowest place
 _SHORTEST = 0.05  # of the steps up to its end
 _SHORTEST_LAST = 0.2  # the same for one that the run ends on, which might be the tail of a drop
 _FEWEST_STEPS = 5
@@ -38,33 +38,44 @@ def passage(steps: Array, loss: Array, levels: Array | float) -> Array:
     return np.where(after < len(best), steps[before] + part * (steps[within] - steps[before]), np.inf)
 
 
-def find_stairs(steps: Array, loss: Array) -> list[Stair]:
-    """Find where the loss takes longest to fall by 2%, between drops in which it is much quicker."""
+def find_stairs(steps: Array, loss: Array, *, stops_at_drop: bool = False) -> list[Stair]:
+    """Find where the loss takes longest to fall by 2%, between drops in which it is much quicker.
+
+    ``stops_at_drop`` says that the curve was cut off where its last plateau ended.
+    """
     if not loss[0] > 0:
         return []
+    times, waits = _waits(steps, loss)
+    spans: list[tuple[float, float, float, bool]] = []
+    for first, last, drops in _slow_stretches(waits):
+        level = float(np.interp((times[first] + times[last + 1]) / 2, steps, loss))
+        start = min(times[first], float(passage(steps, loss, level / (1 - FALL))))
+        start = max(start, spans[-1][1]) if spans else start
+        # A plateau at the first loss ends at the escape step, and any other no sooner than 2% below its level.
+        end = times[1] if last == 0 else max(times[last + 1], float(passage(steps, loss, level * (1 - FALL))))
+        drops = stops_at_drop or (drops and end <= steps[-1])
+        end = min(end, steps[-1]) if drops else steps[-1]
+        shortest = _SHORTEST if drops else _SHORTEST_LAST
+        if end - start >= max(shortest * end, _FEWEST_STEPS) and level > _DEEPEST * loss[0]:
+            spans.append((float(start), float(end), level, drops))
+    stairs = []
+    for k, (start, end, level, drops) in enumerate(spans):
+        below = np.interp(spans[k + 1][0], steps, loss) if k + 1 < len(spans) else loss.min()
+        halfway = float(np.interp(end, steps, loss) + below) / 2
+        stairs.append(Stair(start, end, level, halfway if drops else None))
+    return stairs
+
+
+def _waits(steps: Array, loss: Array) -> tuple[Array, Array]:
+    """Return the steps at which the loss completes each fall of 2%, then the last step, and the waits between."""
     lowest = max(float(loss.min()), _DEEPEST * loss[0])
-    levels = loss[0] * (1 - FALL) ** np.arange(math.floor(math.log(lowest / loss[0], 1 - FALL)) + 1)
+    n_falls = math.log(lowest / loss[0], 1 - FALL)
+    levels = loss[0] * (1 - FALL) ** np.arange(math.floor(n_falls) + 1)
     times = np.append(np.minimum(passage(steps, loss, levels), steps[-1]), steps[-1])
     waits = np.maximum(np.diff(times), np.spacing(times[1:]))
-    spans: list[tuple[float, float, float]] = []
-    for first, last in _slow_stretches(waits):
-        level = float(np.interp((times[first] + times[last + 1]) / 2, steps, loss))
-        start, end = passage(steps, loss, np.array([level / (1 - FALL), level * (1 - FALL)]))
-        start, end = min(start, times[first]), max(end, times[last + 1] if last + 1 < len(waits) else np.inf)
-        if last == 0 and len(waits) > 1:
-            end = times[1]  # the escape step
-        start = max(start, spans[-1][1]) if spans else start
-        shortest = _SHORTEST if end < np.inf else _SHORTEST_LAST
-        reached = min(end, steps[-1])
-        if reached - start >= max(shortest * reached, _FEWEST_STEPS) and level > _DEEPEST * loss[0]:
-            spans.append((float(start), float(end), level))
-    stairs: list[Stair] = []
-    for k, (start, end, level) in enumerate(spans):
-        if end == np.inf:
-            return [*stairs, Stair(start, float(steps[-1]), level, None)]
-        below = np.interp(spans[k + 1][0], steps, loss) if k + 1 < len(spans) else loss.min()
-        stairs.append(Stair(start, end, level, float(np.interp(end, steps, loss) + below) / 2))
-    return stairs
+    # The end of the run cuts the last fall short. It must look quick only if the loss was falling quickly.
+    waits[-1] = min(waits[-1] / max(n_falls % 1, 1e-12), waits[-2:].max())
+    return times, waits
 
 
 def thinned(steps: Array, loss: Array) -> Indices:
@@ -76,21 +87,23 @@ def thinned(steps: Array, loss: Array) -> Indices:
     return np.union1d(first_in_interval, [len(steps) - 1])
 
 
-def _slow_stretches(waits: Array) -> Iterator[tuple[int, int]]:
-    """Yield the first and the last place of each stretch of long waits. Neighbours end at the valley between."""
-    peaks = _peaks(waits)
+def _slow_stretches(waits: Array) -> Iterator[tuple[int, int, bool]]:
+    """Yield the first and the last place of each stretch of long waits, and whether a drop follows it."""
+    peaks, ends_in_drop = _peaks(waits)
     valleys = [-1, *(k + int(waits[k:j].argmin()) for k, j in itertools.pairwise(peaks)), len(waits)]
     for peak, before, after in zip(peaks, valleys, valleys[1:], strict=False):
+        drops = ends_in_drop or peak != peaks[-1]
         first = last = peak
-        while first - 1 > max(before, peak - _MOST_FALLS - 1) and waits[first - 1] * _SLOPE >= waits[peak]:
+        while first - 1 > max(before, peak - _MOST_FALLS - 1) and waits[first - 1] * _SETTLING >= waits[peak]:
             first -= 1
-        while last + 1 < min(after, peak + _MOST_FALLS + 1) and waits[last + 1] * _SLOPE >= waits[peak]:
+        while last + 1 < min(after, peak + _MOST_FALLS + 1) and waits[last + 1] * _SLOWER >= waits[peak]:
             last += 1
-        yield first, last
+        if drops or last + 1 == len(waits):  # or else the loss falls on steadily
+            yield first, last, drops
 
 
-def _peaks(waits: Array) -> list[int]:
-    """Return the places of the waits that tower over a shorter one on each side, or over the ends of the run."""
+def _peaks(waits: Array) -> tuple[list[int], bool]:
+    """Return the places of the waits that tower over shorter ones, and whether a short one follows the last."""
     found = []
     peak, valley = 0, None  # a valley is known once the waits have fallen far enough from the peak
     for k, wait in enumerate(waits):
@@ -103,4 +116,4 @@ def _peaks(waits: Array) -> list[int]:
             peak, valley = k, None
         elif valley is not None:
             valley = min(valley, wait)
-    return [*found, peak] if valley is None else found
+    return (found, True) if valley is not None else ([*found, peak], False)

@@ -8,7 +8,7 @@ import numpy as np
 from condensation.analysis.forecast._follow import Course, Goal, first_plateau_end, follow
 from condensation.analysis.forecast._levels import FALL, passage
 from condensation.analysis.forecast._network import Network
-from condensation.core import Array, Result, progress
+from condensation.core import Array, Interrupted, Result, progress
 
 _CANDIDATES_PER_RUN = 5
 _RANGE = 0.1, 0.9
@@ -34,6 +34,7 @@ def representative_starts(network: Network, goal: Goal, n_runs: int, rng: np.ran
     """Return starts at evenly spaced quantiles of the first plateau's length, shortest first.
 
     One lucky neuron decides that length, and the first plateau is cheap to follow, so more are drawn than are kept.
+    Ctrl-C raises ``Interrupted`` with the course of the start that was being followed.
     """
     if n_runs == 1:
         return [random_weights(network, rng)]
@@ -41,7 +42,9 @@ def representative_starts(network: Network, goal: Goal, n_runs: int, rng: np.ran
     for _ in progress(_CANDIDATES_PER_RUN * (n_runs + 1) - 1, "drawing starts", "start"):
         starts.append(random_weights(network, rng))
         level = first_plateau_end(network, starts[-1])
-        course = _follow_roughly(network, starts[-1], replace(goal, level=level, ends_first_plateau=True))
+        course = follow(network, starts[-1], replace(goal, level=level, ends_first_plateau=True, is_rough=True))
+        if course.stop == "interrupted":
+            raise Interrupted(course)
         ends.append((float(passage(course.steps, course.loss, level)), course.loss[-1] / level if level else 0.0))
         if course.stop in ("work", "failed") and len(starts) == 1:
             return starts  # one run is all that there is time for
@@ -61,18 +64,12 @@ def spread_of(
     found = [passages(typical)]
     for k in progress(len(others), "following other starts", "start"):
         lowest = min([first_plateau_end(network, others[k]), *levels])
-        found.append(
-            passages(_follow_roughly(network, others[k], replace(goal, level=lowest, most_passes=most_passes)))
-        )
+        course = follow(network, others[k], replace(goal, level=lowest, most_passes=most_passes, is_rough=True))
+        if course.stop == "interrupted":
+            raise KeyboardInterrupt
+        found.append(passages(course))
     # Weibull's places make the expected part of all runs within the range just what it claims.
     never = np.finfo(float).max
     ranges = np.quantile(np.minimum(found, never), _RANGE, axis=0, method="weibull").T
     ranges = np.where(ranges > never * 1e-6, np.inf, ranges.round())
     return Spread(len(found), ranges[0], ranges[1:])
-
-
-def _follow_roughly(network: Network, start: Array, goal: Goal) -> Course:
-    course = follow(network, start, replace(goal, is_rough=True))
-    if course.stop == "interrupted":
-        raise KeyboardInterrupt
-    return course

@@ -63,7 +63,7 @@ EXPECTED = {  # a pattern for what each example is there to show
     "prune_digits.py": r"unpruned test error [0-4]\.\d%(?s:.*)\n0\.01 .* [0-4]\.\d% ",
     "six_lines.py": r"confirmed(?s:.*)12 orientations in training, against 2p = 6",
     "two_p_rule.py": r"2 lines for p = 2, confirmed\n.*4 lines for p = 2, confirmed\n.*6 lines for p = 3, confirmed",
-    "two_papers.py": r"(\n\d+ +\d +\S+ +(0\.9[5-9]\d|1\.000)){3}",
+    "two_papers.py": r"(?s)(new[^\n]*, \d° off a line.*){2}: confirmed",
 }
 
 

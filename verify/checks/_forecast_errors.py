@@ -48,6 +48,8 @@ def forecast_errors(forecast: Forecast, run: Trajectory) -> ForecastErrors:
         if failure:
             failures.append((min(plateau.drop_step, drop_steps[k]), f"the drop from plateau {k + 1} {failure}"))
     escape = float(passage(steps, loss, (1 - FALL) * loss[0])) if loss[0] else np.inf
+    if forecast.escape_step is not None and (failure := _timing(forecast.escape_step, (1 - FALL) * loss[0], run)[2]):
+        failures.append((min(forecast.escape_step, escape), f"the first fall by 2% {failure}"))
     gaps = _curve_gaps(forecast, run)
     if (gaps > _LEVEL_TOLERANCE).any():
         first = int((gaps > _LEVEL_TOLERANCE).argmax())

@@ -129,6 +129,7 @@ def accuracy(numbers: range) -> None:
                 f"| {name} | {len(group)} | {sum(of['holds'])} | {sum(of['drops'])} | {np.median(of['step']):.2%} | "
                 f"{max(of['step']):.1%} | {max(of['level']):.2%} | {np.mean(of['stepped']):.0%} |"
             )
+    print("Of those with a drop:", sum(row["holds"] for row in rows if row["drops"]), "hold")
     print("Without a drop:", [row["number"] for row in rows if not row["drops"]])
     print("Rate said to be too large:", [row["number"] for row in rows if row["unstable"] is not None])
     print("Misses:", *(json.dumps(row) for row in rows if not row["holds"]), sep="\n")

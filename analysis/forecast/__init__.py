@@ -5,6 +5,17 @@ from condensation.analysis.forecast._levels import FALL, passage, thinned
 from condensation.analysis.forecast._plateaus import Plateau
 from condensation.analysis.forecast._result import Forecast, setup_of
 from condensation.analysis.forecast._seeds import Spread
-from condensation.analysis.forecast._words import step_text
+from condensation.analysis.forecast._words import range_text, step_text
 
-__all__ = ["FALL", "Forecast", "Plateau", "Spread", "forecast", "passage", "setup_of", "step_text", "thinned"]
+__all__ = [
+    "FALL",
+    "Forecast",
+    "Plateau",
+    "Spread",
+    "forecast",
+    "passage",
+    "range_text",
+    "setup_of",
+    "step_text",
+    "thinned",
+]

@@ -23,6 +23,7 @@ NEARLY_UNSTABLE = 0.95  # of the curvature at which descent starts to oscillate
 _LAST_STEP = 1e300
 _FIRST_BURST = 60  # lags of the optimiser: its own steps at the start, and after the flow has given up
 _BURST_GROWTH = 1.5
+_GROWN = 10.0  # neurons that have grown so many times have woken, even if a constant would fit as well
 _PASSES_WHEN_UNSTABLE = 5000  # that are spent on the flow from where the optimiser no longer follows it
 _KEPT_FALL, _KEPT_TIME = 0.03, 0.04  # weights are kept once the loss or the step count has changed by this part
 _CHECK_EVERY = 5  # kept points, between checks of the curvature
@@ -47,7 +48,7 @@ class Course:
     loss: Array  # (t,)
     points: list[Point]  # the weights at some of them
     stop: Stop
-    sight: float  # a settled run was followed for this many times the steps of its last drop
+    last_drop: float  # the last step at which the loss was still falling quickly; 0 if it never did
     n_passes: int  # over the data
     n_stepped: int  # of the optimiser's own steps
     unstable_step: float | None  # from here on the rate is too large
@@ -119,16 +120,27 @@ class _Follower:
             self._take(adam_steps(network, self._now), are_steps=True)
         else:
             self._check_stability()
-        burst = shortest_burst = math.ceil(_FIRST_BURST * self._flow.lag)
-        while self.stop is None and self._unstable_step is None:
-            self._take(itertools.islice(descent_steps(network, self._now), burst), are_steps=True)
-            before = self._now.step
-            if self.stop is None and self._unstable_step is None:
-                self._take(self._flow.points(self._now, last_step, only_slow=True))
-            burst = shortest_burst if self._now.step - before > burst else math.ceil(_BURST_GROWTH * burst)
+        self._alternate()
         if self.stop is None:
             self._take(self._flow.points(self._now, last_step, only_slow=False))
             self.stop = self.stop or "failed"
+
+    def _alternate(self) -> None:
+        """Try the flow after each burst of steps. While it is of no use, the bursts grow."""
+        burst = shortest_burst = math.ceil(_FIRST_BURST * self._flow.lag)
+        steps = descent_steps(self._network, self._now)
+        while self.stop is None and self._unstable_step is None:
+            before = self._now
+            self._take(itertools.islice(steps, burst), are_steps=True)
+            stepped_to = self._now
+            if self.stop is not None or self._unstable_step is not None:
+                return
+            self._take(self._flow.points(stepped_to, self._last_step, only_slow=True))
+            if self._now is not stepped_to:  # or else the steps go on, with their momentum
+                steps = descent_steps(self._network, self._now)
+            elif np.array_equal(before.weights, stepped_to.weights):  # neither way moves the weights
+                self._take([stepped_to._replace(step=self._last_step)])
+            burst = shortest_burst if self._now.step - stepped_to.step > burst else math.ceil(_BURST_GROWTH * burst)
 
     def _take(self, points: Iterable[Point], *, are_steps: bool = False) -> None:
         """Record points until they run out, the run is over, or the rate proves too large."""
@@ -141,6 +153,9 @@ class _Follower:
                 return
             if point.step > self._last_step:  # after the flow, the optimiser's steps are off by a fraction
                 point = point._replace(step=self._last_step)
+            is_for_ever = point.step == _LAST_STEP
+            if is_for_ever:
+                point = point._replace(step=max(2 * self._now.step, self._sight * (self._last_drop or 0)))
             self._now = point
             self._steps.append(point.step)
             self._loss.append(point.loss)
@@ -148,6 +163,8 @@ class _Follower:
             kept = self._points[-1]
             is_new = abs(point.loss - kept.loss) > _KEPT_FALL * kept.loss or point.step > (1 + _KEPT_TIME) * kept.step
             stop = self._reached_goal() or (self._has_no_future() if is_new else None)
+            if is_for_ever and stop is None:
+                stop = "stuck" if self._last_drop is None else "settled"
             if is_new or stop:
                 self._points.append(point)
                 self._bar.set_postfix_str(f"step {point.step:.3g}, loss {point.loss:.3g}", refresh=False)
@@ -172,14 +189,15 @@ class _Follower:
             return None
         if now.loss <= FITTED * self._loss[0]:
             return "fitted"
-        if now.loss <= self._escape_level:
+        largest, at_first = (np.abs(self._network.parts(point.weights)[0]).max() for point in (now, self._points[0]))
+        has_grown = largest > _GROWN * at_first and now.loss <= (1 - FALL) * self._loss[0]
+        if now.loss <= self._escape_level or has_grown:
             halfway = self._loss[bisect.bisect_right(self._steps, now.step / 2) - 1]
             if self._last_drop is None or now.loss < (1 - SETTLED) * halfway:
                 self._last_drop = now.step
         if self._last_drop is not None:
             return "settled" if now.step >= self._sight * self._last_drop else None
-        largest, at_first = (np.abs(self._network.parts(point.weights)[0]).max() for point in (now, self._points[0]))
-        return "stuck" if largest < VANISHED * at_first or now.step >= _LAST_STEP else None
+        return "stuck" if largest < VANISHED * at_first else None
 
     def _check_stability(self) -> bool:
         """Return False after going back to the last point at which the rate was not too large."""
@@ -224,7 +242,7 @@ class _Follower:
             loss=np.array(self._loss[:count]),
             points=self._points,
             stop=self.stop,
-            sight=self._sight,
+            last_drop=self._last_drop or 0.0,
             n_passes=self._network.n_passes - self._first_pass,
             n_stepped=self._n_stepped,
             unstable_step=self._unstable_step,

@@ -17,7 +17,18 @@ from condensation.analysis.forecast._seeds import representative_starts, spread_
 from condensation.analysis.forecast._words import doubts_of, float32_doubt, why_stopped
 from condensation.analysis.rank import DEFAULT_EPS
 from condensation.analysis.run import Setup, read_setup
-from condensation.core import Interrupted, Seed, SettingError, check_count, check_positive, generator, progress, warned
+from condensation.core import (
+    EPS,
+    Interrupted,
+    Seed,
+    SettingError,
+    check_count,
+    check_positive,
+    generator,
+    precision_of,
+    progress,
+    warned,
+)
 from condensation.multiplicity import ActivationLike
 
 _MOST_WEIGHTS = 100_000
@@ -26,6 +37,7 @@ _MOST_RUNS = 999
 _FEWEST_RUNS = 9  # of fewer, even the least and the greatest hold under 80% between them
 _OPEN_PASSES = 50_000  # over the data, in a run without a given number of steps
 _MOST_PASSES = 10_000_000
+_HASTY_RANKS = 20  # that are measured after Ctrl-C
 _SHOWN_AFTER_SETTLING = 3.0  # times the step of the last drop
 
 
@@ -93,7 +105,7 @@ def forecast(
     _check_size(setup)
     network, random = Network(setup), generator(rng)
     goal = Goal(steps=steps, most_passes=_OPEN_PASSES if steps is None else _MOST_PASSES)
-    is_single = "float32" in str(next(initial.parameters()).dtype) if hasattr(initial, "parameters") else False
+    is_coarse = hasattr(initial, "parameters") and precision_of(next(initial.parameters())) > EPS
     with np.errstate(all="ignore"):
         try:
             starts = [network.joined(*given)] if given else representative_starts(network, goal, n_runs, random)
@@ -102,11 +114,16 @@ def forecast(
             course = follow(network, typical, replace(goal, level=level))
         except Interrupted as stop:
             course = cast(Course, stop.partial)
-        result = _forecast_of(network, course, eps, random, is_float32=is_single)
-        if course.stop == "interrupted":
+        try:
+            result = _forecast_of(network, course, eps, random, is_coarse=is_coarse)
+        except KeyboardInterrupt:
+            result = _forecast_of(network, replace(course, stop="interrupted"), eps, random, is_coarse=is_coarse)
+        if result.stop == "interrupted":
             raise Interrupted(result)
         if not starts:
-            return result
+            is_cut_short = given is None and n_runs > 1
+            note = "There is no range over starts, as the first plateau of even one could not be followed to its end."
+            return replace(result, notes=(*result.notes, note)) if is_cut_short else result
         levels = [plateau.drop_loss for plateau in result.plateaus if plateau.drop_loss is not None]
         try:
             return replace(result, spread=spread_of(network, goal, course, starts, levels))
@@ -135,20 +152,19 @@ def _check_size(setup: Setup) -> None:
         )
 
 
-def _forecast_of(
-    network: Network, whole: Course, eps: float, rng: np.random.Generator, *, is_float32: bool
-) -> Forecast:
+def _forecast_of(network: Network, whole: Course, eps: float, rng: np.random.Generator, *, is_coarse: bool) -> Forecast:
     setup = network.setup
     course = _without_long_tail(whole)
     stairs = find_stairs(course.steps, course.loss, stops_at_drop=course.stop == "level")
     doubts, notes = [*scale_doubts(setup.data), *doubts_of(network, course, stairs)], list(setup.data.notes)
     if doubt := float32_doubt(network, course, stairs):
-        (doubts if is_float32 else notes).append(doubt)
+        (doubts if is_coarse else notes).append(doubt)
     if not stairs and course.stop != "interrupted":
         notes.append("The loss has no plateau here. Plateaus come from small initial weights.")
     steps = np.unique(course.steps[thinned(course.steps, course.loss)].round())
-    ranks = [rank_at(network, course.points[k], eps) for k in progress(len(course.points), "ranks", "point")]
-    latest = np.searchsorted(np.round([point.step for point in course.points]), steps, side="right") - 1
+    points = course.points[:: 1 + len(course.points) // _HASTY_RANKS] if course.stop == "interrupted" else course.points
+    ranks = [rank_at(network, points[k], eps) for k in progress(len(points), "ranks", "point")]
+    latest = np.searchsorted(np.round([point.step for point in points]), steps, side="right") - 1
     escape = float(passage(course.steps, course.loss, (1 - FALL) * course.loss[0])) if course.loss[0] else np.inf
     return Forecast(
         activation=setup.term.activation,
@@ -177,7 +193,7 @@ def _without_long_tail(course: Course) -> Course:
     """Leave out most of the stretch that was searched in vain for another drop."""
     if course.stop != "settled":
         return course
-    last_shown = _SHOWN_AFTER_SETTLING * course.steps[-1] / course.sight
+    last_shown = _SHOWN_AFTER_SETTLING * course.last_drop
     points = course.points[: bisect.bisect_left(course.points, last_shown, key=lambda point: point.step) + 1]
     shown = course.steps <= points[-1].step
     is_unstable = course.unstable_step is not None and course.unstable_step <= points[-1].step

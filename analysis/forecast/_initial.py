@@ -66,6 +66,8 @@ def _from_model(model: Any, setup: Setup) -> tuple[Setup, Weights]:
         width, reads = layers[hidden].weight.shape
         if reads == n_inputs and tuple(layers[readout].weight.shape) == (n_outputs, width):
             has_bias, has_output_bias = (getattr(layers[name], "bias", None) is not None for name in (hidden, readout))
+            if (has_bias and not setup.bias) or (setup.output_bias and not has_output_bias):
+                raise SettingError("`bias` or `output_bias` contradicts the model, which sets both. Leave them out.")
             found = replace(setup, width=width, bias=has_bias, output_bias=has_output_bias)
             problem = _difference(model, hidden, readout, found)
             if problem is None:

@@ -16,6 +16,7 @@ _MOST_FALLS = 5  # of 2%, that it holds on each side of its slowest place
 _SHORTEST = 0.05  # of the steps up to its end
 _SHORTEST_LAST = 0.2  # the same for one that the run ends on, which might be the tail of a drop
 _FEWEST_STEPS = 5
+_SWING = 1.05  # the most that the loss may have risen by the middle of a plateau with a drop
 _SPACING = 0.005  # between points that are kept, in the logarithms of the step and of the loss
 _MOST_POINTS = 10_000
 _DEEPEST = 1e-12  # of the first loss; below it, rounding makes the steps
@@ -56,7 +57,9 @@ def find_stairs(steps: Array, loss: Array, *, stops_at_drop: bool = False) -> li
         drops = stops_at_drop or (drops and end <= steps[-1])
         end = min(end, steps[-1]) if drops else steps[-1]
         shortest = _SHORTEST if drops else _SHORTEST_LAST
-        if end - start >= max(shortest * end, _FEWEST_STEPS) and level > _DEEPEST * loss[0]:
+        # While momentum swings the loss up and down again, the best loss so far stands still too.
+        swings = drops and level > _SWING * np.interp(start, steps, loss)
+        if end - start >= max(shortest * end, _FEWEST_STEPS) and level > _DEEPEST * loss[0] and not swings:
             spans.append((float(start), float(end), level, drops))
     stairs = []
     for k, (start, end, level, drops) in enumerate(spans):

@@ -23,6 +23,9 @@ _RESIZED = 30.0  # when a neuron has grown or shrunk so many times, the toleranc
 # The optimiser lags behind the flow by (1 + momentum)/(2 − 2·momentum) steps for each e-fold of growth. An e-fold
 # takes the integrator about six strides, so strides of this many lags keep the error in time near 0.5%.
 _LAGS_IN_A_STRIDE = 30.0
+_LAGS_ON_A_KINK = 150.0  # a real step hops over kinks at which the flow sticks, so there it must be shorter still
+# Once all is at rest, rounding noise keeps the strides from growing. That shows as hardly any movement in so many.
+_STRIDES_AT_REST, _AT_REST = 100, 1e-7
 _STRIDES_TO_START = 40  # the integrator begins with short strides, and gets this many to lengthen them
 _SHORT_STRIDES = 6  # in a row, after which the flow no longer describes the optimiser
 _DENSE_FROM = 0.6  # the part of all weights that are stiff, from which a dense solver beats a sparse one
@@ -45,8 +48,9 @@ class Flow:
         self._tolerance = _ROUGH_TOLERANCE if rough else _KINK_TOLERANCE if network.setup.sharp_kink else _TOLERANCE
         self._rate = lr / (1 - momentum)
         self._initial_scale = float(np.median(length(network.neurons(initial)))) or float(np.abs(initial).max())
-        self._is_dense = False
+        self._is_dense = False  # set by ``_jacobian`` once most weights are stiff
         self.lag = (1 + momentum) / (2 * (1 - momentum))
+        self._stride = self.lag  # the latest
         setup = network.setup
         # For p = 1 all neurons wake together, and with σ(0) ≠ 0 all share in the fit of the mean.
         too_many_are_stiff = (setup.order == 1 or setup.offset) and network.size > _MOST_STIFF
@@ -59,15 +63,31 @@ class Flow:
 
         With ``only_slow``, stop too where the weights change so fast that the optimiser would part from the flow.
         """
-        shortest = _LAGS_IN_A_STRIDE * self.lag if only_slow else 0.0
+        lags = _LAGS_ON_A_KINK if self._network.setup.sharp_kink else _LAGS_IN_A_STRIDE
+        shortest = lags * self.lag if only_slow else 0.0
         patience, held_back = _STRIDES_TO_START, []
-        for point in self._strides(start, last_step):
+        for point in self._until_rest(self._strides(start, last_step), last_step):
             held_back.append(point)
             if self._stride >= shortest:
                 yield from held_back
                 patience, held_back = _SHORT_STRIDES, []
             elif len(held_back) > patience:
                 return
+
+    def _until_rest(self, points: Iterator[Point], last_step: float) -> Iterator[Point]:
+        """Pass the points on, but go straight to the last step once the weights have come to rest."""
+        earlier, earlier_stride = None, 0.0
+        for count, point in enumerate(points):
+            yield point
+            if count % _STRIDES_AT_REST:
+                continue
+            if earlier is not None and self._stride < _RESIZED * earlier_stride:
+                moved = length(self._network.neurons(point.weights - earlier.weights))
+                if (moved < _AT_REST * self._sizes(point.weights)).all():
+                    self._stride = last_step - point.step
+                    yield point._replace(step=last_step)
+                    return
+            earlier, earlier_stride = point, self._stride
 
     def _strides(self, start: Point, last_step: float) -> Iterator[Point]:
         self._stride = self.lag

@@ -76,7 +76,7 @@ def describe_plateaus(
             angles = angles_between(direction[None], lines, signed=False)
             plateau = replace(
                 plateau,
-                drop_step=round(float(passage(course.steps, course.loss, stair.drop_level))),
+                drop_step=math.ceil(float(passage(course.steps, course.loss, stair.drop_level))),
                 drop_loss=stair.drop_level,
                 woken=np.flatnonzero(woken),
                 leader=leader,

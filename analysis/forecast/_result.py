@@ -10,7 +10,7 @@ from condensation.analysis.forecast._follow import Stop
 from condensation.analysis.forecast._initial import Weights
 from condensation.analysis.forecast._plateaus import Plateau
 from condensation.analysis.forecast._seeds import Spread
-from condensation.analysis.forecast._words import step_text
+from condensation.analysis.forecast._words import range_text, step_text
 from condensation.analysis.run import Setup
 from condensation.core import Array, Indices, Result, Summary, counted
 
@@ -69,26 +69,22 @@ class Forecast(Result):
             "drop at": [None if one.drop_step is None else step_text(one.drop_step) for one in self.plateaus],
         }
         if self.spread is not None:
-            ranges = [_range_text(pair) for pair in self.spread.drop_steps]
+            ranges = [range_text(pair) for pair in self.spread.drop_steps]
             table["80% of starts"] = [*ranges, "-"][: len(self.plateaus)]
         table["ended by"] = [_ending_text(one) for one in self.plateaus]
         title = f"Forecast for {self.activation}: {counted(len(self.plateaus), 'plateau')}"
-        return Summary(title, facts, table, (self.reason, *self.notes))
+        return Summary(title, facts, table, (*self.notes, self.reason))
 
     def _escape_in_words(self) -> str:
         escape = "not within these steps" if self.escape_step is None else f"at step {step_text(self.escape_step)}"
         if self.spread is None or self.spread.escape_step[0] == np.inf:
             return escape
-        return f"{escape} (80% of starts: {_range_text(self.spread.escape_step)})"
+        return f"{escape} (80% of starts: {range_text(self.spread.escape_step)})"
 
     def _start_in_words(self) -> str:
         if self._setup.init_std is None:
             return "from the given weights"
         return f"from a {'random' if self.spread is None else 'typical'} start of size {self._setup.init_std:g}"
-
-
-def _range_text(pair: Array) -> str:
-    return f"from {step_text(pair[0])}" if pair[1] == np.inf else " to ".join(map(step_text, pair))
 
 
 def _ending_text(plateau: Plateau) -> str | None:

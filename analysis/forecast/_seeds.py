@@ -18,7 +18,10 @@ _LEAST_PASSES = 10_000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Spread(Result):
-    """Ranges that hold 80% of the runs from random starts. An end is infinite if a tenth of them never get there."""
+    """Ranges that hold 80% of the runs from random starts.
+
+    An end is infinite if a tenth of them do not get there within ``steps``, or with three times the typical run's work.
+    """
 
     n_runs: int
     escape_step: Array  # (2,), low and high

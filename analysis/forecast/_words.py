@@ -8,6 +8,7 @@ from condensation.analysis.forecast._network import Network
 from condensation.analysis.forecast._plateaus import point_near
 from condensation.analysis.geometry import length
 from condensation.analysis.run import ADAM_EPS
+from condensation.core import Array
 
 _LONGEST_REAL_RUN = 1e8  # steps: hours even for the smallest network
 _SINGLE = 2.0**-23  # the rounding of float32
@@ -22,12 +23,16 @@ def step_text(step: float) -> str:
     return f"{step:,.0f}" if step < 1e7 else f"{step:.3g}"
 
 
+def range_text(pair: Array) -> str:
+    return f"from {step_text(pair[0])}" if pair[1] == np.inf else " to ".join(map(step_text, pair))
+
+
 def why_stopped(network: Network, course: Course) -> str:
     last = step_text(course.steps[-1])
     if course.stop == "work" and course.unstable_step is not None:
         return f"The forecast stops at step {last}, as `lr` is too large well before that."
     if course.stop == "stuck":
-        cause = "the weights get no gradient, or only shrink"
+        cause = "the weights only shrink, or come to rest within the precision of float64"
         if network.setup.decay:
             cause += "; lower `weight_decay`, or start larger"
         return f"The loss never leaves its first plateau: {cause}."
@@ -36,7 +41,7 @@ def why_stopped(network: Network, course: Course) -> str:
         "level": "For Adam the forecast stops at the end of the first plateau. Its later steps keep their size, so "
         "there is no slow flow to follow.",
         "fitted": f"The forecast stops at step {last}, where the loss is down to {FITTED:g} of its first value.",
-        "settled": f"No further drop is in sight: from step {step_text(course.steps[-1] / course.sight)} to step "
+        "settled": f"No further drop is in sight: from step {step_text(course.last_drop)} to step "
         f"{last}, no doubling of the steps lowers the loss by {SETTLED:.0%}. Give `steps` to look further.",
         "work": f"The forecast stops at step {last}, after {course.n_passes:,} passes over the data, and the loss may "
         "fall further. Give `steps` to set how far it goes.",
@@ -52,9 +57,11 @@ def doubts_of(network: Network, course: Course, stairs: list[Stair]) -> list[str
         doubts.append(
             f"From step {step_text(course.unstable_step)} on, `lr` is too large for the forecast to hold: the loss "
             "curves so sharply that descent oscillates or diverges. After that step it shows what a smaller rate would "
-            f"do in proportionally more steps. A rate below {course.largest_stable_lr:.2g} is stable all the way."
+            f"do in proportionally more steps. Up to step {step_text(course.steps[-1])} of this curve, a rate below "
+            f"{course.largest_stable_lr:.2g} is stable."
         )
-    too_long = next((stair for stair in stairs if stair.end - stair.start > _LONGEST_REAL_RUN), None)
+    ending = stairs[:-1] if course.stop in ("settled", "stuck") else stairs  # the last one has no known end
+    too_long = next((stair for stair in ending if stair.end - stair.start > _LONGEST_REAL_RUN), None)
     if too_long is not None:
         remedy = "Start from larger weights, or use Adam" if too_long is stairs[0] else "Expect training to end on it"
         doubts.append(

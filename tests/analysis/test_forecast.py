@@ -189,3 +189,14 @@ def test_ctrl_c_keeps_what_was_reached(monkeypatch):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(SettingError, match=message):
         forecast("x^2", (X, X), **{"lr": 0.1} | settings)
+
+
+def test_a_run_that_has_come_to_rest_says_so_however_long_its_plateaus_were(fig5):
+    floor = forecast("x^2", fig5, lr=0.05, initial=start(1e-2)).loss[-1]
+    with pytest.warns(CondensationWarning, match="outlast"):
+        late = forecast("x^2", fig5, lr=0.05, initial=start(1e-7))
+    assert (late.stop, late.loss[-1]) == ("settled", pytest.approx(floor))
+    decayed = forecast("tanh", (fig5[0], fig5[1] + 2), lr=0.05, initial=(*start(1e-2), [0.0]), weight_decay=0.5)
+    assert (decayed.stop, decayed.steps[-1] < 10_000) == ("settled", True)
+    even = forecast("x^2", (X, np.sin(3 * X)), lr=0.05, initial=start(1e-2, columns=1), bias=False)
+    assert (even.stop, even.escape_step) == ("stuck", None)

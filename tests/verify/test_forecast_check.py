@@ -182,3 +182,16 @@ def test_the_command_checks_and_draws(tmp_path, capsys):
     printed = json.loads(capsys.readouterr().out)
     assert (printed["verdict"], printed["forecast"]["steps"][-1]) == ("confirmed", 300)
     assert (tmp_path / "run.png").stat().st_size > 10_000
+
+
+def test_single_steps_keep_their_momentum_across_tries_of_the_flow():
+    model = TwoLayers(torch.relu, 1, width=6, std=1e-2)
+    run = forecast("relu", (X, Y), initial=model, lr=0.02, momentum=0.5, steps=700)
+    real = losses_of(model, torch.optim.SGD(model.parameters(), 0.02, 0.5), *tensors(X, Y), 700)
+    assert run.n_stepped == 700
+    assert run.loss == pytest.approx(real[run.steps], rel=1e-9)
+
+
+def test_a_run_in_which_nothing_happens_confirms_nothing():
+    flat = forecast("x^2", (X, Y), lr=0.05, width=4, init_std=1e-6, steps=100, n_runs=1)
+    assert verify_forecast(flat).verdict == "inconclusive"

@@ -75,7 +75,7 @@ def _timing(step: int, level: float, run: Trajectory) -> tuple[float, float, str
         return np.nan, np.nan, None
     if trained == np.inf:
         return np.inf, np.inf, f"was due at step {step_text(step)}, but had not come by {step_text(run.steps[-1])}"
-    trained = round(trained)
+    trained = float(np.ceil(trained))
     is_off = abs(trained - step) > STEP_TOLERANCE * step + 1
     failure = f"came at step {step_text(trained)}, not {step_text(step)}" if is_off else None
     return trained, (step - trained) / max(trained, 1), failure
@@ -102,19 +102,22 @@ def judge_forecast(forecast: Forecast, errors: ForecastErrors, run: Trajectory) 
         return "refuted", f"Training did not follow the forecast: {unexcused[0]}."
     if errors.failures:
         return "inconclusive", (
-            f"Training followed the forecast until step {step_text(holds_until)}, from which `lr` is too large. "
-            f"After it, {errors.failures[0][1]}. Lower `lr`."
+            f"`lr` is too large from step {step_text(holds_until)} on, and {errors.failures[0][1]}. Lower `lr`."
         )
     due = [plateau.drop_step for plateau in forecast.plateaus if plateau.drop_step is not None]
     seen = np.abs(errors.step_errors[np.isfinite(errors.step_errors)])
     last = step_text(run.steps[-1])
     if due and not len(seen):
+        done = f"training ended at step {last}" if run.steps[-1] else "so long a run is trained only if you ask for it"
         return "inconclusive", (
-            f"The first drop is forecast for step {step_text(due[0])}, but training ended at step {last}. "
-            "Give more `steps`, or check a run from larger weights."
+            f"The first drop is forecast for step {step_text(due[0])}, but {done}. "
+            "Give `steps` beyond that, or check a run from larger weights."
         )
-    if not due and run.steps[-1] < forecast.steps[-1] and errors.escape_step is None:
-        return "inconclusive", f"Nothing happened in {last} steps of training, as forecast. Give more `steps`."
+    if errors.escape_step is None:
+        return (
+            "inconclusive",
+            f"The loss hardly fell in {last} steps of training, which tests little. Forecast further.",
+        )
     if not due:
         return "confirmed", f"The loss followed the forecast for all {last} steps of training."
     reason = f"{counted(len(seen), 'drop')} came within {seen.max():.1%} of the forecast step, from the forecast loss."

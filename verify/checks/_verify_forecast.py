@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from condensation.analysis.forecast import Forecast, setup_of, step_text, thinned
+from condensation.analysis.forecast import Forecast, range_text, setup_of, step_text, thinned
 from condensation.analysis.rank import count_above, spectrum_for
 from condensation.analysis.run import ADAM_EPS, Setup, Trajectory
 from condensation.core import Array, Indices, Interrupted, Result, SettingError, Summary, check_count
@@ -47,8 +47,10 @@ class ForecastVerification(Result):
             "drop trained": [None if np.isnan(step) else step_text(step) for step in self.drop_steps],
             "error": [f"{error:+.1%}" if np.isfinite(error) else None for error in self.step_errors],
         }
+        if self.forecast.spread is not None:
+            table["80% of starts"] = [*map(range_text, self.forecast.spread.drop_steps), "-"][: len(plateaus)]
         facts = {"why": self.reason, "trained": f"{step_text(self.steps[-1])} steps, to a loss of {self.loss[-1]:.3g}"}
-        notes = self.forecast.reason, *self.forecast.notes
+        notes = *self.forecast.notes, self.forecast.reason
         return Summary(f"Forecast for {self.forecast.activation}: {self.verdict}", facts, table, notes)
 
 

@@ -3,6 +3,7 @@
 from condensation.verify.checks import ForecastVerification, Verification, verify_forecast, verify_orientations
 from condensation.verify.experiments import Finding, Outcome, Reproduction, reproduce
 from condensation.verify.models import (
+    Diagnosis,
     Inspection,
     LayerCheck,
     LayerCut,
@@ -12,9 +13,12 @@ from condensation.verify.models import (
     Monitor,
     MonitorHistory,
     Pruning,
+    Revival,
+    diagnose,
     inspect_model,
     predict_layers,
     prune,
+    revive_,
     verify_layers,
 )
 from condensation.verify.rank import RandomFeatures, Staircase, random_features, rank_distances, staircase
@@ -22,6 +26,7 @@ from condensation.verify.sweeps import load_sweep, sweep
 from condensation.verify.training import Poisson, init_grid_, init_small_, init_uniform_density_
 
 __all__ = [
+    "Diagnosis",
     "Finding",
     "ForecastVerification",
     "Inspection",
@@ -37,8 +42,10 @@ __all__ = [
     "Pruning",
     "RandomFeatures",
     "Reproduction",
+    "Revival",
     "Staircase",
     "Verification",
+    "diagnose",
     "init_grid_",
     "init_small_",
     "init_uniform_density_",
@@ -49,6 +56,7 @@ __all__ = [
     "random_features",
     "rank_distances",
     "reproduce",
+    "revive_",
     "staircase",
     "sweep",
     "verify_forecast",

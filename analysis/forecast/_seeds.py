@@ -30,7 +30,7 @@ class Spread(Result):
 
 def random_weights(network: Network, rng: np.random.Generator) -> Array:
     assert network.setup.init_std is not None
-    return rng.normal(0, network.setup.init_std, network.size)
+    return np.asarray(rng.normal(0, network.setup.init_std, network.size))
 
 
 def representative_starts(network: Network, goal: Goal, n_runs: int, rng: np.random.Generator) -> list[Array]:

@@ -7,6 +7,7 @@ from condensation.analysis.rank._accumulator import (
     check_width,
     eigenvalue_spectrum,
 )
+from condensation.analysis.rank._best_readout import ReadoutFit, best_cross_entropy, best_squares
 from condensation.analysis.rank._bound import Bound, LossBound, loss_bound, poisson_stability_constant
 from condensation.analysis.rank._compress import Compression, compress
 from condensation.analysis.rank._distances import Distances, rigorous_distances
@@ -36,10 +37,13 @@ __all__ = [
     "LossBound",
     "Quadrature",
     "Ranking",
+    "ReadoutFit",
     "Spectrum",
     "Stretch",
     "accumulated",
     "as_box",
+    "best_cross_entropy",
+    "best_squares",
     "check_width",
     "compress",
     "count_above",

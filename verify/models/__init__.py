@@ -5,10 +5,13 @@ from condensation.verify.models._inspect import Inspection, LayerReport, inspect
 from condensation.verify.models._monitor import Monitor
 from condensation.verify.models._predict_layers import LayerPredictions, predict_layers
 from condensation.verify.models._verify_layers import LayerCheck, LayerVerification, verify_layers
+from condensation.verify.models.editing._diagnose import Diagnosis, diagnose
 from condensation.verify.models.editing._prune import prune
 from condensation.verify.models.editing._pruning import LayerCut, Pruning
+from condensation.verify.models.editing._revive import Revival, revive_
 
 __all__ = [
+    "Diagnosis",
     "Inspection",
     "LayerCheck",
     "LayerCut",
@@ -18,8 +21,11 @@ __all__ = [
     "Monitor",
     "MonitorHistory",
     "Pruning",
+    "Revival",
+    "diagnose",
     "inspect_model",
     "predict_layers",
     "prune",
+    "revive_",
     "verify_layers",
 ]

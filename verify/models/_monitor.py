@@ -27,6 +27,8 @@ from condensation.verify.models.tracing._layers import Layer
 from condensation.verify.models.tracing._selection import Selection, select
 from condensation.verify.models.tracing._traced_model import Reading, TracedModel
 
+_STUCK_FOR = 0.25  # of the steps so far: a plateau this long is worth acting on
+
 
 class Monitor:
     """Measure a model as ``inspect_model`` does, at the start, after each ``every`` calls of ``step``, and at the end.
@@ -99,6 +101,7 @@ class Monitor:
         self._writer = None if not writes else _summary_writer(tensorboard) if self._owns_writer else tensorboard
         self._losses = PendingLosses()
         self._warned_of: set[tuple[str, str]] = set()  # each kind of doubt is given once for a layer
+        self._judged_at = self._reported_at = -1  # the last steps at which a plateau was looked for, and found
         self._start(earlier, start_step)
 
     def _earlier_records(self, resume: bool, start_step: int | None) -> list[dict[str, Any]]:
@@ -154,6 +157,21 @@ class Monitor:
     def history(self) -> MonitorHistory:
         """What has been recorded so far, with its plateaus and rank jumps."""
         return build_history(self._header, self._records)
+
+    @property
+    def found_plateau(self) -> bool:
+        """Whether the step just counted showed the run to be on a plateau, which is the time to call ``revive_``.
+
+        It is True only at a record, and for one plateau only again once that has lasted twice as long.
+        """
+        if self._count != self._judged_at and self._count == self._records[-1]["step"]:
+            self._judged_at = self._count
+            plateau = next((one for one in self.history.plateaus if one.end == self._count), None)
+            start = plateau.start if plateau else self._count
+            is_long = self._count - start >= _STUCK_FOR * self._count > 0
+            if is_long and self._count - start >= 2 * (self._reported_at - start):
+                self._reported_at = self._count
+        return self._reported_at == self._count > 0
 
     def to_frame(self) -> Any:
         """Return a pandas DataFrame with a row for each record and layer."""

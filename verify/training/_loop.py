@@ -86,5 +86,11 @@ class AutogradLoss:
             self._loss = self._compute(step)
         return self._loss.item()
 
+    def set_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Set ``grad`` of these, and of no other tensor that the loss depends on."""
+        gradients = torch.autograd.grad(self._loss, parameters, allow_unused=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+
     def backward(self) -> None:
         torch.autograd.backward(self._loss)

@@ -44,6 +44,7 @@ class Group:
 
     width: int
     members: list[str] = field(default_factory=list)
+    weights: dict[str, Slice] = field(default_factory=dict)  # of the members
     readers: dict[str, ReadingLayer] = field(default_factory=dict)
     slices: dict[tuple[Stored, int], Slice] = field(default_factory=dict)
 
@@ -127,7 +128,8 @@ def _add_weight(group: Group, trace: Trace, use: WeightUse, neurons: Tensor, siz
     if use.is_depthwise and sizes is not _DEPTHWISE_SIZES:
         raise CannotCut(f"{trace.names[use]} is a depthwise convolution of other channels")
     group.members.append(trace.names[use])
-    _add_slice(group, Slice(stored, axis, neurons, sizes))
+    group.weights[trace.names[use]] = Slice(stored, axis, neurons, sizes)
+    _add_slice(group, group.weights[trace.names[use]])
     if use.bias is not None and use.bias.size > 1:
         _add_constant(group, use.bias, neurons, ())
 

@@ -1,0 +1,64 @@
+"""Take a stuck DeepXDE model through diagnosis and revival. Needs `pip install deepxde`."""
+
+import copy
+import os
+from pathlib import Path
+
+os.environ["DDE_BACKEND"] = "pytorch"
+
+import deepxde as dde
+import matplotlib.pyplot as plt
+import numpy as np
+import torch
+
+import condensation
+
+
+def solution(x: np.ndarray) -> np.ndarray:
+    return np.sin(2 * np.pi * x) + 0.1 * np.sin(24 * np.pi * x)
+
+
+def poisson(x: torch.Tensor, u: torch.Tensor) -> torch.Tensor:
+    source = (2 * np.pi) ** 2 * torch.sin(2 * np.pi * x) + 0.1 * (24 * np.pi) ** 2 * torch.sin(24 * np.pi * x)
+    return dde.grad.hessian(u, x) + source
+
+
+def residual(net: torch.nn.Module) -> list[torch.Tensor]:
+    """Return the terms whose mean squares DeepXDE adds up: the equation's, and then the boundary's."""
+    x = torch.tensor(problem.train_x, requires_grad=True)
+    u = net(x)
+    on_boundary = sum(problem.num_bcs)  # those points come first
+    terms = [poisson(x, u)[on_boundary:], boundary.error(problem.train_x, x, u, 0, on_boundary)]
+    dde.grad.clear()  # DeepXDE remembers each derivative that it has taken
+    return terms
+
+
+dde.config.set_random_seed(0)
+interval = dde.geometry.Interval(0, 1)
+boundary = dde.icbc.DirichletBC(interval, solution, lambda x, on_boundary: on_boundary)
+problem = dde.data.PDE(interval, poisson, boundary, num_domain=256, num_boundary=2)
+model = dde.Model(problem, dde.nn.FNN([1, 50, 50, 1], "tanh", "Glorot uniform"))
+model.compile("adam", lr=1e-3, verbose=0)
+model.train(iterations=1000, verbose=0)
+
+left_alone = dde.Model(problem, copy.deepcopy(model.net))
+left_alone.compile("adam", lr=1e-3, verbose=0)
+left_alone.opt.load_state_dict(copy.deepcopy(model.opt.state_dict()))
+
+print(condensation.diagnose(model.net, problem.train_x_all, residual=residual))
+print(condensation.revive_(model.net, problem.train_x_all, residual=residual, optimizer=model.opt))
+
+grid = np.linspace(0, 1, 1000)[:, None]
+figure, panels = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
+for ax, run, title in zip(panels, (left_alone, model), ("Left alone", "Revived at steps 1,000 and 2,000"), strict=True):
+    run.train(iterations=1000, verbose=0)
+    if run is model:  # Adam leaves the readout a little off, so a second call at the end pays
+        print(condensation.revive_(run.net, problem.train_x_all, residual=residual))
+    found = run.predict(grid)
+    error = dde.metrics.l2_relative_error(solution(grid), found)
+    ax.plot(grid, solution(grid), color="#E69F00", linewidth=4, alpha=0.6, label="solution")
+    ax.plot(grid, found, color="black", linewidth=1, label="network at step 2,000")
+    ax.set(title=f"{title}\nrelative error {error:.2g}", xlabel="x", ylabel="u")
+figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+Path("out").mkdir(exist_ok=True)
+figure.savefig("out/revival.png", dpi=100)

@@ -1,0 +1,59 @@
+"""What ``diagnose`` and ``revive_`` both need to know of a model, and the renewal that both try on it."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from condensation.core import DataError, Indices
+from condensation.verify.models.editing._fresh_neurons import Slope, fold_redundant, redraw
+from condensation.verify.models.editing._groups import CannotCut, Group, group_of
+from condensation.verify.models.editing._live_state import Saved
+from condensation.verify.models.editing._readout import Readout
+from condensation.verify.models.editing._user_loss import UserLoss
+from condensation.verify.models.tracing._selection import select
+from condensation.verify.models.tracing._traced_model import TracedModel
+
+MOST_SAMPLES = 10_000  # on which a model is studied
+_REDUNDANT = 1e-5  # of a layer's largest eigenvalue. Folding such a neuron moves the layer's outputs by about 0.3%
+
+
+class StuckModel:
+    def __init__(self, loss: UserLoss) -> None:
+        self.loss = loss
+        self.first_loss = loss()
+        if not math.isfinite(self.first_loss):
+            raise DataError(f"The loss is {self.first_loss}. Go back to a checkpoint from before training diverged.")
+        self.traced = TracedModel(loss.model, loss.batches)
+        self.layers, self.skipped = select(self.traced, None, only_understood=True)
+        self.readout = Readout(self.traced, loss)
+        self.groups: dict[str, Group] = {}  # by the name of a member, in the order in which they run
+        for name in self.layers:
+            try:
+                if not any(name in group.members for group in self.groups.values()):
+                    self.groups[name] = _renewable(group_of(self.traced.traces[name.partition(":head")[0]], name))
+            except CannotCut as reason:
+                self.skipped[name] = str(reason)
+
+    def saved(self) -> Saved:
+        return Saved(itertools.chain(self.loss.model.parameters(), self.loss.model.buffers()))
+
+    def fold(self) -> dict[str, Indices]:
+        """Free the redundant neurons of each group, and return their slots."""
+        return {name: fold_redundant(self.traced, self.loss, group, _REDUNDANT) for name, group in self.groups.items()}
+
+    def redraw(self, slots: dict[str, Indices], slope: Slope, rng: np.random.Generator) -> None:
+        """Go from the first layer to the last, so that new neurons can read the new neurons before them."""
+        for name, group in self.groups.items():
+            if len(slots[name]):
+                redraw(self.traced, self.loss, group, slots[name], slope, rng)
+                slope = replace(slope, leads=False)
+
+
+def _renewable(group: Group) -> Group:
+    parts = (part.stored for part in group.slices.values())
+    frozen = next((stored.name for stored in parts if stored.is_parameter and not stored.tensor.requires_grad), None)
+    if frozen is not None:
+        raise CannotCut(f"{frozen} is frozen")
+    return group

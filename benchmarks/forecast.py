@@ -224,11 +224,11 @@ def known(_: range) -> None:
 
 
 if __name__ == "__main__":
-    studies = {"accuracy": (accuracy, 100), "seeds": (seeds, 40), "speed": (speed, 0), "known": (known, 0)}
+    studies = {"accuracy": (accuracy, 100), "seeds": (seeds, 30), "speed": (speed, 0), "known": (known, 0)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("study", choices=studies)
-    parser.add_argument("--start", type=int, default=0, help="the number of the first problem")
-    parser.add_argument("--count", type=int, help="default: 100 for accuracy, 40 for seeds")
+    parser.add_argument("--start", type=int, default=100, help="the number of the first problem")
+    parser.add_argument("--count", type=int, help="default: 100 for accuracy, 30 for seeds")
     options = parser.parse_args()
     study, count = studies[options.study]
     torch.set_num_threads(1)

@@ -137,14 +137,15 @@ def run(problem: Problem, seed: int, steps: int, methods: list[str]) -> dict[str
 def table(rows: dict[str, list[dict[str, Any]]], methods: list[str]) -> str:
     lines = [f"| Problem | Cause | {' | '.join(methods)} |", "|---" * (len(methods) + 2) + "|"]
     for name, runs in rows.items():
-        causes = ", ".join(dict.fromkeys(one["cause"] for one in runs))
+        named = ", ".join(dict.fromkeys(one["cause"] for one in runs))
         medians = [
             f"{np.median([one[method] for one in runs]):.2g}" if method in runs[0] else "-" for method in methods
         ]
-        lines.append(f"| {name} | {causes} | {' | '.join(medians)} |")
+        lines.append(f"| {name} | {named} | {' | '.join(medians)} |")
     runs = [one for problem in rows.values() for one in problem if "revive" in one]
     gains = np.array([one["carry on"] / one["revive"] for one in runs])
-    is_rank, is_hopeful = (np.array([one["cause"] in causes for one in runs]) for causes in ("rank", "rank readout"))
+    causes = np.array([one["cause"] for one in runs])
+    is_rank, is_hopeful = causes == "rank", causes != "other"
     if is_rank.any():
         lines.append(
             f'\nIn the {is_rank.sum()} runs said to be "rank", the median gain is {np.median(gains[is_rank]):.1f}.'
@@ -152,6 +153,7 @@ def table(rows: dict[str, list[dict[str, Any]]], methods: list[str]) -> str:
     if runs:
         right = np.sum(is_hopeful == (gains >= HELPS))
         lines.append(f"The cause foretold whether the gain reached {HELPS:g} in {right} of {len(runs)} runs.")
+        lines.append(f"In the worst single run, revival multiplied the error by {1 / gains.min():.2f}.")
         lines.append(f"A revival took a median {np.median([one['cost'] for one in runs]):.0%} of the time.")
     return "\n".join(lines)
 

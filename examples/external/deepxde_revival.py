@@ -13,6 +13,8 @@ import torch
 
 import condensation
 
+WEIGHTS = [1, 1000]  # of the equation and of the boundary
+
 
 def solution(x: np.ndarray) -> np.ndarray:
     return np.sin(2 * np.pi * x) + 0.1 * np.sin(24 * np.pi * x)
@@ -30,7 +32,7 @@ def residual(net: torch.nn.Module) -> list[torch.Tensor]:
     on_boundary = sum(problem.num_bcs)  # those points come first
     terms = [poisson(x, u)[on_boundary:], boundary.error(problem.train_x, x, u, 0, on_boundary)]
     dde.grad.clear()  # DeepXDE remembers each derivative that it has taken
-    return terms
+    return [weight**0.5 * term for weight, term in zip(WEIGHTS, terms, strict=True)]
 
 
 dde.config.set_random_seed(0)
@@ -38,11 +40,11 @@ interval = dde.geometry.Interval(0, 1)
 boundary = dde.icbc.DirichletBC(interval, solution, lambda x, on_boundary: on_boundary)
 problem = dde.data.PDE(interval, poisson, boundary, num_domain=256, num_boundary=2)
 model = dde.Model(problem, dde.nn.FNN([1, 50, 50, 1], "tanh", "Glorot uniform"))
-model.compile("adam", lr=1e-3, verbose=0)
-model.train(iterations=1000, verbose=0)
+model.compile("adam", lr=1e-3, loss_weights=WEIGHTS, verbose=0)
+model.train(iterations=500, verbose=0)
 
 left_alone = dde.Model(problem, copy.deepcopy(model.net))
-left_alone.compile("adam", lr=1e-3, verbose=0)
+left_alone.compile("adam", lr=1e-3, loss_weights=WEIGHTS, verbose=0)
 left_alone.opt.load_state_dict(copy.deepcopy(model.opt.state_dict()))
 
 print(condensation.diagnose(model.net, problem.train_x_all, residual=residual))
@@ -50,15 +52,13 @@ print(condensation.revive_(model.net, problem.train_x_all, residual=residual, op
 
 grid = np.linspace(0, 1, 1000)[:, None]
 figure, panels = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
-for ax, run, title in zip(panels, (left_alone, model), ("Left alone", "Revived at steps 1,000 and 2,000"), strict=True):
+for ax, run, title in zip(panels, (left_alone, model), ("Left alone", "Revived at step 500"), strict=True):
     run.train(iterations=1000, verbose=0)
-    if run is model:  # Adam leaves the readout a little off, so a second call at the end pays
-        print(condensation.revive_(run.net, problem.train_x_all, residual=residual))
     found = run.predict(grid)
     error = dde.metrics.l2_relative_error(solution(grid), found)
     ax.plot(grid, solution(grid), color="#E69F00", linewidth=4, alpha=0.6, label="solution")
-    ax.plot(grid, found, color="black", linewidth=1, label="network at step 2,000")
-    ax.set(title=f"{title}\nrelative error {error:.2g}", xlabel="x", ylabel="u")
+    ax.plot(grid, found, color="black", linewidth=1, label="network at step 1,500")
+    ax.set(title=f"{title}: relative error {error:.2g}", xlabel="x", ylabel="u")
 figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
 Path("out").mkdir(exist_ok=True)
 figure.savefig("out/revival.png", dpi=100)

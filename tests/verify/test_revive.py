@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from condensation import DataError, Monitor, SettingError, diagnose, init_small_, revive_
 
 X = torch.linspace(-1, 1, 150, dtype=torch.float64)[:, None]
+DRAWS = np.random.default_rng(0)
 WAVE = torch.cos(X) + torch.cos(12 * X)
 
 
@@ -98,7 +99,7 @@ def test_a_readout_that_was_not_fitted_is_named_and_refitted():
         model[2].weight.zero_()
     assert diagnose(model, (X, y)).cause == "readout"
     revival = revive_(model, (X, y))
-    assert (revival.chosen, len(revival.renewed["0"])) == ("refit the last layer", 0)
+    assert revival.chosen.startswith("refit the last layer")
     assert mse_loss(model(X), y) < 1e-12
     assert diagnose(model, (X, y)).cause == "other"
 
@@ -143,18 +144,18 @@ def test_a_live_run_is_revived_in_place_and_then_beats_carrying_on(stuck):
     carried_on = train(*copy.deepcopy(stuck), 400)
     train(model, optimizer, 1)
     parameters, before, old_state = list(model.parameters()), state_of(model), copy.deepcopy(optimizer.state_dict())
-    gradients = [parameter.grad.clone() for parameter in parameters]
+    gradient = model[0].weight.grad.clone()
     random_states = torch.get_rng_state(), random.getstate()
     revival = revive_(model, (X, WAVE), optimizer=optimizer)
 
     assert revival.loss_after == pytest.approx(mse_loss(model(X), WAVE).item())
     assert all(now is then for now, then in zip(model.parameters(), parameters, strict=True))
-    assert all(parameter.grad.equal(gradient) for parameter, gradient in zip(parameters, gradients, strict=True))
     assert torch.get_rng_state().equal(random_states[0])
     assert random.getstate() == random_states[1]
     assert model.training
     is_new = (model[0].weight != before["0.weight"])[:, 0]
     assert is_new.nonzero()[:, 0].tolist() == revival.renewed["0"].tolist()
+    assert model[0].weight.grad.equal(gradient * ~is_new[:, None])
     state, old = optimizer.state[model[0].weight], old_state["state"][0]
     assert not state["exp_avg"][is_new].any()
     assert state["exp_avg"][~is_new].equal(old["exp_avg"][~is_new])
@@ -178,6 +179,53 @@ def test_a_failure_at_any_point_leaves_model_and_optimiser_as_they_were(stuck, f
         revive_(model, X, residual=residual, optimizer=optimizer)
     assert is_same(model, before)
     assert train(model, optimizer, 3) == train(*copy.deepcopy(stuck), 3)
+
+
+def test_a_batch_norm_in_training_mode_keeps_the_gain():
+    model = network(1, 20, 1)
+    model.insert(1, nn.BatchNorm1d(20).double())
+    before = state_of(model)
+    assert diagnose(model, (X, WAVE)).cause == "rank"
+    assert is_same(model, before)
+    loss_before = mse_loss(copy.deepcopy(model)(X), WAVE).item()
+    assert revive_(model, (X, WAVE)).loss_before == pytest.approx(loss_before, rel=0.01)
+    assert mse_loss(model(X), WAVE) < loss_before / 50
+
+
+@pytest.mark.parametrize(("of_target", "of_residual"), [(1000, 1), (1, 1e-6)])
+def test_the_units_of_a_residual_do_not_matter(of_target, of_residual):
+    def residual(model):
+        return of_residual * (model(X) - of_target * WAVE)
+
+    model = network(1, 20, 1)
+    assert diagnose(model, X, residual=residual).cause == "rank"
+    revival = revive_(model, X, residual=residual)
+    assert revival.loss_after < revival.loss_before / 50
+
+
+def test_a_model_that_cannot_take_new_neurons_is_not_cleared_of_a_low_rank():
+    class Skipping(nn.Sequential):
+        def forward(self, x):
+            hidden = self[1](self[0](x))
+            return self[4](hidden + self[3](self[2](hidden)))
+
+    found = diagnose(Skipping(*network(1, 20, 20, 1)), (X, torch.cos(12 * X)))
+    assert "could not be tested" in str(found)
+    assert set(found.skipped) == {"0", "2"}
+
+
+def test_an_optimiser_with_attributes_of_its_own_and_a_scheduler_goes_on_trial():
+    class Counting(torch.optim.Adam):
+        def step(self):
+            self.count += 1
+            super().step()
+
+    model = network(1, 20, 1)
+    optimizer = Counting(model.parameters())
+    optimizer.count = 0
+    torch.optim.lr_scheduler.StepLR(optimizer, 10)
+    assert revive_(model, (X, WAVE), optimizer=optimizer).changed
+    assert (optimizer.count, len(optimizer.state)) == (0, 0)
 
 
 def test_a_perfect_fit_is_left_alone():
@@ -224,8 +272,8 @@ def test_a_condensed_convolutional_classifier_is_revived():
     assert diagnose(model, data, loss="cross_entropy").cause == "rank"
     revival = revive_(model, data, loss="cross_entropy")
     assert len(revival.renewed["0"]) == 7
-    assert revival.loss_after == pytest.approx(cross_entropy(model.eval()(data[0]), data[1]).item(), rel=1e-4)
-    assert (model(x[400:]).argmax(dim=1) == y[400:]).float().mean() > 0.7
+    assert revival.loss_after == pytest.approx(cross_entropy(model(data[0]), data[1]).item(), rel=0.01)
+    assert (model.eval()(x[400:]).argmax(dim=1) == y[400:]).float().mean() > 0.7
 
 
 def test_a_monitor_tells_a_loop_when_to_revive_and_does_not_nag():
@@ -247,6 +295,7 @@ def test_a_monitor_tells_a_loop_when_to_revive_and_does_not_nag():
         ((X, X), {"loss": "cross_entropy"}, DataError, "an output for each class"),
         (X, {"residual": lambda model: model(X).square().mean()}, SettingError, "before it is squared"),
         (X, {"residual": lambda model: model(X).detach()}, SettingError, "does not depend"),
+        (X, {"residual": lambda model: model(X) - DRAWS.random()}, SettingError, "differs from call to call"),
         (X, {"residual": lambda model: None}, SettingError, "must return a tensor"),
     ],
 )

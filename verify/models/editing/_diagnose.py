@@ -11,11 +11,11 @@ from torch import nn
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.rank import DEFAULT_EPS, count_above
-from condensation.core import Result, Seed, Summary, check_positive, generator, progress
+from condensation.core import Indices, Result, Seed, Summary, check_positive, generator, progress, some_of
 from condensation.verify.models._spectra import read_spectra
 from condensation.verify.models.editing._fresh_neurons import Slope
 from condensation.verify.models.editing._readout import Linearised
-from condensation.verify.models.editing._stuck_model import MOST_SAMPLES, StuckModel
+from condensation.verify.models.editing._stuck_model import MOST_SAMPLES, StuckModel, saved_weights
 from condensation.verify.models.editing._user_loss import Residual, UserLoss
 from condensation.verify.models.tracing._calling import Forward
 from condensation.verify.models.tracing._preserve import unwrap
@@ -28,7 +28,8 @@ _MUCH_LOWER, _FAR_LOWER = 0.4, 0.1  # parts of a loss
 _SLOPES = 0.4, 1.0, 2.0  # of new neurons; no one slope suits every target
 _FEWEST_FRESH = 96  # neurons that are tried beside the present ones
 _LINEAR = 1e-3  # the relative error up to which the loss's errors count as linear in the readout
-_FITTED = 1e-10  # of the squared size of the outputs; below it, rounding decides
+_ROUNDING = 1e-6  # of the terms that make up the output, in float32
+_ROOM = 0.2  # the part of a layer's neurons that must be redundant for a revival to matter
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,8 +61,9 @@ class Diagnosis(Result):
         }
         table = {"layer": list(self.ranks), "width": list(self.widths.values()), "ε-rank": list(self.ranks.values())}
         title = {"rank": "too few independent neurons", "readout": "the last layer is not fitted"}
+        otherwise = "the rank could not be tested" if np.isnan(self.fresh_floor) else "rank is not the trouble"
         notes = *skipped_notes(self.skipped), *self.notes
-        return Summary(f"Diagnosis: {title.get(self.cause, 'rank is not the trouble')}", facts, table, notes)
+        return Summary(f"Diagnosis: {title.get(self.cause, otherwise)}", facts, table, notes)
 
 
 def diagnose(
@@ -92,72 +94,76 @@ def diagnose(
     """
     check_positive("eps", eps, or_zero=True)
     random = generator(rng)
-    with torch.inference_mode(False), _all_trainable(unwrap(model)):
-        stuck = StuckModel(UserLoss(model, data, residual, loss, target, forward, MOST_SAMPLES))
-        saved = stuck.saved()
+    with torch.inference_mode(False), _all_trainable(unwrap(model)) as frozen:
+        user_loss = UserLoss(model, data, residual, loss, target, forward, MOST_SAMPLES)
+        saved = saved_weights(user_loss.model)
         try:
-            return _diagnosis(stuck, eps, random)
+            found = _diagnosis(StuckModel(user_loss), eps, random)
         finally:
             saved.restore()
+    if frozen:
+        note = f"Frozen weights count as trainable here, but `revive_` leaves them alone: {some_of(frozen, 4)}."
+        found = replace(found, notes=(*found.notes, note))
+    return found
 
 
 @contextlib.contextmanager
-def _all_trainable(model: nn.Module) -> Iterator[None]:
-    """A model that was loaded for inference may be frozen throughout, and still has a floor."""
-    parameters = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
-    is_frozen = not any(parameter.requires_grad for parameter in parameters)
+def _all_trainable(model: nn.Module) -> Iterator[list[str]]:
+    """Yield the names of the frozen weights. What neurons allow does not depend on whether they are being trained."""
+    frozen = {name: p for name, p in model.named_parameters() if p.is_floating_point() and not p.requires_grad}
     try:
-        for parameter in parameters if is_frozen else ():
+        for parameter in frozen.values():
             parameter.requires_grad_()
-        yield
+        yield list(frozen)
     finally:
-        for parameter in parameters if is_frozen else ():
+        for parameter in frozen.values():
             parameter.requires_grad_(False)
 
 
 def _diagnosis(stuck: StuckModel, eps: float, rng: np.random.Generator) -> Diagnosis:
     spectra = read_spectra(stuck.traced, stuck.loss.batches, stuck.layers, eps, None).spectra
     ranks = {name: count_above(spectrum, eps) for name, spectrum in spectra.items()}
-    widths = {name: stuck.layers[name].width for name in ranks}
-    readout, saved = stuck.readout, stuck.saved()
-    reach = _REACH * readout.output_size + 2 * readout.norm()
+    readout, saved, loss = stuck.readout, stuck.saved(), stuck.first_loss
     problem = readout.linearised()
+    is_fitted = not stuck.loss.classifies and loss <= (_ROUNDING * readout.gain(problem) * readout.norm()) ** 2
     is_linear = not stuck.loss.classifies and _is_linear(stuck, problem, rng)
     saved.restore()
-    linear_fit = problem.best(reach)
-    present = linear_fit if is_linear else readout.refit(reach)
+    free = stuck.fold()
+    with_fresh = _with_fresh_neurons(stuck, problem, free, rng)
     saved.restore()
-    fresh_floor, fair_fresh_floor = _floor_with_fresh_neurons(stuck, problem, reach, rng)
 
-    loss, floor = stuck.first_loss, min(present.loss, stuck.first_loss)
-    is_fitted = loss <= _FITTED * readout.output_size**2
+    reach = _REACH * readout.output_size + 2 * readout.norm()
+    linear_fit = problem.best(reach)
+    present = linear_fit if is_linear else readout.refit(reach / readout.output_size)
+    fresh = min((one.best(reach) for one in with_fresh), key=lambda fit: fit.fair_loss, default=None)
     # A floor that was linearised in a nonlinear equation is too hopeful, so it has to fall further to count.
     needed = _MUCH_LOWER if is_linear or stuck.loss.classifies else _FAR_LOWER
-    lacks_rank = fair_fresh_floor < needed * min(linear_fit.fair_loss, loss)
+    lacks_rank = fresh is not None and fresh.fair_loss < needed * min(linear_fit.fair_loss, loss)
     cause: Cause = "rank" if lacks_rank else "other"
     if present.fair_loss < (_FAR_LOWER if lacks_rank else _MUCH_LOWER) * loss:
         cause = "readout"
     if is_fitted:
         cause = "other"
-    layer = min(ranks, key=ranks.__getitem__) if cause == "rank" else None
+
+    with_room = [name for name in ranks if name in free and len(free[name]) >= _ROOM * stuck.groups[name].width]
     n_samples = sum(map(len, stuck.loss.batches))
     found = Diagnosis(
         cause=cause,
         explanation="",
         advice="",
         loss=loss,
-        floor=floor,
+        floor=min(present.loss, loss),
         floor_is_estimate=not is_linear,
         reach=reach,
-        fresh_floor=fresh_floor,
-        layer=layer,
+        fresh_floor=np.nan if fresh is None else fresh.loss,
+        layer=min(with_room or ranks, key=ranks.__getitem__) if cause == "rank" else None,
         ranks=ranks,
-        widths=widths,
+        widths={name: stuck.layers[name].width for name in ranks},
         eps=eps,
         skipped=stuck.skipped,
         notes=(f"Only {n_samples:,} samples were read.",) if n_samples >= MOST_SAMPLES else (),
     )
-    explanation, advice = _in_words(found, is_fitted)
+    explanation, advice = _in_words(found, is_fitted=is_fitted, has_room=bool(with_room))
     return replace(found, explanation=explanation, advice=advice)
 
 
@@ -174,29 +180,30 @@ def _is_linear(stuck: StuckModel, problem: Linearised, rng: np.random.Generator)
     return bool(np.linalg.norm(found - expected) <= _LINEAR * np.linalg.norm(expected))
 
 
-def _floor_with_fresh_neurons(
-    stuck: StuckModel, present: Linearised, reach: float, rng: np.random.Generator
-) -> tuple[float, float]:
-    """Return the floor with new neurons beside the present ones, as it is and with noise allowed for.
+def _with_fresh_neurons(
+    stuck: StuckModel, present: Linearised, free: dict[str, Indices], rng: np.random.Generator
+) -> list[Linearised]:
+    """Return the present problem with the columns of new neurons beside its own, once for each slope.
 
     A layer without redundant neurons lends all its slots for that, since the present columns are already known.
     """
-    if not stuck.groups:
-        return np.nan, np.nan
-    slots = {name: free if len(free) else np.arange(stuck.groups[name].width) for name, free in stuck.fold().items()}
+    if not free:
+        return []
+    slots = {name: own if len(own) else np.arange(stuck.groups[name].width) for name, own in free.items()}
     n_draws = max(1, round(_FEWEST_FRESH / len(list(slots.values())[-1])))
-    fits = []
+    problems = []
     for k in progress(len(_SLOPES), "trying new neurons", "try"):
         columns = [present.columns]
         for _ in range(n_draws):
             stuck.redraw(slots, Slope(_SLOPES[k]), rng)
             columns.append(np.nan_to_num(stuck.readout.linearised().columns, posinf=0, neginf=0))
-        fits.append(replace(present, columns=np.hstack(columns)).best(reach))
-    best = min(fits, key=lambda fit: fit.fair_loss)
-    return best.loss, best.fair_loss
+        if _SLOPES[k] == 1:
+            stuck.readout.allow_for_units(replace(present, columns=columns[-1]))
+        problems.append(replace(present, columns=np.hstack(columns)))
+    return problems
 
 
-def _in_words(found: Diagnosis, is_fitted: bool) -> tuple[str, str]:
+def _in_words(found: Diagnosis, *, is_fitted: bool, has_room: bool) -> tuple[str, str]:
     if is_fitted:
         return "The loss is down to rounding.", "Nothing is stuck. Check the error on held-out points."
     if found.cause == "readout":
@@ -206,15 +213,18 @@ def _in_words(found: Diagnosis, is_fitted: bool) -> tuple[str, str]:
         )
     if found.layer is not None:
         rank, width = found.ranks[found.layer], found.widths[found.layer]
-        is_mendable = rank < width and found.layer not in found.skipped
         return (
-            f"Layer {found.layer!r} has {rank} independent neurons of {width}. With the present neurons the loss stays "
-            f"above {found.floor:.3g}, and new ones would allow {found.fresh_floor:.3g}.",
-            "Call `revive_`, which turns redundant neurons into new ones." if is_mendable else "Make that layer wider.",
+            f"Layer {found.layer!r} has {rank} independent neurons of {width}. The present neurons allow a loss of "
+            f"about {found.floor:.3g}, and more of them would allow {found.fresh_floor:.3g}.",
+            "Call `revive_`, which turns redundant neurons into new ones." if has_room else "Make that layer wider.",
         )
-    tried = "no layer can be tried with new neurons" if np.isnan(found.fresh_floor) else "new neurons would add little"
+    if np.isnan(found.fresh_floor):
+        return (
+            "Refitting the last layer would gain little. No layer can take new neurons, so rank was not tested.",
+            "If the ranks below are far under the widths, start again from larger or more spread-out weights.",
+        )
     return (
-        f"The last layer is about as good as these neurons allow, and {tried}.",
+        "Neither refitting the last layer nor new neurons would lower the loss by much.",
         "Look at noise in the targets, the learning rate and the weights of the loss's terms. For an equation in time, "
         "try a shorter interval first. Longer training may still help.",
     )

@@ -131,8 +131,10 @@ def _draw(
         at_a_point = z[rng.integers(len(z), size=z.shape[1]), np.arange(z.shape[1])]
         bias[is_new] = -at_a_point.to(bias)
         z -= at_a_point
-    # A batch norm would otherwise keep the statistics of the neuron that was there before.
+    # A batch norm would take the slope and the plane away again, so it is set to pass the new neurons unchanged.
+    mean, variance = z.mean(dim=0), z.var(dim=0, correction=0)
+    settings = {"running_mean": mean, "running_var": variance, "weight": variance.sqrt(), "bias": mean}
     for other in group.slices.values():
-        if other.stored.attribute in ("running_mean", "running_var") and other.neurons.equal(part.neurons):
-            statistic = z.mean(dim=0) if other.stored.attribute == "running_mean" else z.var(dim=0, correction=0)
-            _entries(other)[is_new] = statistic.to(other.stored.tensor)
+        is_of_norm = hasattr(other.stored.module, "running_mean") and other.neurons.equal(part.neurons)
+        if is_of_norm and other.stored.attribute in settings:
+            _entries(other)[is_new] = settings[other.stored.attribute].to(other.stored.tensor)

@@ -69,5 +69,7 @@ def trial_optimizer(optimizer: torch.optim.Optimizer | None, before: Saved, loss
     if optimizer is None or isinstance(optimizer, torch.optim.LBFGS):
         return torch.optim.Adam([p for p in loss.model.parameters() if p.requires_grad], _USUAL_RATE)
     trial = copy.deepcopy(optimizer, {id(parameter): parameter for parameter in parameters_of(optimizer)})
+    # Torch copies only its own attributes. A scheduler's wrapper of `step` would drive the original, and stays behind.
+    vars(trial).update({name: value for name, value in vars(optimizer).items() if name not in (*vars(trial), "step")})
     trial.state.update(mended_state(optimizer, before, loss))
     return trial

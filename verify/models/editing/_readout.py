@@ -54,15 +54,15 @@ class Readout:
         self._traced, self._loss = traced, loss
         self._layers = [layer for layer in traced.layers.values() if layer.is_last]
         if not self._layers:
-            raise SettingError("The model has no last layer that can be read. `inspect_model` says what it finds.")
+            raise SettingError("No linear layer makes the model's output. `inspect_model` says what it finds.")
         self.parameters = list(dict.fromkeys(p for layer in self._layers for p in layer.parameters if p.requires_grad))
         outputs = rows_at(traced, loss, self._layers[-1].name, "preactivation")
         self.is_direct = loss.residual is None and self._gives_the_outputs(outputs)
         self.output_size = self._output_size(outputs)
         if not self.is_direct and loss.classifies:
             raise SettingError(
-                "For cross-entropy, the logits must be the outputs of one trainable linear layer. Take out any final "
-                "softmax or scaling, or pass a `forward` that returns the logits."
+                "For cross-entropy, the logits must be the outputs of one trainable linear layer. Unfreeze it, "
+                "take out any final softmax or scaling, or pass a `forward` that returns the logits."
             )
         if not self.is_direct and sum(p.numel() for p in self.parameters) > _MOST_DIFFERENTIATED:
             raise SettingError(
@@ -103,6 +103,20 @@ class Readout:
             targets = self._loss.outputs_and_targets()[1]
         spread = targets.var(dim=0, correction=0) if len(self.parameters) == 2 else targets.square().mean(dim=0)
         return float(spread.sum().sqrt()) or 1.0
+
+    def allow_for_units(self, problem: Linearised) -> None:
+        """Raise the size of the outputs if all the new neurons of ``problem`` together are too weak for the errors."""
+        gain = self.gain(problem)
+        needed = float(np.linalg.norm(problem.values)) / gain if gain else 0.0
+        if not self.is_direct and needed > self.output_size:
+            self.output_size = needed * problem.columns.shape[1] ** 0.5  # what a typical one of them would need
+
+    def gain(self, problem: Linearised) -> float:
+        """Return how much the errors respond to the weights, without the biases: the norm of their columns."""
+        if self.is_direct:
+            return float(np.linalg.norm(problem.columns[:, : -1 if len(self.parameters) == 2 else None]))
+        is_weight = np.repeat([p.ndim > 1 for p in self.parameters], [p.numel() for p in self.parameters])
+        return float(np.linalg.norm(problem.columns[:, is_weight.astype(bool)]))
 
     def norm(self) -> float:
         return float(sum(float(p.detach().double().square().sum()) for p in self.parameters if p.ndim > 1) ** 0.5)
@@ -149,15 +163,20 @@ class Readout:
             stretch = _FREE_BIAS if parameter.ndim == 1 else 1.0
             parameter.data += torch.tensor(stretch * part).reshape(parameter.shape).to(parameter)
 
-    def refit(self, reach: float) -> ReadoutFit:
-        """Change the weights in place, and never for the worse. The result has the loss that was really reached."""
+    def refit(self, times: float, *, has_new_neurons: bool = False) -> ReadoutFit:
+        """Change the weights by at most so many times the size of the outputs, and never for the worse.
+
+        The result has the loss that was really reached.
+        """
         loss = self._loss()
         fit = ReadoutFit(np.zeros(0), loss, loss)
         for _ in range(_MOST_ROUNDS if np.isfinite(loss) else 0):
             problem = self.linearised()
             if not np.isfinite(problem.columns).all():
                 break
-            planned = problem.best(reach)
+            if has_new_neurons:
+                self.allow_for_units(problem)
+            planned = problem.best(times * self.output_size)
             before, loss = loss, self._descend(planned.change, loss)
             fit = ReadoutFit(planned.change, loss, loss * planned.fair_loss / planned.loss if planned.loss else loss)
             if abs(loss - planned.loss) <= _AS_EXPECTED * before or loss >= (1 - _AS_EXPECTED) * before:

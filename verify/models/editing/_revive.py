@@ -17,7 +17,7 @@ from condensation.verify.models.editing._live_state import (
     parameters_of,
     trial_optimizer,
 )
-from condensation.verify.models.editing._stuck_model import MOST_SAMPLES, StuckModel
+from condensation.verify.models.editing._stuck_model import MOST_SAMPLES, StuckModel, saved_weights
 from condensation.verify.models.editing._user_loss import Residual, UserLoss
 from condensation.verify.models.tracing._calling import Forward
 from condensation.verify.models.tracing._selection import skipped_notes
@@ -117,11 +117,11 @@ def revive_(
         if not any(parameter.requires_grad for parameter in whole.model.parameters()):
             raise SettingError("Every weight of the model is frozen, so none may change. Call `requires_grad_()`.")
         is_large = sum(map(len, whole.batches)) > MOST_SAMPLES
-        stuck = StuckModel(UserLoss(model, data, residual, loss, target, forward, MOST_SAMPLES) if is_large else whole)
-        before = Saved([*stuck.saved().values, *parameters_of(optimizer)])
+        sample = UserLoss(model, data, residual, loss, target, forward, MOST_SAMPLES) if is_large else whole
+        before = Saved([*saved_weights(whole.model).values, *parameters_of(optimizer)])
         state = None if optimizer is None else dict(optimizer.state)
         try:
-            return _revive(stuck, whole, before, optimizer, random)
+            return _revive(StuckModel(sample), whole, before, optimizer, random)
         except BaseException:
             before.restore()
             if optimizer is not None and state is not None:
@@ -133,7 +133,7 @@ def _revive(
     stuck: StuckModel, whole: UserLoss, before: Saved, optimizer: torch.optim.Optimizer | None, rng: np.random.Generator
 ) -> Revival:
     loss_before = whole()
-    nothing, *others = _candidates(stuck, before, rng)
+    nothing, *others = _candidates(stuck, rng)
     hopeful = sorted((one for one in others if one.loss < nothing.loss), key=lambda one: one.fair_loss)
     on_trial = [nothing, *hopeful[:_ON_TRIAL]] if hopeful else []
     after_trial = {one.name: _after_trial(stuck, one, before, optimizer) for one in on_trial}
@@ -147,13 +147,16 @@ def _revive(
     before.restore()
     chosen.weights.restore()
     loss_after = whole() if chosen is not nothing else loss_before
-    if not loss_after <= loss_before:  # it helped on the sample alone
+    if chosen is nothing or not loss_after <= loss_before:  # a change may have helped on the sample alone
         before.restore()
         chosen, loss_after = nothing, loss_before
     if optimizer is not None and chosen is not nothing:
         state = mended_state(optimizer, before, stuck.loss)
         optimizer.state.clear()
         optimizer.state.update(state)
+    for parameter in whole.model.parameters():
+        if parameter.grad is not None and not parameter.grad.is_sparse:  # a step that is still to come must not use it
+            parameter.grad[parameter != before.values[parameter]] = 0
     notes = []
     if optimizer is None and chosen is not nothing:
         notes.append("If an optimiser has trained this model, pass it as `optimizer` next time, or start a new one.")
@@ -176,15 +179,16 @@ def _revive(
     )
 
 
-def _candidates(stuck: StuckModel, before: Saved, rng: np.random.Generator) -> list[_Candidate]:
+def _candidates(stuck: StuckModel, rng: np.random.Generator) -> list[_Candidate]:
     """Return each candidate's weights. The first changes nothing."""
 
     def refitted(name: str, slots: dict[str, Indices], reach: float = _REACH) -> _Candidate:
-        fit = stuck.readout.refit(reach * stuck.readout.output_size)
+        fit = stuck.readout.refit(reach, has_new_neurons=bool(slots))
         return _Candidate(name, stuck.saved(), fit.loss, fit.fair_loss / fit.loss if fit.loss else 1.0, slots)
 
-    found = [_Candidate(_NOTHING, before, stuck.first_loss, 1.0, {}), refitted(_REFIT, {})]
-    before.restore()
+    as_it_is = stuck.saved()
+    found = [_Candidate(_NOTHING, as_it_is, stuck.first_loss, 1.0, {}), refitted(_REFIT, {})]
+    as_it_is.restore()
     slots = stuck.fold()
     folded = stuck.saved()
     by_slope: dict[float, _Candidate] = {}

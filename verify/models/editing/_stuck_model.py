@@ -5,8 +5,9 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from torch import nn
 
-from condensation.core import DataError, Indices
+from condensation.core import DataError, Indices, SettingError
 from condensation.verify.models.editing._fresh_neurons import Slope, fold_redundant, redraw
 from condensation.verify.models.editing._groups import CannotCut, Group, group_of
 from condensation.verify.models.editing._live_state import Saved
@@ -16,17 +17,34 @@ from condensation.verify.models.tracing._selection import select
 from condensation.verify.models.tracing._traced_model import TracedModel
 
 MOST_SAMPLES = 10_000  # on which a model is studied
+_REPEATABLE = 1e-4  # sums on an accelerator may differ by less
 _REDUNDANT = 1e-5  # of a layer's largest eigenvalue. Folding such a neuron moves the layer's outputs by about 0.3%
 
 
+def saved_weights(model: nn.Module) -> Saved:
+    return Saved(itertools.chain(model.parameters(), model.buffers()))
+
+
 class StuckModel:
+    """Making one changes the statistics of batch norms, so save the weights first."""
+
     def __init__(self, loss: UserLoss) -> None:
         self.loss = loss
+        loss.settle_batch_norms()
         self.first_loss = loss()
         if not math.isfinite(self.first_loss):
             raise DataError(f"The loss is {self.first_loss}. Go back to a checkpoint from before training diverged.")
+        if not math.isclose(self.first_loss, loss(), rel_tol=_REPEATABLE):
+            raise SettingError(
+                "The loss differs from call to call, so no two candidates can be compared. Draw random points once, "
+                "outside `residual`, or from the global generator of torch or numpy."
+            )
         self.traced = TracedModel(loss.model, loss.batches)
-        self.layers, self.skipped = select(self.traced, None, only_understood=True)
+        last = [name for name, layer in self.traced.layers.items() if layer.is_last]
+        if len(last) == len(self.traced.layers):
+            raise SettingError("The model has no hidden layer that can be read. `inspect_model` says what it finds.")
+        self.layers, skipped = select(self.traced, None, only_understood=True)
+        self.skipped = {name: reason for name, reason in skipped.items() if name not in last}
         self.readout = Readout(self.traced, loss)
         self.groups: dict[str, Group] = {}  # by the name of a member, in the order in which they run
         for name in self.layers:
@@ -37,7 +55,7 @@ class StuckModel:
                 self.skipped[name] = str(reason)
 
     def saved(self) -> Saved:
-        return Saved(itertools.chain(self.loss.model.parameters(), self.loss.model.buffers()))
+        return saved_weights(self.loss.model)
 
     def fold(self) -> dict[str, Indices]:
         """Free the redundant neurons of each group, and return their slots."""

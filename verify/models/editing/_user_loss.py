@@ -53,6 +53,21 @@ class UserLoss:
         needs_graph = grad or self.residual is not None or self.batches[0].differentiates
         return undisturbed(list(self.model.modules()), device, grad=needs_graph)
 
+    def settle_batch_norms(self) -> None:
+        """Give each batch norm that is in training mode the data's statistics, so that both modes compute the same."""
+        norms = [part for part in self.model.modules() if part.training and getattr(part, "track_running_stats", False)]
+        if not norms:
+            return
+        with self.quietly(grad=False):
+            for norm in norms:
+                norm.reset_running_stats()  # type: ignore[operator]
+                vars(norm).update(training=True, momentum=None)  # a plain mean over the batches
+            for batch in self.batches:
+                batch.fresh(self.model).call(self.model)
+            statistics = {one: one.clone() for norm in norms for one in norm.buffers() if one.is_floating_point()}
+        for buffer, value in statistics.items():
+            buffer.data.copy_(value)
+
     def __call__(self) -> float:
         with self.quietly(grad=False):
             return float(self.tensor().detach())

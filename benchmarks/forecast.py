@@ -179,7 +179,7 @@ def speed(_: range) -> None:
         costs = []
         for length in (1e5, 1e9):
             shrunk = (found.escape_step / length) ** (1 / (order - 1))
-            initial = shrunk * w, shrunk * a[0]
+            initial = shrunk * w, shrunk * a
             long, cost = timed(condensation.forecast, act, data, initial=initial, steps=int(1.2 * length), **run)
             assert abs(long.escape_step / length - 1) < 0.1
             costs.append(f"{cost:.2f} s")

@@ -221,3 +221,11 @@ def test_the_error_is_a_mean_over_samples_when_positions_come_first():
     model, x = nn.TransformerEncoderLayer(8, 2, 12).eval(), torch.randn(20, 4, 8)
     result = prune(model, x, width=3)
     assert result.error == pytest.approx((result.model(x) - model(x)).square().sum().item() / 4, rel=1e-3)
+
+
+def test_a_width_near_the_numerical_rank_is_fitted_without_a_warning():
+    x = torch.linspace(-1, 1, 200)[:, None]
+    for seed in range(40):  # about one start in fifteen leaves the kept neurons all but dependent
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(1, 40), nn.Tanh(), nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 1))
+        assert (prune(model, x, width=8).model(x) - model(x)).abs().max() < 1e-3

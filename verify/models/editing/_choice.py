@@ -49,7 +49,7 @@ def ranking_of(received: Received, readout: Array, count: int, may_shift: bool) 
 
 def by_width(received: Received, readout: Array, width: int, may_shift: bool) -> Choice:
     """Keep the neurons that matter most to the readers, unless the theorem's choice, whose bound holds, is better."""
-    from scipy.linalg import solve
+    from scipy.linalg import lstsq
 
     found = compress(received.spectrum, readout, rank=width)
     theorems = Choice(found.kept, _spread(found.kept, found.coefficients, len(readout)), found.bound, found.paper_bound)
@@ -57,7 +57,8 @@ def by_width(received: Received, readout: Array, width: int, may_shift: bool) ->
         return theorems
     ranking, gram = ranking_of(received, readout, width, may_shift)
     useful = ranking.order[: ranking.n_independent]
-    fitted = _spread(useful, solve(gram[np.ix_(useful, useful)], gram[useful] @ readout, assume_a="sym"), len(readout))
+    coefficients = lstsq(gram[np.ix_(useful, useful)], gram[useful] @ readout, lapack_driver="gelsy")[0]
+    fitted = _spread(useful, coefficients, len(readout))
     change = readout - fitted
     if (change * (gram @ change)).sum() >= found.error:
         return theorems

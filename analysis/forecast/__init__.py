@@ -1,7 +1,7 @@
 """Forecast a whole run of a two-layer network: its plateaus, its drops and its ε-rank."""
 
 from condensation.analysis.forecast._forecast import forecast
-from condensation.analysis.forecast._levels import FALL, passage, thinned
+from condensation.analysis.forecast._levels import FALL, escape_step, passage, thinned
 from condensation.analysis.forecast._plateaus import Plateau
 from condensation.analysis.forecast._result import Forecast, setup_of
 from condensation.analysis.forecast._seeds import Spread
@@ -12,6 +12,7 @@ __all__ = [
     "Forecast",
     "Plateau",
     "Spread",
+    "escape_step",
     "forecast",
     "passage",
     "range_text",

@@ -9,7 +9,7 @@ import numpy as np
 from condensation.analysis.data import DataLike, Target, scale_doubts
 from condensation.analysis.forecast._follow import Course, Goal, first_plateau_end, follow
 from condensation.analysis.forecast._initial import Weights, read_initial
-from condensation.analysis.forecast._levels import FALL, find_stairs, passage, thinned
+from condensation.analysis.forecast._levels import escape_step, find_stairs, thinned
 from condensation.analysis.forecast._network import Network
 from condensation.analysis.forecast._plateaus import describe_plateaus, rank_at
 from condensation.analysis.forecast._result import Forecast
@@ -165,7 +165,6 @@ def _forecast_of(network: Network, whole: Course, eps: float, rng: np.random.Gen
     points = course.points[:: 1 + len(course.points) // _HASTY_RANKS] if course.stop == "interrupted" else course.points
     ranks = [rank_at(network, points[k], eps) for k in progress(len(points), "ranks", "point")]
     latest = np.searchsorted(np.round([point.step for point in points]), steps, side="right") - 1
-    escape = float(passage(course.steps, course.loss, (1 - FALL) * course.loss[0])) if course.loss[0] else np.inf
     return Forecast(
         activation=setup.term.activation,
         optimizer=setup.optimizer,
@@ -176,7 +175,7 @@ def _forecast_of(network: Network, whole: Course, eps: float, rng: np.random.Gen
         steps=steps.astype(np.int64) if steps[-1] < 2**63 else steps,
         loss=np.interp(steps, course.steps, course.loss),
         ranks=np.array(ranks)[latest],
-        escape_step=int(np.ceil(escape)) if escape < np.inf else None,
+        escape_step=escape_step(course.steps, course.loss),
         plateaus=describe_plateaus(network, course, stairs, eps, rng, with_lines=course.stop != "interrupted"),
         spread=None,
         unstable_step=None if course.unstable_step is None else round(course.unstable_step),

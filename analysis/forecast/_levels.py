@@ -39,6 +39,12 @@ def passage(steps: Array, loss: Array, levels: Array | float) -> Array:
     return np.where(after < len(best), steps[before] + part * (steps[within] - steps[before]), np.inf)
 
 
+def escape_step(steps: Array, loss: Array) -> int | None:
+    """Return the first whole step at which the loss has fallen by 2%, or None if it never does."""
+    step = float(passage(steps, loss, (1 - FALL) * loss[0])) if loss[0] else math.inf
+    return math.ceil(step) if step < math.inf else None
+
+
 def find_stairs(steps: Array, loss: Array, *, stops_at_drop: bool = False) -> list[Stair]:
     """Find where the loss takes longest to fall by 2%, between drops in which it is much quicker.
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condensation.analysis.forecast import FALL, Forecast, passage, step_text
+from condensation.analysis.forecast import FALL, Forecast, escape_step, passage, step_text
 from condensation.analysis.run import Trajectory
 from condensation.core import Array, counted
 from condensation.verify.checks._judge import Verdict
@@ -47,9 +47,9 @@ def forecast_errors(forecast: Forecast, run: Trajectory) -> ForecastErrors:
         drop_steps[k], step_errors[k], failure = _timing(plateau.drop_step, plateau.drop_loss, run)
         if failure:
             failures.append((min(plateau.drop_step, drop_steps[k]), f"the drop from plateau {k + 1} {failure}"))
-    escape = float(passage(steps, loss, (1 - FALL) * loss[0])) if loss[0] else np.inf
+    escape = escape_step(steps, loss)
     if forecast.escape_step is not None and (failure := _timing(forecast.escape_step, (1 - FALL) * loss[0], run)[2]):
-        failures.append((min(forecast.escape_step, escape), f"the first fall by 2% {failure}"))
+        failures.append((min(forecast.escape_step, escape or np.inf), f"the first fall by 2% {failure}"))
     gaps = _curve_gaps(forecast, run)
     if (gaps > _LEVEL_TOLERANCE).any():
         first = int((gaps > _LEVEL_TOLERANCE).argmax())
@@ -58,7 +58,7 @@ def forecast_errors(forecast: Forecast, run: Trajectory) -> ForecastErrors:
     if run.ending == "diverged":
         failures.append((steps[-1] + 1, f"training diverged at step {step_text(steps[-1] + 1)}"))
     return ForecastErrors(
-        escape_step=int(np.ceil(escape)) if escape < np.inf else None,
+        escape_step=escape,
         drop_steps=drop_steps,
         step_errors=step_errors,
         levels=levels,

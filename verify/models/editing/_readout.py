@@ -8,6 +8,7 @@ from torch import Tensor
 
 from condensation.analysis.rank import ReadoutFit, best_cross_entropy, best_squares
 from condensation.core import Array, SettingError, to_numpy
+from condensation.verify.models.editing._live_state import Saved
 from condensation.verify.models.editing._user_loss import UserLoss
 from condensation.verify.models.tracing._graph import Value
 from condensation.verify.models.tracing._layers import Site
@@ -184,11 +185,10 @@ class Readout:
         return fit
 
     def _descend(self, change: Array, before: float) -> float:
-        start = [parameter.detach().clone() for parameter in self.parameters]
+        start = Saved(self.parameters)
         for halvings in range(_MOST_HALVINGS):
             self.add(change / 2**halvings)
             if (loss := self._loss()) < before:
                 return loss
-            for parameter, value in zip(self.parameters, start, strict=True):
-                parameter.data.copy_(value)
+            start.restore()
         return before

@@ -1,9 +1,7 @@
 """The ``condensation`` command."""
 
-import argparse
-import importlib.metadata
+import inspect
 import json
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,8 +10,10 @@ from typing import Any
 
 import condensation
 from condensation import _commands
+from condensation._arguments import build_parser
 from condensation._report import write_picture
-from condensation.analysis.data import SAMPLES
+from condensation._terminal import Flags, remark, show
+from condensation.analysis.data import ColumnsError, read_data
 from condensation.analysis.run import LOSSES
 from condensation.core import (
     CondensationError,
@@ -29,163 +29,80 @@ _BAD_INPUT, _INTERRUPTED = 2, 130
 _EXIT_STATUS = {"confirmed": 0, "inconclusive": 3, "refuted": 4}
 _COMPOUND = ("forecast", "reproduce", "sweep")  # commands that do more than call one function
 _PICTURE_FORMATS = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
-_READING = (
-    "target",
-    "columns",
-    "drop_incomplete",
-    "standardize",
-    "delimiter",
-    "decimal",
-    "header",
-    "encoding",
-    "sheet",
-)
-_ACT_HELP = "a name such as gelu, or a formula such as 'x^2 tanh(x)'"
-
-
-def _parser() -> argparse.ArgumentParser:
-    """Build the parser. Each option is the keyword of the same name, and keeps its default if left out."""
-    parser = argparse.ArgumentParser(
-        prog="condensation",
-        description="Predict where a network's neurons condense early in training, and check it by training.",
-        epilog="Try: condensation verify 'x^2 tanh(x)' sample:fig5 --plot fig5.png",
-    )
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("condensation"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, function: str, purpose: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS)
-        sub.set_defaults(function=function)
-        sub.add_argument("--json", action="store_true", default=False, help="print the result as JSON")
-        if name != "reproduce":
-            sub.add_argument("--plot", type=Path, metavar="FILE", help="draw it (.png, .pdf, .svg)")
-        return sub
-
-    activation = command("activation", "leading_term", "Find an activation's multiplicity and leading term.")
-    activation.add_argument("act", metavar="ACT", help=_ACT_HELP)
-    predict = command("predict", "predict_orientations", "Predict the lines that neurons condense on.")
-    verify = command("verify", "verify_orientations", "Predict, train real networks, and compare.")
-    forecast = command("forecast", "forecast", "Forecast when each plateau of the loss ends, without training.")
-    for sub in (predict, verify, forecast):
-        sub.add_argument("act", metavar="ACT", help=_ACT_HELP)
-        sub.add_argument("data", metavar="FILE", help=f"a table in a file, or sample:NAME ({', '.join(SAMPLES)})")
-        sub.add_argument("--optimizer", help="gd (default), adam, sgd or adamw")
-        sub.add_argument("--momentum", type=float, help="of gd or sgd")
-        sub.add_argument("--weight-decay", type=float, help="as in torch's optimisers")
-        sub.add_argument("--adam-eps", type=float, help="Adam's eps")
-        sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
-    for sub in (predict, verify):
-        sub.add_argument("--batch-size", type=int, help="rows in a minibatch (default: all)")
-        sub.add_argument("--keep-last", dest="drop_last", action="store_false", help="use a smaller last batch too")
-
-    forecast.add_argument("--lr", type=float, required=True, help="the learning rate, as torch.optim takes it")
-    forecast.add_argument("--steps", type=float, help="how far to go (default: until no further drop is in sight)")
-    forecast.add_argument("--n-runs", type=int, help="random starts for the ranges (default: 9); 1 is quickest")
-    forecast.add_argument("--check", action="store_true", help="also train from the same weights, and compare")
-    predict.add_argument("--lr", type=float, help="your learning rate, for the angle expected from --init-std")
-    verify.add_argument("--dtype", help="float64 (default) or float32")
-    verify.add_argument("--protocol", help="auto (default), plain, clock or flow")
-    verify.add_argument("--n-networks", type=int, help="networks to train as one batch")
-
-    stairs = command("staircase", "staircase", "Train a network, and follow its loss and ε-rank.")
-    stairs.add_argument(
-        "data", metavar="FILE", nargs="?", default="sample:three-cosines", help="a table, or sample:NAME (also poisson)"
-    )
-    stairs.add_argument("--act", default="tanh", help=f"{_ACT_HELP} (default: tanh)")
-    stairs.add_argument("--depth", type=int, help="hidden layers (default: 2)")
-    stairs.add_argument("--residual", action="store_true", help="add shortcuts")
-    stairs.add_argument("--init", help="default, small, grid or uniform_density")
-    stairs.add_argument("--gamma", type=float, help="slope of the uniform-density neurons")
-    stairs.add_argument("--optimizer", help="adam (default) or gd")
-    stairs.add_argument("--every", type=int, help="steps between records")
-    for sub in (forecast, stairs):
-        sub.add_argument("--eps", type=float, help="the ε of the rank (default: 1e-6)")
-    for sub in (predict, verify, forecast, stairs):
-        sub.add_argument("--target", action="append", metavar="COLUMN", help="y (default: the last column)")
-        sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
-        sub.add_argument("--loss", help="mse (default) or cross_entropy")
-        reading = sub.add_argument_group("reading the file")
-        reading.add_argument(
-            "--columns", nargs="+", action="extend", metavar="COLUMN", help="inputs (default: all others)"
-        )
-        reading.add_argument("--drop-incomplete", action="store_true", help="leave out rows with a missing value")
-        reading.add_argument("--standardize", "--standardise", action="store_true", help="inputs to mean 0, variance 1")
-        reading.add_argument("--delimiter", help="one character, tab or space")
-        reading.add_argument("--decimal", help="the decimal mark, . or ,")
-        reading.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the columns have names")
-        reading.add_argument("--encoding", help="such as cp1251")
-        reading.add_argument("--sheet", help="of a workbook")
-        needed = sub is forecast
-        sub.add_argument("--width", type=int, required=needed, help="neurons in a hidden layer")
-        sub.add_argument("--init-std", type=float, required=needed, help="standard deviation of small initial weights")
-        sub.add_argument("--rng", "--seed", type=int, metavar="SEED", help="random seed (default: 0)")
-    for sub in (verify, stairs):
-        sub.add_argument("--lr", type=float, help="a fixed learning rate")
-        sub.add_argument("--steps", type=int, help="run this many steps")
-    reproduce = command("reproduce", "reproduce", "Run the experiments of both papers, and write a report.")
-    reproduce.add_argument("names", nargs="*", default=[], metavar="NAME", help="experiments (default: all)")
-    reproduce.add_argument("--list", dest="listing", action="store_true", help="list the experiments")
-    reproduce.add_argument("--quick", action="store_true", help="one seed, and the longest runs reduced")
-    reproduce.add_argument("--seeds", type=int, help="how many seeds (default: 3)")
-    reproduce.add_argument("--images", metavar="DIR", help="a folder of MNIST-style IDX or binary CIFAR files")
-    reproduce.add_argument("--out", type=Path, metavar="DIR", help="for the report (default: out/reproduce)")
-    sweep = command("sweep", "sweep", "Check a grid of settings by training. A second call resumes it.")
-    sweep.add_argument("config", type=Path, metavar="FILE", help="a TOML file of the keywords of `sweep`")
-    sweep.add_argument("--out", type=Path, metavar="DIR", help="for finished runs (default: out/ and FILE's name)")
-    sweep.add_argument("--csv", type=Path, metavar="FILE", help="for the table (default: sweep.csv among the runs)")
-    sweep.add_argument("--scheduler", dest="executor", metavar="ADDRESS", help="of a Dask cluster")
-    for sub in (verify, stairs, reproduce, sweep):
-        sub.add_argument("--device", help="a torch device (default: cpu)")
-    return parser
+_READING = [name for name in inspect.signature(read_data).parameters if name != "data"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 0, or 2 for bad input, 3 if inconclusive, 4 if refuted."""
-    options = vars(_parser().parse_args(argv))
-    function, as_json, picture = (options.pop(name, None) for name in ("function", "json", "plot"))
+    arguments = list(sys.argv[1:] if argv is None else argv)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     try:
-        if picture is not None and picture.suffix.lower() not in _PICTURE_FORMATS:
-            raise SettingError(f"Cannot tell the format of {picture}. End it in {', '.join(_PICTURE_FORMATS)}.")
-        if picture is not None:
-            check_writable(picture)
-        check_choice("loss", options.get("loss", "mse"), LOSSES)  # it decides how the file is read
-        if "data" in options and options["data"] != "sample:poisson":
-            reading = {name: options.pop(name) for name in _READING if name in options}
-            options["data"] = condensation.read_data(
-                options["data"], labels=options.get("loss") == "cross_entropy", **reading
-            )
-        elif unused := [name for name in _READING if name in options]:
-            raise SettingError(f"sample:poisson is no table. Leave out --{unused[0].replace('_', '-')}.")
+        options = _parsed(arguments)
+    except SettingError as error:
+        remark(f"error: {error}")
+        return _BAD_INPUT
+    flags = Flags(options.pop("command"))
+    try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", CondensationWarning)
-            warnings.showwarning = _show_warning
-            try:
-                result = getattr(_commands if function in _COMPOUND else condensation, function)(**options)
-                is_check = function == "verify_orientations" or "check" in options
-                status = _EXIT_STATUS[result.verdict] if is_check else 0
-            except Interrupted as stop:
-                result, status = stop.partial, _INTERRUPTED
-        data = result.to_dict("records") if hasattr(result, "columns") else result
-        print(json.dumps(plain(data)) if as_json else _commands.as_text(result), flush=True)
+            warnings.showwarning = lambda message, *_, **__: remark(f"warning: {flags.reworded(str(message))}")
+            return _run(options, flags)
+    except ColumnsError as error:
+        remark(f"error: {flags.reworded(error.problems)}")
+        if error.remedy:
+            remark(f"  {flags.command_line(arguments, error.remedy)}")
+    except CondensationError as error:
+        remark(f"error: {flags.reworded(str(error))}")
+    except MemoryError:
+        remark("error: There is not enough memory. Use fewer rows, neurons or networks.")
+    except KeyboardInterrupt:
+        remark("interrupted")
+        return _INTERRUPTED
+    return _BAD_INPUT
+
+
+def _parsed(arguments: list[str]) -> dict[str, Any]:
+    try:
+        return vars(build_parser().parse_args(arguments))
+    finally:
+        show("")  # --help has only filled the buffer so far
+
+
+def _run(options: dict[str, Any], flags: Flags) -> int:
+    function, as_json = options.pop("function"), options.pop("json")
+    picture: Path | None = options.pop("plot", None)
+    if picture is not None:
+        if picture.suffix.lower() not in _PICTURE_FORMATS:
+            raise SettingError(f"Cannot tell the format of {picture}. End it in {', '.join(_PICTURE_FORMATS)}.")
+        check_writable(picture)
+    _read_the_file(options)
+    try:
+        result = getattr(_commands if function in _COMPOUND else condensation, function)(**options)
+        is_check = function == "verify_orientations" or "check" in options
+        status = _EXIT_STATUS[result.verdict] if is_check else 0
+    except Interrupted as stop:
+        result, status = stop.partial, _INTERRUPTED
+    if as_json:
+        text = json.dumps(plain(result.to_dict("records") if hasattr(result, "columns") else result))
+    else:
+        text = flags.reworded(_commands.as_text(result))
+    try:
+        show(f"{text}\n")
+    finally:
         if picture is not None:
             write_picture(result, picture)
-            print(f"picture: {picture}", file=sys.stderr)
-    except CondensationError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return _BAD_INPUT
-    except MemoryError:
-        print("error: There is not enough memory. Use fewer rows, neurons or networks.", file=sys.stderr)
-        return _BAD_INPUT
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return _INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+            remark(f"picture: {picture}")
     return status
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+def _read_the_file(options: dict[str, Any]) -> None:
+    """Replace the path and the flags for reading by the data."""
+    check_choice("loss", options.get("loss", "mse"), LOSSES)
+    reading = {name: options.pop(name) for name in _READING if name in options}
+    if reading.get("one_hot") == []:
+        reading["one_hot"] = True
+    if options.get("data", "sample:poisson") != "sample:poisson":
+        options["data"] = read_data(options["data"], labels=options.get("loss") == "cross_entropy", **reading)
+    elif reading:
+        raise SettingError(f"sample:poisson is no table. Leave out `{next(iter(reading))}`.")

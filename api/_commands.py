@@ -1,11 +1,11 @@
 """The commands that do more than call one function: ``forecast``, ``reproduce`` and ``sweep``."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
 import condensation
 from condensation._report import write_picture, write_report
+from condensation._terminal import remark
 from condensation.core import Summary, check_writable
 
 
@@ -39,7 +39,7 @@ def reproduce(*, listing: bool = False, out: Path = Path("out/reproduce"), **opt
 
     def keep(outcome: Any) -> None:
         done.append(outcome)
-        print(outcome, end="\n\n", file=sys.stderr)
+        remark(f"{outcome}\n")
         if panels_of(outcome):
             write_picture(outcome, out / f"{outcome.name}.png")
 
@@ -50,7 +50,7 @@ def reproduce(*, listing: bool = False, out: Path = Path("out/reproduce"), **opt
             quick = options.get("quick", False)
             summary = condensation.Reproduction(tuple(done), quick, seed_count(options.get("seeds"), quick))
             write_report(summary, out / "report.html", title="Both papers, reproduced")
-            print(f"report: {out / 'report.html'}", file=sys.stderr)
+            remark(f"report: {out / 'report.html'}")
 
 
 def sweep(*, config: Path, csv: Path | None = None, **options: Any) -> Any:
@@ -64,7 +64,7 @@ def sweep(*, config: Path, csv: Path | None = None, **options: Any) -> Any:
         write_csv(stop.partial, csv)
         raise
     write_csv(frame, csv)
-    print(f"table: {csv}", file=sys.stderr)
+    remark(f"table: {csv}")
     if (frame.verdict == "error").all():
         raise condensation.SettingError(f"Every run failed, the first with {frame.error[0]}")
     return frame

@@ -22,9 +22,12 @@ def sample_stride(rows: int, columns: int) -> int:
 
 def precision_of(value: Any) -> float:
     """Return the relative rounding of the number type that an array, a tensor or a table came in."""
-    kinds = str(list(value.dtypes)) if hasattr(value, "columns") else str(getattr(value, "dtype", ""))
+    kinds = set(value.dtypes) if hasattr(value, "columns") else {getattr(value, "dtype", "")}
+    # Arrow's and pandas' own types name the numpy type behind them. A numpy type's name has no byte order.
+    plain = (getattr(kind, "numpy_dtype", kind) for kind in kinds)
+    names = str([kind.name if isinstance(kind, np.dtype) else str(kind) for kind in plain]).lower()
     known = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
-    return next((eps for name, eps in known.items() if name in kinds.lower()), EPS)
+    return next((eps for name, eps in known.items() if name in names), EPS)
 
 
 def to_numpy(name: str, value: Any) -> NDArray[Any]:

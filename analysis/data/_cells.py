@@ -1,64 +1,132 @@
 """Read the text of a cell as a number, under either decimal mark."""
 
+import functools
 import math
+import numbers
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
-from condensation.core import Array
+from condensation.core import Array, Indices
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "?", "-"))
+NO_LABEL = MISSING - {"none", "-"}  # since those two may name a class
+
 _SIGNS = str.maketrans(dict.fromkeys("−–‐‑﹣－", "-") | dict.fromkeys("\u00a0\u202f\u2009'’", " "))
-_PLAIN = re.compile(r"[0-9eE+\-.\n]*")
-_TYPED = re.compile(r"-?[0-9]\.[0-9]{17}e[+-][0-9]{2,3}")  # a workbook's own numbers, as we spell them
-_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}(\D.*)?|\d{1,2}:\d\d.*")
-_WHOLE, _EXPONENT = r"(?:[0-9]+|[1-9][0-9]{0,2}(?:[%s ][0-9]{3})+)", r"(?:[eEdD][+-]?[0-9]+)?"
+_DATE = re.compile(r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}(\D.*)?|\d{4}-\d\d|(\d+ days )?\d{1,2}:\d\d.*")
+_WHOLE = r"(?:[0-9]+|[1-9][0-9]{0,2}(?:[%s ][0-9]{3})+)"  # with or without a separator of thousands
+_EXPONENT = r"(?:[eEdD][+-]?[0-9]+)?"
 _NUMBERS = {
     mark: re.compile(rf"[+-]?(?:{_WHOLE % other}(?:[{mark}][0-9]*)?|[{mark}][0-9]+){_EXPONENT}")
     for mark, other in (".,", ",.")
 }
 
 
+class Formula(str):
+    """A formula of a workbook that was saved without its value."""
+
+
 def number(cell: str, mark: str) -> float:
     """Return NaN for anything but a finite number. Thousands may be grouped by the other mark or by spaces."""
-    text, mark = cell.translate(_SIGNS), "." if _TYPED.fullmatch(cell) else mark
+    text = cell if cell.isascii() and "'" not in cell else cell.translate(_SIGNS)
     if not _NUMBERS[mark].fullmatch(text):
         return math.nan
-    value = float(re.sub(f"[^0-9e+\\-{mark}]", "", text.lower().replace("d", "e")).replace(mark, "."))
+    ungrouped = text.replace(" ", "").replace("." if mark == "," else ",", "")
+    value = float(ungrouped.replace(mark, ".").lower().replace("d", "e"))  # Fortran writes 1d5
     return value if math.isfinite(value) else math.nan
 
 
+@functools.lru_cache(maxsize=2**15)  # the search for the layout asks about each cell of its sample many times
 def is_number(cell: str) -> bool:
-    return any(pattern.fullmatch(cell.translate(_SIGNS)) for pattern in _NUMBERS.values())
+    text = cell if cell.isascii() and "'" not in cell else cell.translate(_SIGNS)
+    return bool(_NUMBERS["."].fullmatch(text) or _NUMBERS[","].fullmatch(text))
 
 
-def numbers(cells: Sequence[str], mark: str) -> Array:
-    plain = "\n".join(cells)
-    if _PLAIN.fullmatch(plain) and (mark == "." or "." not in plain):
-        try:
-            values = np.array(list(map(float, cells)))
-            return np.where(np.isfinite(values), values, np.nan)
-        except ValueError:
-            pass
-    return np.array([number(cell, mark) for cell in cells])
+def is_date(cell: str) -> bool:
+    return bool(_DATE.fullmatch(cell))
 
 
-def evidence(cells: Sequence[str]) -> tuple[set[str], int | None]:
-    """Return the decimal marks that some cell can only be read with, and a row that can be read with both."""
-    marks, unsure = set(), None
-    no_commas = "," not in "".join(cells)
-    for row, cell in enumerate(cells):
-        if ("," in cell or "." in cell) and not _TYPED.fullmatch(cell):
-            fits = [mark for mark in ".," if not math.isnan(number(cell, mark))]
-            marks |= set(fits) if len(fits) == 1 else set()
-            unsure = row if len(fits) == 2 and unsure is None else unsure
-            if no_commas and "." in marks:
-                break
+def evidence(cells: Iterable[str]) -> tuple[set[str], str | None]:
+    """Return the decimal marks that some cell can only be read with, and a cell that can be read with both."""
+    marked = [cell for cell in cells if "," in cell or "." in cell]
+    has_commas = "," in "".join(marked)
+    marks: set[str] = set()
+    unsure = None
+    for cell in marked:
+        fits = [mark for mark in ".," if not math.isnan(number(cell, mark))]
+        if len(fits) == 1:
+            marks.update(fits)
+        elif fits and unsure is None:
+            unsure = cell
+        if "." in marks and not has_commas:
+            break
     return marks, unsure
 
 
 def describe(cell: str) -> str:
+    if isinstance(cell, Formula):
+        return f"the formula {cell[:40]!r}, which was never calculated"
     if cell.lower() in MISSING:
-        return "an empty cell" if not cell else f"the missing value {cell!r}"
-    return f"the {'date or time' if _DATE.fullmatch(cell) else 'text'} {cell[:40]!r}"
+        return f"the missing value {cell!r}" if cell else "an empty cell"
+    return f"the {'date or time' if is_date(cell) else 'text'} {cell[:40]!r}"
+
+
+class Cells:
+    """A column that is not plain numbers, held as its distinct values. Nothing is done until it is used.
+
+    A value is a float if it was stored as a number, and otherwise text, which is empty for a gap.
+    """
+
+    def __init__(self, column: Any) -> None:
+        self._column = column
+        self.is_category = str(column.dtype) == "category"
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    @functools.cached_property
+    def _distinct(self) -> tuple[Indices, list[float | str]]:
+        import pandas as pd
+
+        column = self._column
+        if column.dtype == object:  # it may hold lists, which cannot be compared
+            column = np.array([_typed(cell) for cell in column], dtype=object)
+        which, values = pd.factorize(column, use_na_sentinel=False)
+        return np.asarray(which), ["" if pd.isna(value) else _typed(value) for value in values]
+
+    @property
+    def which(self) -> Indices:
+        """The index into ``values`` of each row."""
+        return self._distinct[0]
+
+    @property
+    def values(self) -> list[float | str]:
+        return self._distinct[1]
+
+    @property
+    def texts(self) -> list[str]:
+        return [value for value in self.values if isinstance(value, str)]
+
+    @property
+    def last(self) -> str:
+        return str(getattr(self._column, "array", self._column)[-1]).strip()
+
+    def numbers(self, mark: str) -> Array:
+        """Return each distinct value as a number, or NaN."""
+        return np.array([number(value, mark) if isinstance(value, str) else value for value in self.values])
+
+
+def _typed(cell: Any) -> float | str:
+    if isinstance(cell, Formula):
+        return cell
+    if isinstance(cell, numbers.Real | Decimal) and not isinstance(cell, bool):
+        size: Any = abs(cell)  # a huge int cannot be made a float
+        is_finite = size == size and size <= sys.float_info.max
+        return float(cell) if is_finite else str(cell)
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace").strip()
+    return "" if cell is None else str(cell).strip()

@@ -1,15 +1,17 @@
-"""Find the table among rows of cells: past any title, with or without a header."""
+"""Find the table in the first rows of a file: past any title, with or without a header."""
 
 import itertools
 import re
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from condensation.analysis.data._cells import MISSING, is_number, numbers
-from condensation.analysis.data._table import Table, option
+from condensation.analysis.data._cells import MISSING, is_number, number
+from condensation.analysis.data._table import option
 from condensation.core import DataError
 
-Rows: TypeAlias = list[tuple[int, list[str]]]  # each with its line of the file
+Rows: TypeAlias = Sequence[tuple[int, list[str]]]  # each with its line of the file
 
 _UNIT = (
     r"(?:[nµμumckMG]?(?:m|g|s|Hz|N|Pa|J|W|V|A|K|L|mol|eV)|°[CF]?|%|min|h|deg|rad|bar|rpm|ppm|dB|[$€£])(?:\^?-?\d|[²³])?"
@@ -22,14 +24,26 @@ SAMPLE = 200  # rows from which the layout is judged
 
 def usual_width(rows: Rows) -> int:
     """Return the commonest length of the rows that hold a number; of two as common, the greater."""
-    counts = Counter(len(cells) for _, cells in rows[:SAMPLE] if any(map(is_number, cells)))
+    counts = Counter(len(cells) for _, cells in rows if any(map(is_number, cells)))
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def lay_out(
-    source: str, rows: Rows, header: bool | None, comments: Rows | None = None, *, quoted: bool = False
-) -> Table:
-    """``comments`` may hold the header, if the rows do not. ``quoted`` says that the rows begin with a quote."""
+@dataclass(frozen=True)
+class Layout:
+    """Where a table stands in its file."""
+
+    names: list[str]
+    body: Rows  # the rows of the sample that are data
+    has_header: bool  # among the rows, and not in a comment
+    notes: list[str]
+
+    def used(self, is_filled: Sequence[bool]) -> list[int]:
+        """Return the positions of the columns that have a header or a cell."""
+        return [k for k, name in enumerate(self.names) if is_filled[k] or (name and self.has_header)]
+
+
+def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows = (), *, quoted: bool = False) -> Layout:
+    """Judge a sample. ``comments`` may hold the header. ``quoted`` says that the rows begin with a quote."""
     width = usual_width(rows)
     if not width:
         raise DataError(f"{source} has no rows of numbers. Give one row for each sample, or set {option('delimiter')}.")
@@ -41,37 +55,37 @@ def lay_out(
         notes.append(f"Lines {skipped[0]} to {skipped[-1]} stand above the table, and were left out.")
     if top is not None and start > top + 1:
         notes.append(f"Line {rows[top + 1][0]} holds units or a rule, and was left out.")
+    numbered = [str(k) for k in range(width)]
     names = None if top is None else rows[top][1]
-    if names == [str(k) for k in range(width)]:
+    if names == numbered:
         notes.append(f"Line {rows[start - 1][0]} counts from 0, so it was taken for the header that pandas writes.")
     if names is None and header is not False:
-        fitting = [
-            c for line, c in comments or [] if line < body[0][0] and len(c) == width and not any(map(is_number, c))
-        ]
-        names = fitting[-1] if fitting else None
+        above = [(line, cells) for line, cells in comments if line < body[0][0]]
+        fitting = [(line, cells) for line, cells in above if len(cells) == width and not any(map(is_number, cells))]
+        if fitting:
+            line, names = max(fitting, key=lambda row: row[0])
+            if line < max(above)[0]:
+                notes.append(f"The names of the columns were taken from the comment in line {line}.")
     if names is None:
-        names = [str(k) for k in range(width)]
+        names = numbered
         notes.append("There is no header, so the columns are numbered from 0.")
     elif len(names) == width - 1 and any(cells[-1] for _, cells in body):
         first = [cells[0] for _, cells in body]
         if len(set(first)) < len(first) or not (quoted or header or not any(map(is_number, first))):
             raise DataError(
                 f"{source}, line {body[0][0]}, column {width}: {width} cells under {len(names)} names. Quote numbers "
-                "that hold a comma, or set `header` of `read_data`: --header if the first column holds row names, "
-                "--no-header if the line above is a title."
+                f"that hold a comma. If the first column holds row names, set {option('header=True')}; if the line "
+                "above is a title, `header=False`."
             )
         names = ["", *names]  # R gives its row names no header cell
-    width = max(width, len(names))
-    for line, cells in body:
-        if any(cells[width:]):
-            raise DataError(
-                f"{source}, line {line}, column {width + 1}: {len(cells)} cells, not {width}. Make all rows one "
-                f"length, quote numbers that hold a comma, or set {option('delimiter')}."
-            )
-    names = names + [""] * (width - len(names))
-    columns = [[cells[k] if k < len(cells) else "" for _, cells in body] for k in range(width)]
-    used = [k for k in range(width) if any(columns[k]) or (names[k] and top is not None)]
-    return Table(source, [names[k] for k in used], [columns[k] for k in used], [line for line, _ in body], notes)
+    return Layout(names + [""] * (width - len(names)), body, top is not None, notes)
+
+
+def too_long(source: str, line: int, cells: int, width: int) -> DataError:
+    return DataError(
+        f"{source}, line {line}, column {width + 1}: {cells} cells, not {width}. Make all rows one length, quote "
+        f"numbers that hold a comma, or set {option('delimiter')}."
+    )
 
 
 def _is_gap(cell: str) -> bool:
@@ -81,7 +95,7 @@ def _is_gap(cell: str) -> bool:
 
 def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int | None, int]:
     """Return the index of the header, if there is one, and that of the first row of data."""
-    sample = [(cells + [""] * width)[:width] for _, cells in rows[:SAMPLE]]
+    sample = [(cells + [""] * width)[:width] for _, cells in rows]
     counts = [sum(map(is_number, cells)) for cells in sample]
     full = [cells for k, cells in enumerate(sample) if counts[k] and len(rows[k][1]) == width]
     numeric = [k for k in range(width) if 2 * sum(is_number(cells[k]) for cells in full) >= len(full)]
@@ -127,8 +141,8 @@ def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int 
 
 def _is_axis(rows: list[list[str]]) -> bool:
     """Tell whether the first column rises from its first row on, as a time does."""
-    values = numbers([cells[0].replace(",", ".") for cells in rows], ".")
-    return bool((values[1:] > values[:-1]).all())
+    values = [number(cells[0].replace(",", "."), ".") for cells in rows]
+    return all(earlier < later for earlier, later in itertools.pairwise(values))
 
 
 def _is_numbered_header(source: str, line: int, cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
@@ -151,6 +165,6 @@ def _is_numbered_header(source: str, line: int, cells: list[str], below: list[li
     if words or apart or (counting and (fractions or len(cells) > 2) and len(digits) == len(cells)):
         raise DataError(
             f"{source}, line {line}, column {words[0] + 1 if words else 1}: the row {cells[:8]} may be a header or "
-            "data. Set `header` of `read_data` (--header or --no-header)."
+            f"data. Set {option('header=True')}, or `header=False`."
         )
     return False

@@ -1,106 +1,131 @@
-"""Read delimited text in any usual encoding, with any usual delimiter."""
+"""Read delimited text: settle its layout on a sample, and hand the body to pandas."""
 
-import codecs
-import csv
+import io
+import itertools
 import re
+from collections.abc import Iterable, Iterator
+from typing import IO
 
-from condensation.analysis.data._cells import is_number
-from condensation.analysis.data._layout import SAMPLE, Rows, lay_out, usual_width
+import numpy as np
+
+from condensation.analysis.data._body import COMMENT, Body
+from condensation.analysis.data._cells import Cells, is_number
+from condensation.analysis.data._delimiter import find_delimiter, named_delimiter, rows_of
+from condensation.analysis.data._layout import SAMPLE, Rows, lay_out
 from condensation.analysis.data._table import Table, option
 from condensation.core import DataError
 
-_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
-_COMMENT = re.compile(r"\s*#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|##)|\s*#+\s*$|%+ ")
-_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "whitespace": " "}
+# Where several fit, the first is taken: any UTF-8 text also reads as Windows-1252, but garbled.
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "latin_1", "utf_16_le", "utf_16_be"]
+_METADATA = re.compile(r".*:(\s.*)?|[\w ]*=.*")  # such as "Length unit: m"
+_MOST_WORDS = 3  # in a name that only a comment's own commas set apart; more is prose
+_LONG_LINE, _MOST_LONG_LINES = 500, 16  # a wide table shows its layout in fewer rows
 
 
-def read_text(source: str, raw: bytes, delimiter: str | None, header: bool | None, encoding: str | None) -> Table:
-    text, notes = _decode(source, raw, encoding)
-    lines = re.split(r"\r\n|\r|\n", text.lstrip("\ufeff").rstrip("\x1a"))
-    if declared := re.fullmatch(r'"?sep=(.)"?', lines[0]):  # Excel's hint
-        delimiter, lines[0] = delimiter or declared[1], ""
-    remarks = [line.lstrip().lstrip("#%") if _COMMENT.match(line) else "" for line in lines]
-    lines = ["" if _COMMENT.match(line) else line for line in lines]
-    delimiter = _NAMES.get(delimiter, delimiter) if delimiter else _sniff(source, lines)
-    if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise DataError(f"`delimiter` must be one character, 'tab' or 'space', not {delimiter!r}.")
-    rows = _rows(source, lines, delimiter)
-    above = [remark.replace('"', "") for remark in remarks[: rows[:SAMPLE][-1][0]]] if rows else []
-    comments = [row for mark in dict.fromkeys((" ", ",", delimiter)) for row in _rows(source, above, mark)]
-    table = lay_out(source, rows, header, comments, quoted=bool(rows) and lines[rows[-1][0] - 1].startswith('"'))
-    first = min(table.lines or [0])
-    if inside := [k + 1 for k, remark in enumerate(remarks) if remark and (k >= first or _is_row(remark, delimiter))]:
-        notes.append(f"Lines that begin as comments were left out, first line {inside[0]}.")
-    table.notes, table.delimiter = notes + table.notes, delimiter
-    return table
+def read_text(
+    source: str, file: IO[bytes], delimiter: str | None, decimal: str | None, header: bool | None, encoding: str | None
+) -> Table:
+    content, notes = _as_utf8(source, file, encoding)
+    if declared := re.match(rb'"?sep=(.)"?(?=\r?\n|$)', content):  # Excel's hint
+        delimiter, content = delimiter or declared[1].decode(), content[declared.end() :]
+    head = _sample(content)
+    delimiter = named_delimiter(delimiter) if delimiter else find_delimiter(head)
+    n_filled = sum(bool(line.strip()) for line in head)
+    rows = list(itertools.islice(rows_of(source, _lines(content), delimiter), n_filled))
+    comments = dict(_comments(itertools.islice(io.BytesIO(content), len(head))))
+    is_quoted = bool(head) and head[-1].startswith('"')
+    layout = lay_out(source, rows, header, _headers_in(comments, delimiter), quoted=is_quoted)
+    body = Body(source, content, layout, delimiter)
+    if body.has_skipped_lines or comments:
+        among_rows = _comments(io.BytesIO(content)) if body.has_skipped_lines else comments.items()
+        inside = (line for line, words in among_rows if line > layout.body[0][0] or _is_row(words, delimiter))
+        if first := next(inside, None):
+            notes.append(f"Lines that begin as comments were left out, first line {first}.")
+    del content
+    columns, marks = body.columns(decimal)
+    used = layout.used([isinstance(column, Cells) or not np.isnan(column).all() for column in columns])
+
+    def locate(row: int) -> tuple[str, list[str]]:
+        line, cells = next(itertools.islice(body.rows(), row, None))
+        return f"line {line}", [cells[k] if k < len(cells) else "" for k in used]
+
+    names = [layout.names[k] for k in used]
+    return Table(source, names, [columns[k] for k in used], notes + layout.notes, locate, delimiter, marks)
 
 
-def _is_row(remark: str, delimiter: str) -> bool:
-    return 2 * sum(is_number(cell.strip()) for cell in remark.split(delimiter)) > remark.count(delimiter) + 1
-
-
-def _decode(source: str, raw: bytes, encoding: str | None) -> tuple[str, list[str]]:
-    marked = next((name for name, marks in _MARKS.items() if raw.startswith(marks)), None)
-    if not marked and b"\0" in raw[:200]:
-        marked = "utf-16-le" if raw[1:200:2].count(0) > raw[:200:2].count(0) else "utf-16-be"
-    for name in [encoding] if encoding else [marked] if marked else ["utf-8", "cp1252", "latin-1"]:
-        try:
-            text = raw.decode(name)
-        except (ValueError, LookupError):
-            continue
-        if not re.search(r"[\x00-\x08\x0e-\x19]", text):
-            if not encoding and name in ("cp1252", "latin-1"):
-                return text, [f"The file is not UTF-8, so its names were read as {name}."]
-            return text, []
-    kind = f"text in {encoding}" if encoding else "text"
-    raise DataError(f"{source} is not {kind}. Save it as CSV, or set {option('encoding')}.")
-
-
-def _rows(source: str, lines: list[str], delimiter: str) -> Rows:
-    if delimiter == " ":
-        lines = [line.replace("\t", " ").strip() for line in lines]
-    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
-    rows: Rows = []
-    try:
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                if reader.line_num > start and "".join(lines[start - 1 : reader.line_num]).count('"') % 2:
-                    raise csv.Error("a quote is not closed")
-                rows.append((start, cells))
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise DataError(f"{source}, line {start}: {error}. Correct the line.") from error
-    return rows
-
-
-def _sniff(source: str, lines: list[str]) -> str:
-    """Choose the delimiter that gives rows of one length, with the most numbers in them.
-
-    A tab or a semicolon wins whenever it works, since a comma beside them is a decimal mark.
-    """
-    sample, scores = [line for line in lines[: 50 * SAMPLE] if line.strip()][:SAMPLE], {}
-    commas = {line.count(",") for line in sample}
-    for delimiter in "\t;|, ":
-        try:
-            rows = _rows(source, sample, delimiter)
-        except DataError:
-            continue
-        width = usual_width(rows)
-        cells = [cell for _, row in rows if len(row) == width for cell in row]
-        numeric = sum(map(is_number, cells))
-        with_digits = sum(any(map(str.isdigit, line)) for line in sample)
-        regular = width > 1 and 2 * len(cells) >= width * with_digits
-        # Columns that were lined up with several tabs, or with a tab after each comma, are not tab-separated.
-        padded = delimiter == "\t" and (
-            any(cell.endswith((",", ";")) for cell in cells)
-            or any(re.fullmatch(r"\S+\.\d+ +\S+\.\d+", c) for c in cells)
+def _as_utf8(source: str, file: IO[bytes], encoding: str | None) -> tuple[bytes, list[str]]:
+    """Return the text with lines that end in LF or CR LF, and a note if its encoding was a guess."""
+    text, found = _decoded(source, file.read(), encoding)
+    if "\0" in text:
+        raise DataError(
+            f"{source} is not text, nor any format that is read. Save it as CSV, or set {option('encoding')}."
         )
-        # A header that only commas divide, into as many cells as the rows have, settles it for them.
-        padded |= delimiter in "\t;|" and len(commas) == 1 and min(commas) > 0 and delimiter not in "".join(sample[:1])
-        if delimiter in "\t;|" and regular and not padded:
-            return delimiter
-        body = sum(len(row) == width and any(map(is_number, row)) for _, row in rows)
-        scores[delimiter] = (width > 1 and not padded) * (numeric / max(width, 1)) ** 2 / max(body, 1)
-        if any(" " in cell and is_number(cell) for cell in cells):  # "1,5 100,5" is two numbers, not three
-            scores[delimiter] *= 0.99
-    return max(scores, key=scores.__getitem__) if any(scores.values()) else ","
+    content = re.sub(rb"\r(?!\n)", b"\n", text.lstrip("\ufeff").rstrip("\x1a").encode())
+    if encoding or found.startswith("utf") or text.isascii():
+        return content, []
+    return content, [
+        f"The file is not UTF-8, and was read as {found}. If its names look wrong, set {option('encoding')}."
+    ]
+
+
+def _decoded(source: str, raw: bytes, encoding: str | None) -> tuple[str, str]:
+    import charset_normalizer
+
+    try:
+        if encoding:
+            return raw.decode(encoding), encoding
+        # A table is mostly digits and punctuation, which the default threshold takes for a mess.
+        matches = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1.0)
+        match = min(matches, key=lambda one: _ENCODINGS.index(one.encoding))
+    except (ValueError, LookupError) as error:
+        kind = f"text in {encoding}" if encoding else "text, nor any format that is read"
+        raise DataError(f"{source} is not {kind}. Save it as CSV, or set {option('encoding')}.") from error
+    return str(match), match.encoding
+
+
+def _lines(content: bytes) -> Iterator[str]:
+    """Yield each line, and an empty one for a comment."""
+    for line in io.BytesIO(content):
+        yield "" if re.match(COMMENT, line) else line.decode().rstrip("\r\n")
+
+
+def _sample(content: bytes) -> list[str]:
+    """Return the first lines, up to the last one that the layout is judged from."""
+    lines: list[str] = []
+    filled = long = end = 0
+    for line in _lines(content):
+        lines.append(line)
+        if line.strip(" \t,;"):
+            filled, end = filled + 1, len(lines)
+            long += len(line) > _LONG_LINE
+        if filled == SAMPLE or long == _MOST_LONG_LINES:
+            break
+    return lines[:end]
+
+
+def _comments(lines: Iterable[bytes]) -> Iterator[tuple[int, str]]:
+    """Yield the words of each comment, with its line."""
+    for number, line in enumerate(lines, start=1):
+        match = re.match(COMMENT, line)
+        if match and (words := match[1].decode().lstrip("#%").replace('"', "").strip()):
+            yield number, words
+
+
+def _headers_in(comments: dict[int, str], delimiter: str) -> Rows:
+    """Return each way to cut the comments at the top into names, the likeliest first."""
+    found = []
+    for line, words in comments.items():
+        if _METADATA.fullmatch(words):
+            continue
+        by_commas = words.split(",")
+        cuts = [] if delimiter == " " else [words.split(delimiter)]
+        cuts += [by_commas] if all(len(name.split()) <= _MOST_WORDS for name in by_commas) else []
+        # A unit in brackets stays with its name, unless the columns are too many for that.
+        cuts += [re.split(r"\s{2,}|\t", words), re.split(r"\s+(?![\s(\[])", words), words.split()]
+        found += [(line, [name.strip() for name in cut]) for cut in cuts]
+    return found
+
+
+def _is_row(words: str, delimiter: str) -> bool:
+    cells = words.split(delimiter)
+    return 2 * sum(is_number(cell.strip()) for cell in cells) > len(cells)

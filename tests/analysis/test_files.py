@@ -94,20 +94,20 @@ def test_formats(tmp_path, name, write):
     [
         (
             "a,y\n1,2\n\n3,\n5,6",
-            "line 4, column 'y'.*empty.*drop-incomplete",
+            "line 4, column 'y'.*empty.*drop_incomplete=True",
             {"drop_incomplete": True},
             [[1, 2], [5, 6]],
         ),
-        ("a,y\n#N/A,2\n3,4", "line 2, column 'a'.*drop-incomplete", {"drop_incomplete": True}, [[3, 4]]),
-        ("day,a,y\n2024-01-05,1,2", "line 2, column 'day'.*date.*--columns", {"columns": "A"}, [[1, 2]]),
-        ("who;a;y\nBo;1,5;2\nAl;3;4", "line 2, column 'who'.*text.*--columns", {"columns": [1]}, [[1.5, 2], [3, 4]]),
-        ("a\ty\n1,234\t2", "line 2, column 'a'.*--decimal", {"decimal": ","}, [[1.234, 2]]),
-        ("0,1\n0.5,2.5", "line 1.*--no-header", {"header": False}, [[0, 1], [0.5, 2.5]]),
-        ("0,1,2\n150,120,133", "line 1.*--header", {"header": True}, [[150, 120, 133]]),
-        ("0 1 2\n0.1 0.9 2.2", "line 1.*--no-header", {"header": False}, [[0, 1, 2], [0.1, 0.9, 2.2]]),
+        ("a,y\n#N/A,2\n3,4", "line 2, column 'a'.*drop_incomplete=True", {"drop_incomplete": True}, [[3, 4]]),
+        ("day,a,y\n2024-01-05,1,2", "line 2, column 'day'.*date.*exclude", {"columns": "A"}, [[1, 2]]),
+        ("who;a;y\nBo;1,5;2\nAl;3;4", "line 2, column 'who'.*text.*exclude", {"columns": [1]}, [[1.5, 2], [3, 4]]),
+        ("a\ty\n1,234\t2", "line 2, column 'a'.*`decimal`", {"decimal": ","}, [[1.234, 2]]),
+        ("0,1\n0.5,2.5", "line 1.*header=False", {"header": False}, [[0, 1], [0.5, 2.5]]),
+        ("0,1,2\n150,120,133", "line 1.*header=True", {"header": True}, [[150, 120, 133]]),
+        ("0 1 2\n0.1 0.9 2.2", "line 1.*header=False", {"header": False}, [[0, 1, 2], [0.1, 0.9, 2.2]]),
         ("a,y\n2020,1,200\n2021,2,350", "line 2.*3 cells under 2 names", {"header": True}, [[1, 200], [2, 350]]),
-        ("a\ty\n950\t1\n1.200\t2", "line 3, column 'a'.*--decimal", {"decimal": ","}, [[950, 1], [1200, 2]]),
-        ("2019,2020,2021\n0.5,1.5,2.5", "line 1.*--header", {"header": True}, [[0.5, 1.5, 2.5]]),
+        ("a\ty\n950\t1\n1.200\t2", "line 3, column 'a'.*`decimal`", {"decimal": ","}, [[950, 1], [1200, 2]]),
+        ("2019,2020,2021\n0.5,1.5,2.5", "line 1.*header=True", {"header": True}, [[0.5, 1.5, 2.5]]),
         (
             "n,a,y\nBo,NA,NA\nAl,1,2\nCy,3,4",
             "line 2, column 'n'",
@@ -116,12 +116,12 @@ def test_formats(tmp_path, name, write):
         ),
         ('n,a,y\nb,1,2\n"two\nlines",3,4', "line 2, column 'n'", {"columns": "a"}, [[1, 2], [3, 4]]),
         ("a,y,n\n1.5,2,a;1\n2.5,3,b;2", "line 2, column 'n'", {"columns": "a", "target": "y"}, [[1.5, 2], [2.5, 3]]),
-        (",a,y\n0.5,1,2", "no name.*--columns", {"columns": [0, "a"]}, [[0.5, 1, 2]]),
+        (",a,y\n0.5,1,2", "no name.*`columns`", {"columns": [0, "a"]}, [[0.5, 1, 2]]),
     ],
 )
 def test_the_error_names_the_place_and_the_option_that_settles_it(tmp_path, text, words, remedy, rows):
     (tmp_path / "t.csv").write_text(text)
-    with pytest.raises(DataError, match=words):
+    with pytest.raises(DataError, match=f"(?s){words}"):
         read_data(tmp_path / "t.csv")
     found = read_data(tmp_path / "t.csv", **remedy)
     assert np.column_stack([found.x, found.y]).tolist() == rows
@@ -148,7 +148,7 @@ def test_sheets_labels_and_pickles(tmp_path):
     with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
         (FRAME * 2).to_excel(book, sheet_name="old")
         FRAME.to_excel(book, sheet_name="new")
-    with pytest.raises(DataError, match="--sheet"):
+    with pytest.raises(DataError, match="`sheet`"):
         read_data(tmp_path / "t.xlsx")
     check(tmp_path / "t.xlsx", sheet="NEW")
     check(tmp_path / "t.xlsx", sheet=1)

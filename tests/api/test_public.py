@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import condensation
-from condensation._cli import _parser
+from condensation._arguments import build_parser
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,7 +36,7 @@ def promises():
                     yield from (
                         arguments(f"{name}.{member}", value) if inspect.isfunction(value) else [f"{name}.{member}"]
                     )
-    for command, parser in _parser()._subparsers._group_actions[0].choices.items():
+    for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
         yield from (f"condensation {command} {flag}" for flag in parser._option_string_actions)
 
 

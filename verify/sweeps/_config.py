@@ -1,12 +1,14 @@
 """A sweep's settings from a TOML file, and its table as CSV."""
 
 import inspect
+import json
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from condensation.analysis.data import read_data
-from condensation.core import SettingError, written
+from condensation.analysis.data import ColumnsError, read_data
+from condensation.core import DataError, SettingError, written
 from condensation.verify.sweeps._sweep import sweep
 
 VERSION = 1
@@ -21,6 +23,10 @@ def read_config(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise SettingError(f"{path} is not TOML: {error}. Write lines such as activations = ['tanh'].") from error
     if (version := settings.pop("version", VERSION)) != VERSION:
+        if not isinstance(version, int):
+            raise SettingError(
+                f"{path} has the version {version!r}, which is no whole number. Write version = {VERSION}."
+            )
         raise SettingError(f"{path} has format version {version}, but this release reads {VERSION}. Upgrade.")
     reading = [name for name in inspect.signature(read_data).parameters if name not in ("data", "labels")]
     known = list(dict.fromkeys([*inspect.signature(sweep).parameters, *reading]))
@@ -40,8 +46,20 @@ def read_config(path: Path) -> dict[str, Any]:
     names = data if isinstance(data, dict) else {str(one): one for one in (data if isinstance(data, list) else [data])}
     options = {name: settings.pop(name) for name in reading if name in settings}
     labels = settings.get("loss") == "cross_entropy"
-    settings["data"] = {name: read_data(located(one), labels=labels, **options) for name, one in names.items()}
+    try:
+        settings["data"] = {name: read_data(located(one), labels=labels, **options) for name, one in names.items()}
+    except ColumnsError as error:
+        lines = [f"  {name} = {json.dumps(value, ensure_ascii=False)}" for name, value in error.remedy.items()]
+        raise DataError("\n".join([_in_toml(error.problems), *lines])) from error
+    except DataError as error:
+        raise DataError(_in_toml(str(error))) from error
     return settings | ({"out": located(settings["out"])} if "out" in settings else {})
+
+
+def _in_toml(message: str) -> str:
+    """Spell the keywords in a message as the settings file has them."""
+    message = message.replace(" of `read_data`", " in the settings file")
+    return re.sub(r"`(\w+)=(True|False)`", lambda found: f"`{found[1]} = {found[2].lower()}`", message)
 
 
 def write_csv(frame: Any, path: Path) -> None:

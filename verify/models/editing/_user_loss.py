@@ -115,7 +115,7 @@ class UserLoss:
             return output, target.reshape(output.shape).double()
         if self.classifies and target.numel() == len(output):
             return _with_probabilities(output, target.flatten())
-        hint = "" if self.classifies else " For class labels, pass loss='cross_entropy'."
+        hint = "" if self.classifies else " For class labels, pass `loss='cross_entropy'`."
         raise DataError(
             f"The model gives {len(output)} rows of {output.shape[1]} outputs, but the targets have shape "
             f"{tuple(target.shape)}.{hint}"

@@ -1,0 +1,107 @@
+"""The rows of a text file, read by pandas once the layout is known."""
+
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from typing import IO, Any
+
+from condensation.analysis.data._cells import NO_LABEL, Cells, evidence, is_number
+from condensation.analysis.data._delimiter import rows_of
+from condensation.analysis.data._layout import Layout, too_long
+from condensation.analysis.data._table import Column
+from condensation.core import BLOCK, DataError, progress_bar
+
+_GAPS = {spelling for gap in NO_LABEL for spelling in (gap, gap.upper())} | {"NaN"}  # that pandas may read as such
+# A line that begins with # is a comment, unless it begins with one of Excel's errors.
+COMMENT = rb"(?:[ \t]*#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|##+[^#\s])|%+ )(.*)"
+
+
+def _is_text(cells: Collection[str]) -> bool:
+    return any(cells) and not any(map(is_number, cells))
+
+
+class Body:
+    def __init__(self, source: str, content: bytes, layout: Layout, delimiter: str) -> None:
+        self._source, self._delimiter, self._width = source, delimiter, len(layout.names)
+        self._first_line = layout.body[0][0]
+        self._sample = list(itertools.zip_longest(*(cells for _, cells in layout.body), fillvalue=""))
+        empty_row = rb'(?:[ \t\r]|\xc2\xa0|""|%s)++(?=\n|$)' % re.escape(delimiter.encode())
+        # Comments and rows of empty cells become blank lines. No line that starts with a digit is one.
+        self._content, count = re.subn(rb"\n(?![0-9-])(?:%s|%s)" % (COMMENT, empty_row), b"\n", content)
+        self.has_skipped_lines = count > 0
+
+    def _stream(self) -> IO[bytes]:
+        stream = io.BytesIO(self._content)
+        for _ in range(self._first_line - 1):
+            stream.readline()
+        return stream
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Go through the rows slowly, to find the line of a fault."""
+        lines = itertools.chain([""] * (self._first_line - 1), map(bytes.decode, self._stream()))
+        return rows_of(self._source, lines, self._delimiter)
+
+    def columns(self, decimal: str | None) -> tuple[list[Column], set[str]]:
+        """Return the columns, and the decimal marks that the sample shows.
+
+        A column stays text if pandas does not read it as numbers, or might do so with the wrong mark.
+        """
+        own_marks = [evidence(cells)[0] for cells in self._sample]
+        marks = set().union(*own_marks)
+        mark = decimal or ("," if marks == {","} and self._delimiter != "," else ".")
+        as_text = {k for k, cells in enumerate(self._sample) if _is_text(cells)}
+        as_text &= set(range(self._width))
+        frame = self._frame(mark, as_text)
+        mixed = {k for k, kind in enumerate(frame.dtypes) if kind.kind not in "fiu"} - as_text
+        shown = marks.union(*(evidence(Cells(frame[k]).texts)[0] for k in mixed))
+        if not (decimal or shown == {mark} or (self._delimiter == "," and not shown)):
+            settled = {k for k, own in enumerate(own_marks) if own == {mark}}
+            mixed |= {k for k, kind in enumerate(frame.dtypes) if kind.kind == "f" and frame[k].notna().any()} - settled
+        if any(frame[k].dtype != "string" for k in mixed):
+            frame = self._frame(mark, as_text | mixed)
+        as_text |= mixed
+        numbers = iter(frame.drop(columns=list(as_text)).to_numpy(dtype=float).T)
+        return [Cells(frame[k]) if k in as_text else next(numbers) for k in range(self._width)], marks
+
+    def _frame(self, mark: str, as_text: Collection[int]) -> Any:
+        import pandas as pd
+
+        longest = max(len(self._sample), self._width)
+        try:
+            frame = self._parsed(mark, as_text, longest)
+        except pd.errors.ParserError:  # a later row is longer, or a quote is open
+            longest = max(len(cells) for _, cells in self.rows())
+            try:
+                frame = self._parsed(mark, as_text, longest)
+            except pd.errors.ParserError as error:
+                raise DataError(f"{self._source}: a quote is not closed in its last line. Correct it.") from error
+        if frame.iloc[:, self._width :].notna().any(axis=None):
+            for line, cells in self.rows():
+                if any(cells[self._width :]):
+                    raise too_long(self._source, line, len(cells), self._width)
+        return frame.iloc[:, : self._width]
+
+    def _parsed(self, mark: str, as_text: Collection[int], width: int) -> Any:
+        import pandas as pd
+
+        is_exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)  # before that, only on request
+        chunks = pd.read_csv(
+            self._stream(),
+            sep=r"\s+" if self._delimiter == " " else self._delimiter,
+            names=range(width + 1),  # the spare column shows a row that is too long
+            dtype=dict.fromkeys(as_text, "string") or None,
+            decimal=mark,
+            skipinitialspace=True,
+            keep_default_na=False,
+            na_values=_GAPS,
+            chunksize=max(1, 2 * BLOCK // width),
+            low_memory=False,
+            **({} if is_exact else {"float_precision": "round_trip"}),
+        )
+        parts = []
+        with chunks, progress_bar("reading", "row") as bar:
+            for chunk in chunks:
+                parts.append(chunk)
+                bar.update(len(chunk))
+        return pd.concat(parts)

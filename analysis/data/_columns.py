@@ -1,0 +1,75 @@
+"""Turn the chosen columns of a table into numbers: as they are, as classes, or one-hot."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from condensation.analysis.data._cells import MISSING, NO_LABEL, Cells, Formula, is_date
+from condensation.analysis.data._table import Column
+from condensation.core import BLOCK, Mask
+
+MOST_ENCODED = 100 * BLOCK  # rows × classes
+_TRUTHS = {"true": 1.0, "false": 0.0}
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """What one column holds, row by row."""
+
+    column: Column
+    numbers: NDArray[Any]  # not finite where the cell is no number
+    is_gap: Mask
+    is_text: Mask  # neither a number nor a gap
+    were_truths: bool = False
+
+    def cell(self, row: int) -> str:
+        value = self.column.values[self.column.which[row]] if isinstance(self.column, Cells) else self.column[row]
+        return value if isinstance(value, str) else str(value)
+
+    @property
+    def kind(self) -> str:
+        """Tell "numbers", "formulas", "dates", "text", or "typos" for numbers with some text among them."""
+        if not self.is_text.any():
+            return "numbers"
+        if not isinstance(self.column, Cells):
+            return "typos"
+        if any(isinstance(text, Formula) for text in self.column.texts):
+            return "formulas"
+        if is_date(self.cell(int(self.is_text.argmax()))) and 2 * self.is_text.sum() >= (~self.is_gap).sum():
+            return "dates"
+        return "typos" if 2 * self.is_text.sum() < (~self.is_gap).sum() else "text"
+
+    def classes(self) -> tuple[NDArray[Any], Mask]:
+        """Return each row's class, as text if any is text, and which rows have none."""
+        if not (self.is_text.any() or self.were_truths) or not isinstance(self.column, Cells):
+            return self.numbers, ~np.isfinite(self.numbers)
+        names = [class_name(value) for value in self.column.values]
+        has_none = np.array([name.lower() in NO_LABEL for name in names])
+        return np.array(names)[self.column.which], has_none[self.column.which]
+
+
+def read_column(column: Column, mark: str = ".") -> Reading:
+    if not isinstance(column, Cells):
+        if column.dtype.kind != "f" or np.isfinite(column).all():
+            nowhere = np.broadcast_to(False, len(column))
+            return Reading(column, column, nowhere, nowhere)
+        return Reading(column, column, np.isnan(column), np.isinf(column))
+    words = [str(value).lower() for value in column.values]
+    is_gap = np.array([word in MISSING for word in words])
+    filled = set(words) - MISSING
+    are_truths = bool(filled) and filled <= _TRUTHS.keys()
+    values = np.array([_TRUTHS.get(word, np.nan) for word in words]) if are_truths else column.numbers(mark)
+    rows = column.which
+    return Reading(column, values[rows], is_gap[rows], (np.isnan(values) & ~is_gap)[rows], are_truths)
+
+
+def class_name(value: Any) -> str:
+    return value if isinstance(value, str) else str(value).removesuffix(".0")
+
+
+def one_hot_columns(name: str, classes: NDArray[Any]) -> dict[str, Mask]:
+    """Return a column for each class, which is true in its rows."""
+    levels, which = np.unique(classes, return_inverse=True)
+    return {f"{name}={class_name(level)}": which == k for k, level in enumerate(levels.tolist())}

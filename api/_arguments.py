@@ -1,0 +1,113 @@
+"""The commands and their flags."""
+
+import argparse
+import importlib.metadata
+from pathlib import Path
+
+from condensation.analysis.data import SAMPLES
+
+_ACT_HELP = "a name such as gelu, or a formula such as 'x^2 tanh(x)'"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Build the parser. Each option is the keyword of the same name, and keeps its default if left out."""
+    parser = argparse.ArgumentParser(
+        prog="condensation",
+        description="Predict where a network's neurons condense early in training, and check it by training.",
+        epilog="Try: condensation verify 'x^2 tanh(x)' sample:fig5 --plot fig5.png",
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("condensation"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: str, purpose: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS)
+        sub.set_defaults(function=function, command=sub)
+        sub.add_argument("--json", action="store_true", default=False, help="print the result as JSON")
+        if name != "reproduce":
+            sub.add_argument("--plot", type=Path, metavar="FILE", help="draw it (.png, .pdf, .svg)")
+        return sub
+
+    activation = command("activation", "leading_term", "Find an activation's multiplicity and leading term.")
+    activation.add_argument("act", metavar="ACT", help=_ACT_HELP)
+    predict = command("predict", "predict_orientations", "Predict the lines that neurons condense on.")
+    verify = command("verify", "verify_orientations", "Predict, train real networks, and compare.")
+    forecast = command("forecast", "forecast", "Forecast when each plateau of the loss ends, without training.")
+    for sub in (predict, verify, forecast):
+        sub.add_argument("act", metavar="ACT", help=_ACT_HELP)
+        sub.add_argument("data", metavar="FILE", help=f"a table in a file, or sample:NAME ({', '.join(SAMPLES)})")
+        sub.add_argument("--optimizer", help="gd (default), adam, sgd or adamw")
+        sub.add_argument("--momentum", type=float, help="of gd or sgd")
+        sub.add_argument("--weight-decay", type=float, help="as in torch's optimisers")
+        sub.add_argument("--adam-eps", type=float, help="Adam's eps")
+        sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
+    for sub in (predict, verify):
+        sub.add_argument("--batch-size", type=int, help="rows in a minibatch (default: all)")
+        sub.add_argument("--keep-last", dest="drop_last", action="store_false", help="use a smaller last batch too")
+
+    forecast.add_argument("--lr", type=float, required=True, help="the learning rate, as torch.optim takes it")
+    forecast.add_argument("--steps", type=float, help="how far to go (default: until no further drop is in sight)")
+    forecast.add_argument("--n-runs", type=int, help="random starts for the ranges (default: 9); 1 is quickest")
+    forecast.add_argument("--check", action="store_true", help="also train from the same weights, and compare")
+    predict.add_argument("--lr", type=float, help="your learning rate, for the angle expected from --init-std")
+    verify.add_argument("--dtype", help="float64 (default) or float32")
+    verify.add_argument("--protocol", help="auto (default), plain, clock or flow")
+    verify.add_argument("--n-networks", type=int, help="networks to train as one batch")
+
+    stairs = command("staircase", "staircase", "Train a network, and follow its loss and ε-rank.")
+    stairs.add_argument(
+        "data", metavar="FILE", nargs="?", default="sample:three-cosines", help="a table, or sample:NAME (also poisson)"
+    )
+    stairs.add_argument("--act", default="tanh", help=f"{_ACT_HELP} (default: tanh)")
+    stairs.add_argument("--depth", type=int, help="hidden layers (default: 2)")
+    stairs.add_argument("--residual", action="store_true", help="add shortcuts")
+    stairs.add_argument("--init", help="default, small, grid or uniform_density")
+    stairs.add_argument("--gamma", type=float, help="slope of the uniform-density neurons")
+    stairs.add_argument("--optimizer", help="adam (default) or gd")
+    stairs.add_argument("--every", type=int, help="steps between records")
+    for sub in (forecast, stairs):
+        sub.add_argument("--eps", type=float, help="the ε of the rank (default: 1e-6)")
+    for sub in (predict, verify, forecast, stairs):
+        sub.add_argument("--target", action="append", metavar="COLUMN", help="y (default: the last column)")
+        sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
+        sub.add_argument("--loss", help="mse (default) or cross_entropy")
+        _add_reading_flags(sub)
+        needed = sub is forecast
+        sub.add_argument("--width", type=int, required=needed, help="neurons in a hidden layer")
+        sub.add_argument("--init-std", type=float, required=needed, help="standard deviation of small initial weights")
+        sub.add_argument("--rng", "--seed", type=int, metavar="SEED", help="random seed (default: 0)")
+    for sub in (verify, stairs):
+        sub.add_argument("--lr", type=float, help="a fixed learning rate")
+        sub.add_argument("--steps", type=int, help="run this many steps")
+    reproduce = command("reproduce", "reproduce", "Run the experiments of both papers, and write a report.")
+    reproduce.add_argument("names", nargs="*", default=[], metavar="NAME", help="experiments (default: all)")
+    reproduce.add_argument("--list", dest="listing", action="store_true", help="list the experiments")
+    reproduce.add_argument("--quick", action="store_true", help="one seed, and the longest runs reduced")
+    reproduce.add_argument("--seeds", type=int, help="how many seeds (default: 3)")
+    reproduce.add_argument("--images", metavar="DIR", help="a folder of MNIST-style IDX or binary CIFAR files")
+    reproduce.add_argument("--out", type=Path, metavar="DIR", help="for the report (default: out/reproduce)")
+    sweep = command("sweep", "sweep", "Check a grid of settings by training. A second call resumes it.")
+    sweep.add_argument("config", type=Path, metavar="FILE", help="a TOML file of the keywords of `sweep`")
+    sweep.add_argument("--out", type=Path, metavar="DIR", help="for finished runs (default: out/ and FILE's name)")
+    sweep.add_argument("--csv", type=Path, metavar="FILE", help="for the table (default: sweep.csv among the runs)")
+    sweep.add_argument("--scheduler", dest="executor", metavar="ADDRESS", help="of a Dask cluster")
+    for sub in (verify, stairs, reproduce, sweep):
+        sub.add_argument("--device", help="a torch device (default: cpu)")
+    return parser
+
+
+def _add_reading_flags(command: argparse.ArgumentParser) -> None:
+    reading = command.add_argument_group("reading the file")
+    for flag, count, purpose in (
+        ("--columns", "+", "the inputs (default: all but the target)"),
+        ("--exclude", "+", "columns to leave out"),
+        ("--one-hot", "*", "columns that become an input for each value (with no name: all columns of text)"),
+    ):
+        reading.add_argument(flag, nargs=count, action="extend", metavar="COLUMN", help=purpose)
+    reading.add_argument("--drop-incomplete", action="store_true", help="leave out rows with a missing value")
+    reading.add_argument("--standardize", "--standardise", action="store_true", help="inputs to mean 0, variance 1")
+    reading.add_argument("--standardize-target", "--standardise-target", action="store_true", help="the target too")
+    reading.add_argument("--delimiter", help="one character, tab or space")
+    reading.add_argument("--decimal", help="the decimal mark, . or ,")
+    reading.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the columns have names")
+    reading.add_argument("--encoding", help="such as cp1251")
+    reading.add_argument("--sheet", help="of a workbook")

@@ -65,8 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parsed(arguments: list[str]) -> dict[str, Any]:
     try:
         return vars(build_parser().parse_args(arguments))
-    finally:
+    except SystemExit:
         show("")  # --help has only filled the buffer so far
+        raise
 
 
 def _run(options: dict[str, Any], flags: Flags) -> int:

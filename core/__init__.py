@@ -8,6 +8,7 @@ from condensation.core._arrays import (
     Mask,
     as_floats,
     as_inputs,
+    in_float64,
     precision_of,
     sample_stride,
     to_numpy,
@@ -23,10 +24,12 @@ from condensation.core._errors import (
     SettingError,
     TheoryError,
     warned,
+    without_warnings,
 )
 from condensation.core._files import check_writable, written
 from condensation.core._progress import progress, progress_bar
 from condensation.core._result import Result, Summary, counted, plain, some_of, summary_of
+from condensation.core._threads import rewound
 
 __all__ = [
     "BLOCK",
@@ -53,14 +56,17 @@ __all__ = [
     "check_writable",
     "counted",
     "generator",
+    "in_float64",
     "plain",
     "precision_of",
     "progress",
     "progress_bar",
+    "rewound",
     "sample_stride",
     "some_of",
     "summary_of",
     "to_numpy",
     "warned",
+    "without_warnings",
     "written",
 ]

@@ -47,6 +47,14 @@ def to_numpy(name: str, value: Any) -> NDArray[Any]:
         raise DataError(f"The rows of {name} differ in length. Give every row the same length.") from error
 
 
+def in_float64(tensor: Any) -> Any:
+    """Convert a tensor on its own device, or on the CPU if that has no float64, as Apple's MPS has not."""
+    try:
+        return tensor.double()
+    except TypeError:
+        return tensor.cpu().double()
+
+
 def as_inputs(name: str, value: Any) -> NDArray[Any]:
     """Check like ``as_floats``, but leave a large array in its own number type, and so uncopied."""
     array = to_numpy(name, value)

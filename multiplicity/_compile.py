@@ -43,7 +43,7 @@ _TORCH_NAMES = {"Abs": "abs", "ceiling": "ceil", "Not": "logical_not"}
 def compile_to_torch(expression: sp.Expr) -> Callable[[Tensor], Tensor]:
     """Return a differentiable elementwise function that keeps its argument's dtype and device."""
     node = _as_tensor(_node(expression))
-    if not node(torch.zeros(1, dtype=torch.float64)).isnan():
+    if not node(torch.zeros(1, dtype=torch.float64, device="cpu")).isnan():
         return node
     # A hole at 0, as in sin(x)/x, takes the value just beside it.
     return lambda z: node(torch.where(z == 0, torch.finfo(z.dtype).eps ** 2, z))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from condensation.core import ActivationError
+from condensation.core import ActivationError, rewound
 from condensation.multiplicity._compile import compile_to_torch
 from condensation.multiplicity._functions import X, apply, cancelled, canonical, exact, parameters, power
 
@@ -110,11 +110,11 @@ class _Tracer(TorchFunctionMode):
 
 def trace(act: Callable[..., Any]) -> tuple[str, sp.Expr]:
     """Return a name and the expression, after checking it against the callable on a grid."""
-    sizes = torch.logspace(-3, 1.3, 150, dtype=torch.float64)
+    sizes = torch.logspace(-3, 1.3, 150, dtype=torch.float64, device="cpu")
     grid = torch.cat([-sizes, sizes])[:, None]
     name = getattr(act, "__name__", None) or " ".join(repr(act).split())
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), torch.device("cpu"), rewound([(torch.get_rng_state, torch.set_rng_state)]):
             function = act() if isinstance(act, type) else act
             if isinstance(function, torch.nn.Module):
                 function = copy.deepcopy(function).cpu().eval()

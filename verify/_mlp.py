@@ -48,5 +48,5 @@ def _linear(inputs: int, outputs: int, rng: np.random.Generator, *, bias: bool) 
     layer = nn.Linear(inputs, outputs, bias=bias, device="meta", dtype=torch.float64).to_empty(device="cpu")
     with torch.no_grad():
         for parameter in layer.parameters():
-            parameter.copy_(torch.tensor(rng.uniform(-1, 1, tuple(parameter.shape)) / np.sqrt(inputs)))
+            parameter.copy_(torch.from_numpy(rng.uniform(-1, 1, tuple(parameter.shape)) / np.sqrt(inputs)))
     return layer

@@ -129,8 +129,10 @@ class Flow:
         return BDF(self._velocity, 0.0, weights, duration, jac=jacobian, **settings)
 
     def _advance(self, solver: Any) -> bool:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of a singular matrix, after which the integrator tries a shorter stride
+        from scipy.linalg import LinAlgWarning
+
+        # After a singular matrix, the integrator tries a shorter stride.
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=LinAlgWarning):
             try:
                 solver.step()
             except (RuntimeError, ValueError):  # the matrix is exactly singular, or holds an infinity

@@ -106,7 +106,7 @@ def _attention_rows(name: str, layer: Any, part: str | None, head: int | None) -
 
 def _rows_by_trial(name: str, layer: Any) -> Array:
     """Find the one matrix of a layer with several, such as LoRA's, from what it does to unit vectors."""
-    layer = copy.deepcopy(layer).double().eval()
+    layer = copy.deepcopy(layer).cpu().double().eval()
     size = getattr(layer, "in_features", layer.weight.shape[-1])
     trial = np.random.default_rng(0).standard_normal(size)
     remedy = f"{type(layer).__name__} has several weights, and is no one linear map. Use `inspect_model`."

@@ -4,6 +4,7 @@ from condensation.analysis.rank._accumulator import (
     MOST_WIDTH,
     GramAccumulator,
     accumulated,
+    added_up,
     check_width,
     eigenvalue_spectrum,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "Spectrum",
     "Stretch",
     "accumulated",
+    "added_up",
     "as_box",
     "best_cross_entropy",
     "best_squares",

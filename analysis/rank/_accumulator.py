@@ -7,7 +7,7 @@ import numpy as np
 
 from condensation.analysis.rank._quadrature import node_weights
 from condensation.analysis.rank._spectrum import Spectrum, decompose
-from condensation.core import EPS, Array, DataError, SettingError, as_floats, precision_of, to_numpy
+from condensation.core import EPS, Array, DataError, SettingError, as_floats, in_float64, precision_of, to_numpy
 
 MOST_WIDTH = 16_384
 _BLOCK = 2**17  # numbers converted to float64 at a time, so that they stay in the cache
@@ -90,7 +90,7 @@ class GramAccumulator:
         if hasattr(block, "detach") and block.is_cpu:
             block = to_numpy("`features`", block)
         if hasattr(block, "detach") and not self._precise and not block.is_complex():
-            block = block.detach().double()
+            block = in_float64(block.detach())
             block = block if roots is None else block * block.new_tensor(roots)
             return to_numpy("`features`", block.T @ block)
         is_plain = isinstance(block, np.ndarray) and block.dtype.kind == "f"
@@ -121,24 +121,26 @@ def accumulated(gram: GramAccumulator) -> Array:
     return np.asarray(gram._matrix / (np.sqrt(total) if gram._precise else total))
 
 
-def eigenvalue_spectrum(
-    gram: GramAccumulator | None, width: int, add_up: Callable[[Array], Array] | None = None
-) -> Spectrum | None:
-    """Return the spectrum of unweighted nodes, without eigenvectors where that saves time.
+def added_up(gram: GramAccumulator | None, width: int, add_up: Callable[[Array], Array]) -> GramAccumulator | None:
+    """Pool the unweighted nodes of several processes. ``add_up`` sums an array over them.
 
-    ``None`` stands, as the argument and as the result, for features that were not finite or had no nodes.
-    ``add_up`` sums an array over the processes of a distributed run, whose accumulators must not be precise.
+    ``None`` stands, as the argument and as the result, for features that were not finite.
     """
-    if gram is not None and gram._precise:
-        return gram.spectrum()
-    if gram is None:
-        matrix, nodes, precision = np.full((width, width), np.nan), 0, EPS
-    else:
-        matrix = np.zeros((width, width)) if gram._matrix is None else gram._matrix
-        nodes, precision = gram._nodes, gram._precision
-    if add_up is not None:
-        matrix = add_up(matrix)
-        nodes = int(add_up(np.array([float(nodes)]))[0])
-    if not nodes or not np.isfinite(matrix.trace()):
+    matrix = np.zeros((width, width)) if gram is None or gram._matrix is None else gram._matrix
+    matrix = add_up(matrix)
+    nodes = add_up(np.array([np.nan if gram is None else float(gram._nodes)]))[0]
+    if gram is None or np.isnan(nodes):
         return None
-    return decompose(matrix / nodes, is_factor=False, n_nodes=nodes, precision=precision, with_vectors=False)
+    return GramAccumulator(precise=False)._absorb(matrix, int(nodes), False, gram._precision)
+
+
+def eigenvalue_spectrum(gram: GramAccumulator) -> Spectrum | None:
+    """Return the spectrum, without eigenvectors where that saves time, or ``None`` if there are no nodes."""
+    if not gram._nodes:
+        return None
+    if gram._precise:
+        return gram.spectrum()
+    matrix = accumulated(gram)
+    if not np.isfinite(matrix.trace()):
+        return None
+    return decompose(matrix, is_factor=False, n_nodes=gram._nodes, precision=gram._precision, with_vectors=False)

@@ -25,7 +25,7 @@ def activation(term: LeadingTerm, *, ax: Axes | None = None) -> Axes:
 
     require(term, "LeadingTerm")
     ax, z = axes(ax), np.linspace(-2, 2, 401)
-    ax.plot(z, activation_of(term)(torch.tensor(z)).numpy(), color=colour(0), label=literal(term.activation))
+    ax.plot(z, activation_of(term)(torch.from_numpy(z)).numpy(), color=colour(0), label=literal(term.activation))
     limits = ax.get_ylim()
     ax.plot(z, float(term.value) + leading_part(term, z), "--", color=colour(1), label="leading term")
     ax.set(xlabel="x", ylim=limits, title="Activation and leading term")

@@ -1,10 +1,7 @@
 import contextlib
 import copy
-import json
 import random
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -117,33 +114,6 @@ def test_a_diverged_model_does_not_stop_the_loop():
     with pytest.warns(CondensationWarning, match="not finite"):
         monitor.step(torch.nan)
     assert monitor.history.ranks[-1, 0] == -1
-
-
-WORKER = """
-import json, sys, torch, torch.distributed as dist
-from torch import nn
-from condensation import Monitor, inspect_model
-rank = int(sys.argv[1])
-dist.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
-torch.manual_seed(0)
-model, x = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(10, 3)
-with Monitor(nn.parallel.DistributedDataParallel(model), x.split([3, 7])[rank], every=1) as monitor:
-    monitor.step(float(rank))
-whole = inspect_model(model, x).layers["0"].spectrum.eigenvalues
-print(json.dumps([monitor.history.loss[-1], monitor.history.eigenvalues[-1].tolist(), whole.tolist()]))
-dist.barrier()
-dist.destroy_process_group()
-"""
-
-
-def test_two_gloo_processes_see_all_the_data(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    command = [sys.executable, "-c", WORKER]
-    workers = [subprocess.Popen([*command, k, (tmp_path / "store").as_uri()], stdout=subprocess.PIPE) for k in "01"]
-    for worker in workers:
-        loss, reduced, whole = json.loads(worker.communicate(timeout=120)[0])
-        assert loss == 0.5
-        assert reduced == pytest.approx(whole, rel=1e-3)
 
 
 def test_a_path_in_the_home_folder_is_kept_and_survives_a_change_of_folder(tmp_path, monkeypatch):

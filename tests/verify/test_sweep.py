@@ -1,5 +1,6 @@
 import contextlib
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -9,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
-from distributed import LocalCluster
+from distributed import Future, LocalCluster
 
 from condensation import CondensationWarning, SettingError, plot, sweep
 from condensation._cli import main
@@ -106,3 +108,48 @@ def test_the_command_keeps_text_as_text_in_its_csv(tmp_path, capsys):
     config.write_text("activation = 'tanh'")
     assert main(["sweep", str(config)]) == 2
     assert "no setting" in capsys.readouterr().err
+
+
+def test_a_killed_local_worker_loses_only_its_own_run(tmp_path):
+    def kill():
+        wait_for_a_run(tmp_path)
+        workers = [child for child in psutil.Process().children() if "popen_loky" in " ".join(child.cmdline())]
+        workers[0].kill()
+
+    (killer := threading.Thread(target=kill)).start()
+    frame = sweep(**GRID, steps=30, out=tmp_path)
+    killer.join()
+    assert (len(frame), frame.error.count()) == (12, 1)
+
+
+def test_dask_holds_the_data_once_and_cancelled_runs_become_rows():
+    x = np.random.default_rng(0).normal(size=(20_000, 5))
+    settings = {"n_workers": 0, "host": "127.0.0.1", "dashboard_address": None}
+    held = []
+    with LocalCluster(scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **settings) as cluster:
+        client, tasks = cluster.get_client(), cluster.scheduler.tasks
+
+        def cancel():
+            while sum("execute" in key for key in list(tasks)) < 8:
+                time.sleep(0.01)
+            held.extend(len(pickle.dumps(task.run_spec)) for task in tasks.values())
+            client.cancel([Future(key, client) for key in tasks])
+
+        with client, ThreadPoolExecutor(1) as other:
+            other.submit(cancel)
+            frame = sweep(activations="tanh", data=(x, x[:, 0]), repeats=8, executor=client)
+    assert x.nbytes < sum(held) < 1.5 * x.nbytes
+    assert frame.error.tolist() == ["CancelledError: the task was cancelled"] * 8
+
+
+def test_an_executor_that_is_shut_down_midway_gives_the_table():
+    class Quitting(Counting):
+        def submit(self, *args):
+            future = super().submit(*args)
+            if self.submitted == 12:
+                self.shutdown(wait=False, cancel_futures=True)
+            return future
+
+    frame = sweep(**GRID, steps=3, executor=Quitting(1))
+    assert len(frame) == 12
+    assert frame.error.iloc[-1] == "CancelledError: the task was cancelled"

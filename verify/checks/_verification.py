@@ -219,7 +219,7 @@ def _curve(plan: Plan, w: Array, a: Array) -> OutputCurve | None:
     x = np.linspace(inputs.min(), inputs.max(), _CURVE_POINTS)
     z = w @ input_matrix(x[:, None], bias=plan.setup.bias).T
     with np.errstate(all="ignore"):
-        output = a[:, 0] @ plan.act(torch.tensor(z)).numpy()
+        output = a[:, 0] @ plan.act(torch.from_numpy(z)).numpy()
     if not np.isfinite(output).all():
         return None
     degree = min(plan.setup.order, _MOST_DEGREE)

@@ -2,13 +2,12 @@
 
 import os
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
-from condensation.core import CondensationWarning, Interrupted, check_choice, check_count
+from condensation.core import Interrupted, check_choice, check_count, without_warnings
 from condensation.verify.experiments._images import load_images
 from condensation.verify.experiments._outcome import (
     NO_PREDICTION,
@@ -69,8 +68,7 @@ def reproduce(
 def _outcome(experiment: Experiment, context: Context) -> Outcome:
     start = time.perf_counter()
     try:
-        with warnings.catch_warnings():  # the papers' settings lie outside the theory's range on purpose
-            warnings.simplefilter("ignore", CondensationWarning)
+        with without_warnings():  # the papers' settings lie outside the theory's range on purpose
             items = list(experiment.run(context))
     except NotRun as reason:
         items = [str(reason)]

@@ -104,7 +104,7 @@ class Classifier:
             lr *= 1 if self.decays else self.epochs * _PAPER_STEPS_PER_EPOCH / steps
             setting += f" Reduced: {_QUICK_CHANNELS} channels for 64, and {steps} steps"
             setting += "." if self.decays else ", at a rate that keeps the paper's lr × steps."
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed * len(VARIANCES) + list(VARIANCES).index(self.init))
             model = ResNet18Like(self.act, x.shape[1], int(y.max()) + 1, _QUICK_CHANNELS if context.quick else 64)
             self._initialise(model)
@@ -146,7 +146,7 @@ class Classifier:
 @torch.no_grad()
 def _head_problem(model: ResNet18Like, images: Images, context: Context) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
     """Return the dense layers as a model of their own, with the features that training gives them, and the labels."""
-    x, y = (torch.tensor(part[:_PREDICTED_IMAGES]) for part in images.train)
+    x, y = (torch.tensor(part[:_PREDICTED_IMAGES], device="cpu") for part in images.train)
     features = [
         model.body(batch.to(context.device) / 255).mean(dim=(2, 3)) for batch in torch.split(x, BATCH) if len(batch) > 1
     ]
@@ -168,6 +168,7 @@ class _Applied(nn.Module):
 def _accuracy(model: nn.Module, images: Images, context: Context) -> float:
     x, y = (part[: _QUICK_TEST if context.quick else None] for part in images.test)
     model.eval()
-    guesses = [model(batch.to(context.device) / 255).argmax(dim=1).cpu() for batch in torch.split(torch.tensor(x), 500)]
+    batches = torch.tensor(x, device="cpu").split(500)
+    guesses = [model(batch.to(context.device) / 255).argmax(dim=1).cpu() for batch in batches]
     model.train()
     return float(np.mean(torch.cat(guesses).numpy() == y))

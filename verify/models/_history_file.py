@@ -62,7 +62,7 @@ def start_file(path: Path, header: Entry, resume: bool, last_step: int | None) -
 
     Records past ``last_step`` are of a run that will be done again, so they move to a file beside it.
     """
-    if path.exists() and not resume:
+    if path.is_file() and not resume:
         raise SettingError(f"{path} exists, and would be lost. Pass `resume=True`, or choose another `path`.")
     records: list[Entry] = []
     lines = [as_line(header).encode()]

@@ -11,8 +11,9 @@ from torch import nn
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import Measurement, check_angle, measure_orientations
 from condensation.analysis.rank import DEFAULT_EPS, Spectrum, count_above, warn_of_rank
-from condensation.core import DataError, Result, Summary, check_positive, counted, some_of
-from condensation.verify.models._spectra import LayerSpectra, process_group, read_spectra
+from condensation.core import DataError, Result, Summary, check_positive, counted, some_of, warned
+from condensation.verify.models._processes import Processes
+from condensation.verify.models._spectra import LayerSpectra, read_spectra
 from condensation.verify.models.tracing._batches import Batches
 from condensation.verify.models.tracing._calling import Forward
 from condensation.verify.models.tracing._layers import Layer
@@ -163,18 +164,19 @@ def inspect_model(
     check_positive("eps", eps, or_zero=True)
     check_positive("dormant_below", dormant_below, or_zero=True)
     check_angle(angle)
-    batches = Batches(model, data, target, forward)
-    traced = TracedModel(model, batches)
-    chosen, skipped = select(traced, layers)
-    measured = {part.name: part for layer in chosen.values() if not layer.doubt for part in (layer, *layer.heads)}
-    found = read_spectra(traced, batches, measured, eps, process_group(model), with_activity=True)
+    with Processes(model).meeting("inspect") as meeting:
+        batches = Batches(model, data, target, forward)
+        traced = TracedModel(model, batches)
+        chosen, skipped = select(traced, layers)
+        measured = {part.name: part for layer in chosen.values() if not layer.doubt for part in (layer, *layer.heads)}
+        found = read_spectra(traced, batches, measured, eps, meeting, with_activity=True)
     broken = next((name for name in measured if name in found.not_finite), None)
     if broken is not None:
         raise DataError(
             f"Layer {broken!r} gives no finite values. Check the model's weights and the scale of the data."
         )
     reports = {name: _report(layer, found, eps, angle, dormant_below) for name, layer in chosen.items()}
-    notes = [*batches.notes, *traced.notes]
+    notes = [*batches.notes, *traced.notes, *([warned(meeting.doubt)] if meeting.doubt else [])]
     for name, report in reports.items():
         if report.note:
             notes.append(f"Layer {name!r}: {report.note}")

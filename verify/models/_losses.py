@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from condensation.core import SettingError
+from condensation.verify.models._processes import Meeting
 
 
 class PendingLosses:
@@ -23,17 +24,17 @@ class PendingLosses:
         except (TypeError, ValueError, RuntimeError) as error:
             raise SettingError(f"`loss` must be one number ({error}). Take its mean first.") from error
 
-    def take(self, group: Any, device: torch.device) -> tuple[list[float | None], int | None]:
+    def take(self, meeting: Meeting) -> tuple[list[float | None], int | None]:
         """Return a loss for each step, ``None`` where there is none, and the place of the first that was not finite.
 
         In a distributed run each is the mean over the processes that gave one.
         """
         values, self._values = self._values, []
-        given = [float(value is not None) for value in values]
-        sums = [0.0 if value is None else float(value) for value in values]
-        if group is not None:
-            shared = torch.tensor([sums, given], dtype=torch.float64, device=device)
-            torch.distributed.all_reduce(shared, group=group)
-            sums, given = shared.tolist()
-        losses = [total / n if n and math.isfinite(total) else None for total, n in zip(sums, given, strict=True)]
-        return losses, next((k for k, total in enumerate(sums) if not math.isfinite(total)), None)
+        own = [None if value is None else float(value) for value in values]
+        by_process = [losses for losses in meeting.gather(own) if len(losses) == len(own)]
+        by_step = [[loss for loss in losses if loss is not None] for losses in zip(*by_process, strict=True)]
+        means = [sum(losses) / len(losses) if losses else None for losses in by_step]
+        not_finite = [k for k, mean in enumerate(means) if mean is not None and not math.isfinite(mean)]
+        return [mean if mean is not None and math.isfinite(mean) else None for mean in means], min(
+            not_finite, default=None
+        )

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
@@ -18,7 +17,8 @@ from condensation.core import SettingError, check_count, check_positive, warned
 from condensation.verify.models._history import MonitorHistory, build_history
 from condensation.verify.models._history_file import FORMAT, VERSION, as_line, read_file, start_file
 from condensation.verify.models._losses import PendingLosses
-from condensation.verify.models._spectra import LayerSpectra, process_group, read_spectra
+from condensation.verify.models._processes import Meeting, Processes
+from condensation.verify.models._spectra import LayerSpectra, read_spectra
 from condensation.verify.models._watched_lines import watched_lines
 from condensation.verify.models.tracing._batches import Batches
 from condensation.verify.models.tracing._calling import Forward
@@ -36,7 +36,7 @@ class Monitor:
     It reads the same ``max_samples`` each time: the first batches, or a fixed draw from whole arrays. Training
     is bit for bit the same as without it. Each record goes to ``callback(step, scalars)``, to
     ``tensorboard`` (a folder or a SummaryWriter), and at once to the new file ``path``. Under
-    DistributedDataParallel every rank must call it, and only rank 0 writes.
+    DistributedDataParallel the processes that call it at the same step pool their data, and only rank 0 writes.
 
     ``prediction`` is that of ``predict_orientations`` or ``predict_layers``, or maps layer names to lines. Each
     record then has the median angle to it, as ``verify_orientations`` measures it.
@@ -93,10 +93,12 @@ class Monitor:
         self._layers, skipped = select(self._traced, layers, only_understood=True)
         self._watched = watched_lines(prediction, self._layers)
         self._header = _header(self._layers, skipped, eps)
-        self._group = process_group(model)
-        writes = self._group is None or torch.distributed.get_rank(self._group) == 0
+        self._processes = Processes(model)
+        writes = self._processes.is_first
         self._path = Path(path).expanduser().absolute() if writes and path is not None else None
         self._notes = batches.notes  # for the next record
+        # The reader of a pipe would take the gap between two records for the end.
+        self._open_pipe = self._path.open("ab") if self._path is not None and self._path.is_fifo() else None
         earlier = self._earlier_records(resume, start_step)
         self._writer = None if not writes else _summary_writer(tensorboard) if self._owns_writer else tensorboard
         self._losses = PendingLosses()
@@ -105,11 +107,11 @@ class Monitor:
         self._start(earlier, start_step)
 
     def _earlier_records(self, resume: bool, start_step: int | None) -> list[dict[str, Any]]:
-        shared = [[] if self._path is None else start_file(self._path, self._header, resume, start_step)]
-        if resume and self._group is not None:  # the others may not see the file
-            first = torch.distributed.get_global_rank(self._group, 0)
-            torch.distributed.broadcast_object_list(shared, src=first, group=self._group)
-        return shared[0]
+        records = [] if self._path is None else start_file(self._path, self._header, resume, start_step)
+        if not resume:
+            return records
+        with self._processes.meeting("resume") as meeting:  # the others may not see the file
+            return list(meeting.gather(records)[0])
 
     def _start(self, earlier: list[dict[str, Any]], start_step: int | None) -> None:
         """Go back to a checkpoint's step, and take a first record unless there is one at that step."""
@@ -143,6 +145,9 @@ class Monitor:
             self._release_writer()
 
     def _release_writer(self) -> None:
+        if self._open_pipe is not None:
+            self._open_pipe.close()
+            self._path = self._open_pipe = None
         if self._writer is not None:
             self._writer.close() if self._owns_writer else self._writer.flush()
 
@@ -191,7 +196,18 @@ class Monitor:
         return repr(self.history)
 
     def _record(self) -> None:
-        losses, first_not_finite = self._losses.take(self._group, self._traced.device)
+        with self._processes.meeting("record", self._every, self._count) as meeting:
+            record = self._new_record(meeting)
+        if meeting.doubt:
+            self._warn_once("", "alone", f"At step {self._count}: {meeting.doubt}")
+        record["notes"], self._notes = self._notes, []
+        if not any("header" in earlier for earlier in self._records):
+            record["header"] = self._header  # a spare one, in case the file's first line is damaged
+        self._records.append(record)
+        self._publish(record)
+
+    def _new_record(self, meeting: Meeting) -> dict[str, Any]:
+        losses, first_not_finite = self._losses.take(meeting)
         if first_not_finite is not None:
             step = self._count - len(losses) + first_not_finite + 1
             self._warn_once("", "loss", f"The loss was not finite at step {step}. Such losses are left out.")
@@ -207,22 +223,18 @@ class Monitor:
             self._batches,
             self._layers,
             self._eps,
-            self._group,
+            meeting,
             on_preactivation=look_at if self._initial_stage else None,
         )
-        self._initial_stage = self._initial_stage and not self._is_past_stage(taylor_errors[-1], found.output, loss)
-        record: dict[str, Any] = {
+        is_over = not self._initial_stage or self._is_past_stage(taylor_errors[-1], found.output, loss)
+        self._initial_stage = not any(meeting.gather(is_over))
+        return {
             "step": self._count,
             "loss": loss,
             "losses": losses,
             "initial_stage": self._initial_stage,
             **self._measured(found),
         }
-        record["notes"], self._notes = self._notes, []
-        if not any("header" in earlier for earlier in self._records):
-            record["header"] = self._header  # a spare one, in case the file's first line is damaged
-        self._records.append(record)
-        self._publish(record)
 
     def _measured(self, found: LayerSpectra) -> dict[str, list[Any]]:
         ranks, sizes, eigenvalues, angles = [], [], [], []
@@ -235,7 +247,7 @@ class Monitor:
             angles.append(self._watched[name].angle(weights) if name in self._watched else None)
             if spectrum:
                 doubts = rank_doubts(spectrum, self._eps)
-            elif name in found.not_finite or self._group is not None:
+            elif name in found.not_finite:
                 doubts = {"not finite": "Its values are not finite."}
             else:
                 doubts = {"not reached": "The data did not reach it."}
@@ -258,15 +270,10 @@ class Monitor:
         drift = 0.0
         tensor = next((tensor for tensor in tensors_in(output) if tensor.ndim and tensor.is_floating_point()), None)
         if self._count and tensor is not None and len(tensor) > 1:  # no loss is known before a step
-            values = tensor.detach().reshape(len(tensor), -1).T.double().cpu().numpy()
+            values = tensor.detach().reshape(len(tensor), -1).T.cpu().double().numpy()
             # A loss is usually a mean over the outputs as well, while the drift sums over them.
             drift = float(residual_drift(values, signal * math.sqrt(len(values)), None))
-        over = bool(stage_is_over(taylor_error, drift))
-        if self._group is None:
-            return over
-        shared = torch.tensor(float(over), device=self._traced.device)
-        torch.distributed.all_reduce(shared, group=self._group)
-        return bool(shared)
+        return bool(stage_is_over(taylor_error, drift))
 
     def _publish(self, record: dict[str, Any]) -> None:
         if self._path is not None:

@@ -28,7 +28,8 @@ def patches(use: WeightUse, x: Tensor) -> Tensor:
     The convolution is run again with one kernel for each entry of a patch, so that its stride and padding are its own.
     """
     size = math.prod(kernel_shape(use))
-    identity = torch.eye(size).to(x).reshape(size, *kernel_shape(use)).movedim(0, use.layout.neuron_axes[0])
+    identity = torch.eye(size, dtype=x.dtype, device=x.device).reshape(size, *kernel_shape(use))
+    identity = identity.movedim(0, use.layout.neuron_axes[0])
 
     def stand_in(value: Value) -> Tensor | None:
         known = {use.input: x, use.weight: identity, use.bias: None}
@@ -56,9 +57,10 @@ def pooling_matrix(layer: Layer, activation: Reading, last_input: Reading) -> Ar
     if read.shape[1] * given.shape[1] > _MOST_ENTRIES:
         return None
     rows = []
-    for chosen in torch.split(torch.arange(read.shape[1]), n_samples):  # each sample gives one row of the matrix
+    places = torch.arange(read.shape[1], device=read.device)
+    for chosen in places.split(n_samples):  # each sample gives one row of the matrix
         picks = torch.zeros_like(read)
-        picks[torch.arange(len(chosen)), chosen, 0] = 1
+        picks[places[: len(chosen)], chosen, 0] = 1
         gradient = torch.autograd.grad(read, activation.tensor, picks, retain_graph=True)[0]
         rows.append(activation.tap.columns(gradient).reshape(given.shape)[: len(chosen), :, 0])
     matrix = torch.cat(rows)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from condensation.analysis.rank import GramAccumulator, Spectrum, decides, eigenvalue_spectrum
+from condensation.analysis.rank import GramAccumulator, Spectrum, added_up, decides, eigenvalue_spectrum
 from condensation.core import Array, DataError
+from condensation.verify.models._processes import Meeting
 from condensation.verify.models.tracing._calling import Batch
 from condensation.verify.models.tracing._layers import Layer, Site
 from condensation.verify.models.tracing._traced_model import Reading, TracedModel
@@ -25,18 +25,12 @@ class LayerSpectra:
     output: Any = None  # of the last batch
 
 
-def process_group(model: nn.Module) -> Any:
-    """Return the processes that train this model together, or ``None`` if it is not distributed."""
-    model = getattr(model, "_orig_mod", model)
-    return model.process_group if isinstance(model, nn.parallel.DistributedDataParallel) else None
-
-
 def read_spectra(
     traced: TracedModel,
     batches: Iterable[Batch],
     layers: Mapping[str, Layer],
     eps: float,
-    group: Any,
+    meeting: Meeting,
     *,
     with_activity: bool = False,
     on_preactivation: Callable[[Reading], None] | None = None,
@@ -48,10 +42,10 @@ def read_spectra(
     """
     twins = {name: layer.same_as for name, layer in layers.items() if layer.same_as in layers}
     own = {name: layer for name, layer in layers.items() if name not in twins}
-    found = _Pass(own, precise=False, with_activity=with_activity).run(traced, batches, group, on_preactivation)
+    found = _Pass(own, precise=False, with_activity=with_activity).run(traced, batches, meeting, on_preactivation)
     undecided = {name: own[name] for name, spectrum in found.spectra.items() if not decides(spectrum, eps)}
-    if undecided and group is None:
-        found.spectra |= _Pass(undecided, precise=True).run(traced, batches, None).spectra
+    if undecided and not meeting.is_shared:
+        found.spectra |= _Pass(undecided, precise=True).run(traced, batches, Meeting()).spectra
     for name, twin in twins.items():
         if twin in found.spectra:
             found.spectra[name] = found.spectra[twin]
@@ -74,7 +68,7 @@ class _Pass:
         self,
         traced: TracedModel,
         batches: Iterable[Batch],
-        group: Any,
+        meeting: Meeting,
         on_preactivation: Callable[[Reading], None] | None = None,
     ) -> LayerSpectra:
         def listen(reading: Reading) -> None:
@@ -83,23 +77,37 @@ class _Pass:
             elif on_preactivation is not None:
                 on_preactivation(reading)
 
-        def add_up(array: Array) -> Array:
-            total = torch.tensor(array, device=traced.device)
-            torch.distributed.all_reduce(total, group=group)
-            return total.cpu().numpy()
-
         found = self._found
         sites: list[Site] = ["neurons"] if on_preactivation is None else ["preactivation", "neurons"]
         for batch in batches:
             found.output = None  # a language model's output is large
             found.output = traced.run(batch, [(name, site) for name in self._layers for site in sites], listen)
-        for name, layer in self._layers.items():
-            spectrum = eigenvalue_spectrum(self._grams.pop(name, None), layer.width, None if group is None else add_up)
-            if spectrum is not None:
+        if meeting.is_shared:
+            self._pool(meeting)
+        for name in list(self._grams):
+            if (spectrum := eigenvalue_spectrum(self._grams.pop(name))) is not None:
                 found.spectra[name] = spectrum
-            if group is not None and name in found.activity:
-                found.activity[name] = add_up(found.activity[name])
         return found
+
+    def _pool(self, meeting: Meeting) -> None:
+        """Sum layer by layer, by name: a router may have sent each process's data to other experts."""
+        own = [(name, layer.width) for name, layer in self._layers.items()]
+        layers_by_process = meeting.gather(own)
+        if not meeting.is_shared:
+            return
+        for name, width in sorted(set().union(*layers_by_process)):
+            is_own = (name, width) in own
+            gram = self._grams.pop(name, None) if is_own else GramAccumulator(precise=False)
+            gram = added_up(gram, width, meeting.add_up)
+            activity = meeting.add_up(
+                self._found.activity[name] if is_own and self._found.activity else np.zeros(width)
+            )
+            if is_own and gram is None:
+                self._found.not_finite.add(name)
+            elif is_own and gram is not None:
+                self._grams[name] = gram
+                if self._found.activity:
+                    self._found.activity[name] = activity
 
     def _add(self, reading: Reading) -> None:
         name, rows = reading.name, reading.rows()

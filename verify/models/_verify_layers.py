@@ -1,6 +1,5 @@
 """Check the predictions for a user's model by training a copy of it."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,6 @@ from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import Prediction
 from condensation.analysis.run import Approach, Setup
 from condensation.core import (
-    CondensationWarning,
     Interrupted,
     Result,
     Seed,
@@ -23,6 +21,7 @@ from condensation.core import (
     check_count,
     check_positive,
     generator,
+    without_warnings,
 )
 from condensation.verify.checks import (
     CRITERIA,
@@ -240,8 +239,7 @@ def _predict_again(
 ) -> _Snapshot | None:
     """Return ``None`` if the theory does not cover the layer at its present inputs."""
     try:
-        with warnings.catch_warnings():  # those of the first prediction were given already
-            warnings.simplefilter("ignore", CondensationWarning)
+        with without_warnings():  # those of the first prediction were given already
             found, setups, _ = snapshot(copy, name, rng)
     except TheoryError:
         return None

@@ -16,6 +16,7 @@ from condensation.core import (
     check_choice,
     check_count,
     counted,
+    in_float64,
     precision_of,
     warned,
 )
@@ -24,7 +25,7 @@ from condensation.verify.models.tracing._batches import Batches, joined_targets
 from condensation.verify.models.tracing._calling import Forward
 from condensation.verify.models.tracing._graph import Value, tensors_in
 from condensation.verify.models.tracing._layers import Site
-from condensation.verify.models.tracing._preserve import copy_of, unwrap
+from condensation.verify.models.tracing._preserve import copy_of, device_of, unwrap
 from condensation.verify.models.tracing._selection import select
 from condensation.verify.models.tracing._traced_model import TracedModel
 
@@ -60,7 +61,9 @@ class WorkingCopy:
         self.notes: list[str] = []
         if any(isinstance(m, nn.modules.dropout._DropoutNd) and m.training and m.p for m in unwrap(model).modules()):
             self.notes.append("Dropout is turned off here. In training it adds noise, which can shift the lines.")
-        self.model = copy_of(model).double().eval()
+        exact_on = in_float64(torch.zeros(0, device=device_of(model))).device
+        self.model = copy_of(model).eval()
+        self.model = (self.model if exact_on == device_of(model) else self.model.to(exact_on)).double()
         # A model that is frozen as a whole is taken as one to be trained as a whole.
         self.trained = [p for p in self.model.parameters() if p.requires_grad] or list(self.model.parameters())
         self.model.requires_grad_()

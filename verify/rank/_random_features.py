@@ -41,7 +41,7 @@ class _Basis:
         local = np.column_stack([2 * (position - cell) - 1, np.ones(len(x))])
         features = np.zeros((len(x), *self.w.shape[:2]))
         for k, w in enumerate(self.w):
-            features[patch == k, k] = self.act(torch.tensor(local[patch == k] @ w.T)).numpy()
+            features[patch == k, k] = self.act(torch.from_numpy(local[patch == k] @ w.T)).numpy()
         return features.reshape(len(x), -1)
 
 

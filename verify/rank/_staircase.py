@@ -1,7 +1,6 @@
 """Train a network, and record its loss, its ε-ranks and the bound on its loss."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,7 +22,6 @@ from condensation.analysis.rank import (
 from condensation.analysis.run import LOSSES, OPTIMIZERS, Trajectory
 from condensation.core import (
     Array,
-    CondensationWarning,
     Indices,
     Interrupted,
     Result,
@@ -35,6 +33,7 @@ from condensation.core import (
     check_positive,
     generator,
     warned,
+    without_warnings,
 )
 from condensation.multiplicity import ActivationLike
 from condensation.verify._mlp import MLP
@@ -192,8 +191,7 @@ def _lower_bound(model: MLP, task: Task) -> float:
     if model.readout.bias is not None:
         features = torch.nn.functional.pad(features, (0, 1), value=1.0)
         beta = torch.cat([beta, model.readout.bias[None]])
-    with warnings.catch_warnings():  # its doubts are those of the rank, which are given once at the end
-        warnings.simplefilter("ignore", CondensationWarning)
+    with without_warnings():  # its doubts are those of the rank, which are given once at the end
         return loss_bound(features, beta, task.target, quadrature=task.weights).lower
 
 

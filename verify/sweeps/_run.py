@@ -3,7 +3,6 @@
 import hashlib
 import importlib.metadata
 import json
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import sympy as sp
 
 from condensation.analysis.data import Dataset
 from condensation.analysis.geometry import angles_between, length, without_coordinates
-from condensation.core import CondensationWarning, DataError, warned, written
+from condensation.core import DataError, warned, without_warnings, written
 from condensation.multiplicity import Activation
 from condensation.verify.checks import verify_orientations
 
@@ -105,11 +104,10 @@ def failure(error: BaseException) -> dict[str, Any]:
     return dict.fromkeys(RESULTS) | {"verdict": "error", "error": f"{type(error).__name__}: {error}"}
 
 
-def execute(run: Run) -> dict[str, Any]:
+def execute(act: Activation, data: Dataset, keywords: dict[str, Any], seed: tuple[int, int]) -> dict[str, Any]:
     """Do the run on a worker. Its seed comes from its settings alone, so the worker does not matter."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", CondensationWarning)
-        check = verify_orientations(run.act, run.data, rng=np.random.SeedSequence(run.seed), **run.keywords)
+    with without_warnings():
+        check = verify_orientations(act, data, rng=np.random.SeedSequence(seed), **keywords)
     w, predicted = check.weights.reshape(-1, check.weights.shape[-1]), check.predicted
     angles = angles_between(without_coordinates(w, predicted.undetermined), predicted.lines, signed=False)
     near = angles.min(axis=1, initial=90.0) <= _ON_LINE
@@ -130,7 +128,7 @@ def execute(run: Run) -> dict[str, Any]:
         "predicted_lines": predicted.n_lines,
         "observed_lines": check.observed.n_lines,
         **{name: float(f"{value:.6g}") for name, value in figures.items()},  # so that workers agree to the digit
-        "columns": f"{', '.join(run.data.inputs)} → {', '.join(run.data.outputs)}",
+        "columns": f"{', '.join(data.inputs)} → {', '.join(data.outputs)}",
         "notes": " ".join(predicted.notes),
         "error": None,
     }

@@ -1,14 +1,12 @@
 """Run ``verify_orientations`` over a grid, on any executor, and keep each result as it comes."""
 
-import contextlib
 import itertools
 import os
+import queue
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor, as_completed
+from concurrent.futures import CancelledError, Executor, Future
 from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
 
 from condensation.analysis.data import Target, read_data, scale_doubts
 from condensation.analysis.run import LOSSES, OPTIMIZERS, PROTOCOLS
@@ -20,9 +18,11 @@ from condensation.core import (
     check_count,
     check_positive,
     check_writable,
+    progress,
     warned,
 )
 from condensation.multiplicity import as_activation
+from condensation.verify.sweeps._executors import opened, sent_once
 from condensation.verify.sweeps._run import GRID, RESULTS, Run, digest, execute, failure
 
 MOST_RUNS = 1_000_000
@@ -146,49 +146,33 @@ def _results(runs: dict[int, Run], given: Any, folder: Path | None) -> Iterator[
                 yield index, stored
     if not waiting:
         return
-    with _executor(given, len(waiting)) as executor:
+    with opened(given, len(waiting)) as executor:
+        futures = _submitted(executor, waiting)
+        # `as_completed` would wait for ever on a task that an executor's shutdown has cancelled.
+        finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        for future in futures:
+            future.add_done_callback(finished.put)
         try:
-            futures = {executor.submit(execute, run): index for index, run in waiting.items()}
-        except RuntimeError as refusal:
-            raise SettingError(f"The executor takes no work: {refusal}. Pass one that is running.") from refusal
-        try:
-            for future in tqdm(as_completed(futures), "sweep", len(futures), leave=False, delay=3, unit="run"):
-                error = future.exception()
+            for _ in progress(len(futures), "sweep", "run"):
+                future = finished.get()
+                error = CancelledError("the task was cancelled") if future.cancelled() else future.exception()
                 if isinstance(error, KeyboardInterrupt):
                     raise error
                 if error is None and folder is not None:
                     runs[futures[future]].save(folder, future.result())
                 yield futures[future], failure(error) if error else future.result()
         finally:
-            for future in futures if given is not None else ():  # our own pool is stopped as a whole
+            for future in futures:
                 future.cancel()
 
 
-@contextlib.contextmanager
-def _executor(given: Any, runs: int) -> Iterator[Any]:
-    if given is None:
-        import loky  # unlike the standard pool, it needs no `if __name__ == "__main__"` in the user's script
-
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-        pool = loky.ProcessPoolExecutor(min(runs, loky.cpu_count()), timeout=20, env=threads | {"TQDM_DISABLE": "1"})
-        try:
-            yield pool
-        except BaseException:
-            pool.shutdown(kill_workers=True)
-            raise
-        pool.shutdown()
-    elif isinstance(given, str):
-        try:
-            import distributed
-
-            client = distributed.Client(given, timeout=10, set_as_default=False)  # type: ignore[no-untyped-call]
-        except ImportError as error:
-            raise SettingError("Dask is not installed. Install the extra `condensation[dask]`.") from error
-        except (OSError, ValueError) as error:
-            raise SettingError(f"No Dask scheduler answers at {given!r}: {error}. Check the address.") from error
-        with client:
-            yield client.get_executor(pure=False)  # type: ignore[no-untyped-call]
-    elif (hasattr(given, "get_executor") or hasattr(given, "submit")) and not isinstance(given, type):
-        yield given.get_executor(pure=False) if hasattr(given, "get_executor") else given
-    else:
-        raise SettingError(f"`executor` must be an Executor, a Dask client or an address, not {given!r}.")
+def _submitted(executor: Any, runs: Mapping[int, Run]) -> dict[Future[Any], int]:
+    try:
+        tables = {run.data_digest: run.data for run in runs.values()}
+        sent = {name: sent_once(executor, table) for name, table in tables.items()}
+        return {
+            executor.submit(execute, run.act, sent[run.data_digest], run.keywords, run.seed): index
+            for index, run in runs.items()
+        }
+    except RuntimeError as refusal:
+        raise SettingError(f"The executor takes no work: {refusal}. Pass one that is running.") from refusal

@@ -115,4 +115,4 @@ def _fitting_box(layer: object, domain: Any) -> Array:
 
 def _fill(parameter: Tensor, values: Array) -> None:
     with torch.no_grad():
-        parameter.copy_(torch.tensor(values))
+        parameter.copy_(torch.tensor(values, dtype=parameter.dtype, device=parameter.device))

@@ -106,7 +106,7 @@ def _output_is_negligible(setup: Setup, z: Array, w: Array, width: int, signal: 
 def _error_as_computed(act: Activation, setup: Setup, sizes: Array) -> Array:
     """Compare σ and σ′ at ±sizes, with all their rounding in torch, against the leading term."""
     z = np.array([-sizes, sizes])
-    values, slopes = (part.double().numpy() for part in with_slope(act, torch.tensor(z, dtype=dtype_of(setup))))
+    values, slopes = (part.double().numpy() for part in with_slope(act, torch.from_numpy(z).to(dtype_of(setup))))
     leading = np.array(setup.sides)[:, None] * sizes**setup.order
     misfit = np.abs(slopes * z / setup.order - leading)
     if not is_one_sided(setup):  # where δ fixes the readout, only σ′ moves the neurons

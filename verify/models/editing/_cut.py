@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from condensation.analysis.rank import squared_norm
-from condensation.core import Array, DataError
+from condensation.core import Array, DataError, in_float64
 from condensation.verify.models.editing._choice import Choice
 from condensation.verify.models.editing._groups import CannotCut, Group, ReadingLayer
 from condensation.verify.models.editing._pruning import LayerCut
@@ -40,7 +40,7 @@ def cut(traced: TracedModel, group: Group, choice: Choice, received: Received, b
     if len(choice.kept) == group.width:
         return LayerCut(group.width, choice.kept, 0.0, min(choice.bound, 0.0), choice.paper_bound)
     before = np.hstack(readouts(group))
-    old_weights = {name: evaluate(reader.use.weight).double().clone() for name, reader in group.readers.items()}
+    old_weights = {name: in_float64(evaluate(reader.use.weight)).clone() for name, reader in group.readers.items()}
     fold(group, choice.readout, choice.shift)
     stored = np.hstack(readouts(group))  # as the model's number type holds it
     if _is_one_product(group):
@@ -66,7 +66,7 @@ def _measured_error(
     A convolution or a flattening adds up several columns, each at a part of the nodes, and Cauchy–Schwarz charges
     for both.
     """
-    changes = {name: evaluate(one.use.weight).double() - old_weights[name] for name, one in group.readers.items()}
+    changes = {name: in_float64(evaluate(one.use.weight)) - old_weights[name] for name, one in group.readers.items()}
     totals = dict.fromkeys(group.readers, 0.0)
     counts = dict.fromkeys(group.readers, 0)
 
@@ -92,7 +92,7 @@ def _applied(reader: ReadingLayer, weight: Tensor, inputs: Tensor) -> Tensor:
 
     def stand_in(value: Value) -> Tensor:
         if value is reader.use.input:
-            return inputs.detach().double()
+            return in_float64(inputs.detach())
         return weight if value is reader.use.weight else weight.new_zeros(value.shape)
 
     output: Tensor = reader.use.op.replay(stand_in)

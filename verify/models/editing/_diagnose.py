@@ -12,6 +12,7 @@ from torch import nn
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.rank import DEFAULT_EPS, count_above
 from condensation.core import Indices, Result, Seed, Summary, check_positive, generator, progress, some_of
+from condensation.verify.models._processes import Meeting
 from condensation.verify.models._spectra import read_spectra
 from condensation.verify.models.editing._fresh_neurons import Slope
 from condensation.verify.models.editing._readout import Linearised
@@ -121,7 +122,7 @@ def _all_trainable(model: nn.Module) -> Iterator[list[str]]:
 
 
 def _diagnosis(stuck: StuckModel, eps: float, rng: np.random.Generator) -> Diagnosis:
-    spectra = read_spectra(stuck.traced, stuck.loss.batches, stuck.layers, eps, None).spectra
+    spectra = read_spectra(stuck.traced, stuck.loss.batches, stuck.layers, eps, Meeting()).spectra
     ranks = {name: count_above(spectrum, eps) for name, spectrum in spectra.items()}
     readout, saved, loss = stuck.readout, stuck.saved(), stuck.first_loss
     problem = readout.linearised()

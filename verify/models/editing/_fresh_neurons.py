@@ -82,7 +82,7 @@ def _entries(part: Slice) -> Tensor:
 def _received(traced: TracedModel, loss: UserLoss, group: Group) -> Array:
     parts: list[Tensor] = []
     for batch in loss.batches:
-        each_received(traced, group, batch, lambda rows: parts.append(rows.to("cpu", torch.float64, copy=True)))
+        each_received(traced, group, batch, lambda rows: parts.append(rows.cpu().to(torch.float64, copy=True)))
     rows = torch.cat(parts).numpy()
     return rows[:: -(-len(rows) // _MOST_ROWS)]
 
@@ -104,11 +104,11 @@ def _draw(
 ) -> None:
     """Draw directions, run the layer to see what they make of the data, and then scale and shift them."""
     part = group.weights[layer.name]
-    weight, is_new = _entries(part), torch.isin(part.neurons, torch.as_tensor(slots))
+    weight, is_new = _entries(part), torch.isin(part.neurons, torch.from_numpy(slots))
     bias_value = layer.calls[0].linear.bias
     owners = () if bias_value is None or bias_value.size != len(is_new) else unchanged(bias_value).owners
     bias = owners[0].tensor.data.view(-1) if owners else None
-    directions = torch.tensor(rng.standard_normal(tuple(weight[is_new].shape)))
+    directions = torch.from_numpy(rng.standard_normal(tuple(weight[is_new].shape)))
     spread = slope.later_spread
     if slope.leads and (weight.ndim > 2 or layer.use.is_convolution):
         spread = slope.factor

@@ -93,7 +93,7 @@ def _add_maker(group: Group, trace: Trace, call: LayerCall) -> None:
     flow, use = call.flow, call.use
     if flow.obstacles:
         raise CannotCut(SKIP_CONNECTION if SKIP_CONNECTION in flow.obstacles else flow.obstacles[0])
-    _add_weight(group, trace, use, flow.neurons_at(torch.arange(use.width)), _OUTPUT_SIZES)
+    _add_weight(group, trace, use, flow.neurons_at(torch.arange(use.width, device="cpu")), _OUTPUT_SIZES)
     for depthwise in flow.depthwise:
         _add_weight(
             group, trace, depthwise, _along_one_axis(flow, flow.carried[depthwise.input].labels), _DEPTHWISE_SIZES

@@ -1,7 +1,6 @@
 """Theorem 3.1, layer by layer: a smaller copy of a model."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -12,15 +11,7 @@ from torch import nn
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import check_angle
 from condensation.analysis.rank import DEFAULT_EPS, warn_of_rank
-from condensation.core import (
-    CondensationWarning,
-    DataError,
-    SettingError,
-    check_choice,
-    check_positive,
-    progress,
-    warned,
-)
+from condensation.core import DataError, SettingError, check_choice, check_positive, progress, warned, without_warnings
 from condensation.verify.models.editing._choice import Choice, by_merging, by_rank, by_width
 from condensation.verify.models.editing._cut import can_shift, cut
 from condensation.verify.models.editing._groups import CannotCut, Group, group_of
@@ -146,8 +137,7 @@ def _search(job: "_Job", goal: _Goal, max_error: float) -> tuple[Pruning, Output
     """Bisect for a large ε whose error stays within the limit."""
     best = job.run(replace(goal, eps=0.0), cutting=False)
     low, high = _SEARCH_RANGE
-    with warnings.catch_warnings():  # the measured error decides here, not the rank
-        warnings.simplefilter("ignore", CondensationWarning)
+    with without_warnings():  # the measured error decides here, not the rank
         for _ in progress(_SEARCH_STEPS, "searching for ε", "try"):
             middle = (low + high) / 2
             result, error = job.run(replace(goal, eps=10**middle))

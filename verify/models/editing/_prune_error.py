@@ -43,7 +43,7 @@ class _Sums:
     def add(self, old: Tensor, new: Tensor) -> None:
         step = max(1, _CHUNK // old.shape[1])
         for old_rows, new_rows in zip(torch.split(old, step), torch.split(new, step), strict=True):
-            exact = old_rows.to("cpu", torch.float64)
+            exact = old_rows.cpu().double()
             self.error += float((new_rows.to(exact) - exact).square().sum())
             self.size += float(exact.square().sum())
             self._columns = self._columns + exact.sum(dim=0)

@@ -41,7 +41,7 @@ def rows_at(traced: TracedModel, loss: UserLoss, name: str, site: Site) -> Tenso
     """Return a layer's values on the data, with a row for each sample and position, in float64 on the CPU."""
     parts: list[Tensor] = []
     for batch in loss.batches:
-        traced.run(batch, [(name, site)], lambda seen: parts.append(seen.rows().to("cpu", torch.float64, copy=True)))
+        traced.run(batch, [(name, site)], lambda seen: parts.append(seen.rows().cpu().to(torch.float64, copy=True)))
     return torch.cat(parts)
 
 
@@ -120,7 +120,7 @@ class Readout:
         return float(np.linalg.norm(problem.columns[:, is_weight.astype(bool)]))
 
     def norm(self) -> float:
-        return float(sum(float(p.detach().double().square().sum()) for p in self.parameters if p.ndim > 1) ** 0.5)
+        return float(sum(float(p.detach().cpu().double().square().sum()) for p in self.parameters if p.ndim > 1) ** 0.5)
 
     def linearised(self) -> Linearised:
         if not self.is_direct:
@@ -143,7 +143,7 @@ class Readout:
                     "The residual does not depend on the model's weights. Compute it from the model that it is given, "
                     "without `detach` or `no_grad`."
                 )
-            columns = torch.zeros(sum(p.numel() for p in self.parameters), len(errors), dtype=torch.float64)
+            columns = errors.new_zeros(sum(p.numel() for p in self.parameters), len(errors), device="cpu")
             v, place = torch.zeros_like(errors, requires_grad=True), 0
             for parameter in self.parameters:
                 (pulled,) = torch.autograd.grad(errors, parameter, v, create_graph=True, allow_unused=True)
@@ -162,7 +162,7 @@ class Readout:
             parts = np.split(change, np.cumsum([p.numel() for p in self.parameters]))
         for parameter, part in zip(self.parameters, parts, strict=False):
             stretch = _FREE_BIAS if parameter.ndim == 1 else 1.0
-            parameter.data += torch.tensor(stretch * part).reshape(parameter.shape).to(parameter)
+            parameter.data += torch.from_numpy(stretch * part).reshape(parameter.shape).to(parameter)
 
     def refit(self, times: float, *, has_new_neurons: bool = False) -> ReadoutFit:
         """Change the weights by at most so many times the size of the outputs, and never for the worse.

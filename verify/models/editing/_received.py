@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from condensation.analysis.rank import GramAccumulator, Spectrum, decides
@@ -44,7 +43,7 @@ def read_received(
 
         def add(rows: Tensor) -> None:
             gram.add(rows)
-            total[:] += rows.to("cpu", torch.float64).sum(dim=0).numpy()
+            total[:] += rows.cpu().double().sum(dim=0).numpy()
 
         for batch in batches:
             each_received(traced, group, batch, add)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from condensation.analysis.rank import MOST_WIDTH, GramAccumulator, accumulated
+from condensation.core import in_float64
 from condensation.verify.models.editing._groups import ReadingLayer
 from condensation.verify.models.tracing._calling import Batch
 from condensation.verify.models.tracing._traced_model import Reading, TracedModel
@@ -41,7 +42,7 @@ def refit(original: TracedModel, smaller: TracedModel, reader: ReadingLayer, bat
     if n_nodes < _NODES_PER_INPUT * count:
         return
     matrix = accumulated(gram)
-    change = torch.tensor(np.linalg.lstsq(matrix[:count, :count], matrix[:count, count:], rcond=_CUTOFF)[0])
+    change = torch.from_numpy(np.linalg.lstsq(matrix[:count, :count], matrix[:count, count:], rcond=_CUTOFF)[0])
     weight += change[:-1].to(weight)
     if reader.bias is not None:
         bias = reader.bias.tensor.data
@@ -52,7 +53,7 @@ def _seen(traced: TracedModel, name: str, batch: Batch) -> dict[str, Tensor]:
     parts: dict[str, list[Tensor]] = {}
 
     def listen(reading: Reading) -> None:
-        parts.setdefault(reading.site, []).append(reading.rows().to(torch.float64, copy=True))
+        parts.setdefault(reading.site, []).append(in_float64(reading.rows()).clone())
 
     traced.run(batch, [(name, "input"), (name, "preactivation")], listen)
     return {site: torch.cat(rows) for site, rows in parts.items() if sum(map(len, rows))}

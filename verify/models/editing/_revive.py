@@ -9,6 +9,7 @@ from torch import nn
 
 from condensation.analysis.data import DataLike, Target
 from condensation.core import Indices, Result, Seed, SettingError, Summary, counted, generator, progress
+from condensation.verify.models._processes import Processes
 from condensation.verify.models.editing._fresh_neurons import Slope
 from condensation.verify.models.editing._live_state import (
     Saved,
@@ -111,6 +112,11 @@ def revive_(
     True
     """
     random = generator(rng)
+    if Processes(model).count > 1:
+        raise SettingError(
+            "Under DistributedDataParallel each process would choose other weights. Revive `model.module` on rank 0, "
+            "then send its state dict, and the optimiser's, to the others."
+        )
     with torch.inference_mode(False):
         whole = UserLoss(model, data, residual, loss, target, forward)
         check_optimizer(optimizer, whole.model)

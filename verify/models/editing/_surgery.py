@@ -18,7 +18,7 @@ def _by_input(reader: ReadingLayer) -> Tensor:
 def readouts(group: Group) -> list[Array]:
     """Return each reader's weights as (width, K). A convolution has a column for each kernel offset."""
     return [
-        _by_input(reader)[reader.columns.places.T].flatten(1).to("cpu", torch.float64).numpy()
+        _by_input(reader)[reader.columns.places.T].flatten(1).cpu().double().numpy()
         for reader in group.readers.values()
     ]
 
@@ -30,10 +30,10 @@ def fold(group: Group, readout: Array, shift: Array | None = None) -> None:
         weight, places = _by_input(reader), reader.columns.places.T
         shape = (*places.shape, *weight.shape[1:])
         end = start + int(np.prod(shape[1:]))
-        weight[places] = torch.tensor(readout[:, start:end]).reshape(shape).to(weight)
+        weight[places] = torch.from_numpy(readout[:, start:end]).reshape(shape).to(weight)
         if shift is not None and reader.bias is not None:
             bias = reader.bias.tensor.data
-            bias += torch.tensor(shift[start:end]).reshape(bias.shape).to(bias)
+            bias += torch.from_numpy(shift[start:end]).reshape(bias.shape).to(bias)
         start = end
 
 
@@ -41,7 +41,7 @@ def shrink(group: Group, kept: Indices) -> None:
     """Take every other neuron out of all the tensors that have entries for it."""
     for part in group.slices.values():
         module, old = part.stored.module, part.stored.tensor
-        stays = (part.neurons < 0) | torch.isin(part.neurons, torch.as_tensor(kept))
+        stays = (part.neurons < 0) | torch.isin(part.neurons, torch.tensor(kept, device="cpu"))
         new = old.detach().index_select(part.axis, stays.nonzero()[:, 0].to(old.device)).contiguous()
         setattr(
             module, part.stored.attribute, nn.Parameter(new, old.requires_grad) if part.stored.is_parameter else new

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from condensation.analysis.data import IGNORED_LABEL, DataLike, Target
 from condensation.analysis.run import LOSSES
-from condensation.core import DataError, SettingError, check_choice
+from condensation.core import DataError, SettingError, check_choice, in_float64
 from condensation.verify.models.tracing._batches import Batches
 from condensation.verify.models.tracing._calling import Batch, Forward
 from condensation.verify.models.tracing._graph import tensors_in
-from condensation.verify.models.tracing._preserve import undisturbed, unwrap
+from condensation.verify.models.tracing._preserve import device_of, undisturbed, unwrap
 
 Residual: TypeAlias = Callable[[nn.Module], Any]
 
@@ -49,9 +49,8 @@ class UserLoss:
 
     def quietly(self, *, grad: bool = True) -> contextlib.AbstractContextManager[None]:
         """Within this, running the model leaves no trace on its buffers, its gradients or the random state."""
-        device = next(self.model.parameters(), torch.zeros(0)).device
         needs_graph = grad or self.residual is not None or self.batches[0].differentiates
-        return undisturbed(list(self.model.modules()), device, grad=needs_graph)
+        return undisturbed(list(self.model.modules()), device_of(self.model), grad=needs_graph)
 
     def settle_batch_norms(self) -> None:
         """Give each batch norm that is in training mode the data's statistics, so that both modes compute the same."""
@@ -80,7 +79,7 @@ class UserLoss:
     def errors(self) -> Tensor:
         """Return a vector whose squares sum to the loss."""
         terms = self._residuals() if self.residual else [torch.sub(*self.outputs_and_targets())]
-        return torch.cat([term.flatten().double() / math.sqrt(term.numel()) for term in terms])
+        return torch.cat([in_float64(term.flatten()) / math.sqrt(term.numel()) for term in terms])
 
     def outputs_and_targets(self) -> tuple[Tensor, Tensor]:
         """Return both as (rows, K). Labels become rows of probabilities."""
@@ -107,8 +106,8 @@ class UserLoss:
             raise DataError("The model returns no tensor of outputs. Pass `forward` to pick them.")
         if not isinstance(batch.target, Tensor):
             raise DataError("The targets must be numbers. Number the classes from 0, as the model was trained on them.")
+        output = in_float64(output.reshape(-1, output.shape[-1] if output.ndim > 1 else 1))
         target = batch.target.to(output.device)
-        output = output.reshape(-1, output.shape[-1] if output.ndim > 1 else 1).double()
         if self.classifies and output.shape[1] == 1:
             raise DataError("Cross-entropy needs an output for each class, but the model has one. Use loss 'mse'.")
         if target.numel() == output.numel():

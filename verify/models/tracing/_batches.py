@@ -18,7 +18,8 @@ from condensation.analysis.data import Dataset, Target, read_data
 from condensation.core import DataError, as_floats, to_numpy, warned
 from condensation.verify.models.tracing._calling import Batch, Caller, Forward
 from condensation.verify.models.tracing._graph import tensors_in
-from condensation.verify.models.tracing._preserve import random_state_kept, undisturbed, unwrap
+from condensation.verify.models.tracing._preserve import device_of, undisturbed, unwrap
+from condensation.verify.models.tracing._random_state import random_state_kept
 
 _NUMBERS = 2**19  # of the input in one batch, where the data comes whole
 _EXAMPLES = 256  # in one batch, where it comes one by one
@@ -60,7 +61,8 @@ class Batches:
 
     def _read(self) -> Generator[tuple[Any, Batch], None, None]:
         count = 0
-        with random_state_kept(self._source):
+        can_draw = not isinstance(self._source, list)
+        with random_state_kept(device_of(self._model), loader=self._source) if can_draw else contextlib.nullcontext():
             for item in self._source:
                 ways = list(itertools.islice(self._caller.ways(self._as_tensors(item)), self._way + 1))
                 batch = replace(ways[-1], differentiates=self._differentiates)
@@ -99,8 +101,7 @@ class Batches:
         raise errors[0]
 
     def _try(self, batch: Batch) -> Any:
-        device = next(self._model.parameters(), torch.zeros(0)).device
-        with undisturbed(list(self._model.modules()), device, grad=batch.differentiates):
+        with undisturbed(list(self._model.modules()), device_of(self._model), grad=batch.differentiates):
             return batch.fresh(self._model).call(self._model)
 
     def _read_table(self, data: Any, target: Target) -> Any:
@@ -159,7 +160,7 @@ class Batches:
             if not is_input and value.dtype.kind not in "fiub":  # the names of classes
                 return value
             is_usable = value.dtype.kind in ("fiubc" if self._embeds or not is_input else "fc")
-            value = torch.tensor(np.ascontiguousarray(value if is_usable else as_floats("X", value)))
+            value = torch.tensor(np.ascontiguousarray(value if is_usable else as_floats("X", value)), device="cpu")
         if not isinstance(value, Tensor):
             return value
         value = value.detach().to_dense().clone()

@@ -49,7 +49,7 @@ class Batch:
 
     def fresh(self, model: nn.Module) -> "Batch":
         """Copy the inputs, which a model may change, to the device and the number type that it has now."""
-        like = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(0))
+        like = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(0, device="cpu"))
 
         def copied(tensor: Tensor) -> Tensor:
             if not tensor.is_floating_point():

@@ -124,7 +124,7 @@ def evaluate(value: Value) -> Tensor:
 
     def stand_in(source: Value) -> Tensor:
         if source.from_data and source.held is None:  # only its type or its shape is used, as by ``type_as``
-            return torch.zeros((), dtype=source.dtype).expand(source.shape)
+            return torch.zeros((), dtype=source.dtype, device="cpu").expand(source.shape)
         works_in_place = getattr(op.func, "__name__", "").endswith("_") and source is op.inputs[0]
         return evaluate(source).clone() if works_in_place else evaluate(source)
 

@@ -151,7 +151,7 @@ class Layer:
         if term is None or self.neurons.activation is None or not self.neurons.is_direct or not len(preactivation):
             return 0.0
         with torch.inference_mode(False):
-            z = preactivation.detach().T.to("cpu", torch.float64, copy=True)
+            z = preactivation.detach().T.cpu().to(torch.float64, copy=True)
             slopes = with_slope(activation_of(term), z)[1]
         return float(np.max(leading_term_error(term, z.numpy(), slopes.numpy()), initial=0))
 

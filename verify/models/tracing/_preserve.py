@@ -2,17 +2,20 @@
 
 import contextlib
 import copy
-import random
 import sys
+import threading
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from condensation.core import SettingError
+from condensation.verify.models.tracing._arithmetic import full_float32
 from condensation.verify.models.tracing._graph import tensors_in
+from condensation.verify.models.tracing._random_state import random_state_kept
+
+# A pass changes the model's mode and torch's global settings for a while, so threads take turns.
+_ONE_PASS_AT_A_TIME = threading.RLock()
 
 
 def unwrap(model: object) -> nn.Module:
@@ -23,6 +26,12 @@ def unwrap(model: object) -> nn.Module:
         return unwrap(model.module)
     if "_orig_mod" in model._modules:
         return unwrap(model._orig_mod)
+    is_fsdp = any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
+    if is_fsdp or any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
+        raise SettingError(
+            "The model is sharded by FSDP or tensor parallelism, so no process holds a whole layer. Load its full "
+            "state dict into a model that is not sharded, and pass that."
+        )
     for parameter in model.parameters():
         if nn.parameter.is_lazy(parameter):
             raise SettingError("The model has lazy layers without weights. Run it once first.")
@@ -31,13 +40,19 @@ def unwrap(model: object) -> nn.Module:
     return model
 
 
+def device_of(model: nn.Module) -> torch.device:
+    first = next(model.parameters(), None)
+    return torch.device("cpu") if first is None else first.device
+
+
 def copy_of(model: nn.Module) -> nn.Module:
     model = unwrap(model)
     # A model may keep activations from its last training step. They can be copied only without their history.
     attributes = [list(vars(module).values()) for module in model.modules()]
     detached = {id(tensor): tensor.detach().clone() for tensor in tensors_in(attributes) if not tensor.is_leaf}
     try:
-        return copy.deepcopy(model, detached)
+        with _ONE_PASS_AT_A_TIME:
+            return copy.deepcopy(model, detached)
     except (RuntimeError, TypeError) as error:
         raise SettingError(f"Cannot copy the model: {error}. Remove what `copy.deepcopy` cannot copy.") from error
 
@@ -50,16 +65,11 @@ def undisturbed(
 
     Saving Python's and numpy's state costs as much as a small forward pass, so it is done only if the model ``draws``.
     """
-    kept = [(_KeptScript if isinstance(module, torch.jit.ScriptModule) else _Kept)(module) for module in modules]
-    with contextlib.ExitStack() as stack:
+    with _ONE_PASS_AT_A_TIME, full_float32(), contextlib.ExitStack() as stack:
+        kept = [(_KeptScript if isinstance(module, torch.jit.ScriptModule) else _Kept)(module) for module in modules]
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if device.type == "cpu":
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
-        else:
-            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        if draws:
-            stack.enter_context(random_state_kept(None))
+        stack.enter_context(random_state_kept(device, with_host=draws))
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
@@ -86,6 +96,8 @@ class _Kept:
 
     def set_evaluating(self) -> None:
         self.own["training"] = False
+        if "require_forward_param_sync" in self.own:  # a part under DistributedDataParallel would call the others
+            self.own["require_forward_param_sync"] = False
 
     def restore(self) -> None:
         # A weight that is a plain attribute has just been computed by a hook, so the new one is right.
@@ -126,23 +138,3 @@ def _gradients_kept(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter, gradient in saved.items():
             parameter.grad = gradient
-
-
-def host_random_state() -> tuple[object, ...]:
-    return random.getstate(), *(np.asarray(part).tobytes() for part in np.random.get_state())  # noqa: NPY002
-
-
-@contextlib.contextmanager
-def random_state_kept(loader: Any) -> Iterator[None]:
-    """Undo what reading a DataLoader draws: its seeds, its shuffling and its transforms."""
-    owners = loader, getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    generators = [g for owner in owners if isinstance(g := getattr(owner, "generator", None), torch.Generator)]
-    saved = [(g, g.get_state()) for g in (torch.default_generator, *generators)]
-    python, legacy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(legacy)  # noqa: NPY002
-        for generator, state in saved:
-            generator.set_state(state)

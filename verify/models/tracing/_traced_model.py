@@ -15,7 +15,8 @@ from condensation.verify.models.tracing._calling import Batch
 from condensation.verify.models.tracing._graph import Value, tensors_in
 from condensation.verify.models.tracing._layers import Layer, Site, Tap, Trace
 from condensation.verify.models.tracing._padding import Padding
-from condensation.verify.models.tracing._preserve import host_random_state, random_state_kept, undisturbed, unwrap
+from condensation.verify.models.tracing._preserve import device_of, undisturbed, unwrap
+from condensation.verify.models.tracing._random_state import host_random_state, random_state_kept
 from condensation.verify.models.tracing._watch import Listener, Reader, Recorder, ShowScripts
 
 NOT_REACHED = "the data never reaches it"
@@ -55,7 +56,7 @@ class TracedModel:
 
     @property
     def device(self) -> torch.device:
-        return next(self.model.parameters(), torch.zeros(0)).device
+        return device_of(self.model)
 
     def run(
         self,
@@ -178,7 +179,7 @@ class TracedModel:
     def _discover(self, batches: Iterable[Batch]) -> None:
         unseen = _matrices(self.modules)
         other_uses: dict[Tensor, str] = {}
-        with random_state_kept(None):
+        with random_state_kept(self.device):
             for batch in batches:
                 before = host_random_state()
                 trace = self._trace_of(batch)

@@ -1,0 +1,37 @@
+"""Put global random generators back, unless another thread may have drawn from them."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+_WAITING_IN = ("threading", "concurrent.futures.thread")  # a thread that is in these modules waits for another
+
+
+@contextlib.contextmanager
+def rewound(generators: Iterable[tuple[Callable[[], Any], Callable[[Any], object]]]) -> Iterator[None]:
+    """Undo the block's draws from some generators, each given as the functions that get and set its state.
+
+    All threads share a global generator. If another one has run meanwhile, going back would hand it the same
+    numbers twice, so the generators then stay where they are. Daemon threads, which are busy in every notebook,
+    do not count.
+    """
+    places = _places_of_other_threads()
+    saved = [(set_state, get_state()) for get_state, set_state in generators]
+    try:
+        yield
+    finally:
+        places_now = _places_of_other_threads()
+        are_waiting = all(place and place.f_globals.get("__name__") in _WAITING_IN for place in places)
+        if are_waiting and places_now == places:
+            for set_state, state in saved:
+                set_state(state)
+
+
+def _places_of_other_threads() -> list[FrameType | None]:
+    """Return the innermost call of each. Every new wait is a new call."""
+    others = [one for one in threading.enumerate() if not one.daemon and one is not threading.current_thread()]
+    frames = sys._current_frames() if others else {}
+    return [frames.get(thread.ident or 0) for thread in others]

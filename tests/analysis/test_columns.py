@@ -1,0 +1,129 @@
+"""Text, dates and gaps among the columns, and the formats whose numbers never pass through text."""
+
+import bz2
+import gzip
+import lzma
+import zipfile
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyarrow
+import pytest
+import scipy.io
+
+from condensation import DataError, read_data
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(6, 3)), RNG.normal(size=6)
+NUMBERS = pd.DataFrame(np.column_stack([X, Y]), columns=["a", "b", "c", "y"])
+MIXED = pd.DataFrame(
+    {
+        "name": list("ABCDEF"),
+        "day": pd.date_range("2020-01-01", periods=6),
+        "sex": list("fmmffm"),
+        "age": [31, 45, None, 27, 50, 38],
+        "y": Y,
+    }
+)
+
+
+def assert_is_the_data(found):
+    assert (found.x.tolist(), found.y.ravel().tolist()) == (X.tolist(), Y.tolist())
+
+
+@pytest.mark.parametrize("write", [pd.DataFrame.to_csv, pd.DataFrame.to_excel, pd.DataFrame.to_parquet, None])
+def test_one_error_names_every_column_and_its_call_works(tmp_path, write):
+    data = MIXED if write is None else tmp_path / "t.xlsx"
+    if write is not None:
+        write(MIXED, data, index=False)
+    with pytest.raises(DataError) as error:
+        read_data(data, standardize_target=True)
+    *problems, call = str(error.value).splitlines()
+    assert all(f"column {name!r}" in "".join(problems) for name in ("name", "day", "sex", "age"))
+    found = eval(call, {"read_data": read_data, "data": data})
+    complete = MIXED.dropna()
+    assert found.inputs == ("sex=f", "sex=m", "age")
+    assert found.x.tolist() == pd.get_dummies(complete.sex).assign(age=complete.age).to_numpy(float).tolist()
+    assert found.y.ravel() == pytest.approx((complete.y - complete.y.mean()) / complete.y.std(ddof=0))
+
+
+def test_categories_need_no_option_and_numbers_can_be_encoded_by_name():
+    frame = pd.DataFrame({"sex": pd.Categorical(list("fmmffm")), "gears": [3, 4, 5, 3, 4, 5], "y": Y})
+    assert read_data(frame).inputs == ("sex=f", "sex=m", "gears")
+    assert read_data((frame[["sex"]], Y)).x.tolist() == pd.get_dummies(frame.sex).to_numpy(float).tolist()
+    assert read_data(frame, one_hot="gears", exclude="sex").x.tolist() == np.eye(3)[[0, 1, 2] * 2].tolist()
+    with pytest.raises(DataError, match="not among the inputs"):
+        read_data(frame, one_hot="y")
+
+
+def zipped(path, content):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("t.csv", content)
+        archive.writestr("__MACOSX/._t.csv", "")
+
+
+CSV = NUMBERS.to_csv(index=False).encode()
+WRITERS = {
+    "t.gz": lambda path: path.write_bytes(gzip.compress(CSV)),
+    "t.bz2": lambda path: path.write_bytes(bz2.compress(CSV)),
+    "t.xz": lambda path: path.write_bytes(lzma.compress(CSV)),
+    "t.zst": lambda path: path.write_bytes(pyarrow.compress(CSV, "zstd", asbytes=True)),
+    "t.zip": lambda path: zipped(path, CSV),
+    "t.feather": NUMBERS.to_feather,
+    "shuffled.parquet": NUMBERS.set_axis([5, 3, 9, 1, 0, 7]).to_parquet,
+    "t.mat": lambda path: scipy.io.savemat(path, {"y": Y, "X": X, "sigma": 0.1}),
+    "struct.mat": lambda path: scipy.io.savemat(path, {"set": {"inputs": X.T, "targets": Y}}),
+    "split.npz": lambda path: np.savez(path, x_test=-X, y_train=Y, x_train=X, y_test=-Y),
+    "labels first.npz": lambda path: np.savez(path, labels=Y, images=X[:, None]),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_formats(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    assert_is_the_data(read_data(tmp_path / name))
+
+
+def test_the_test_set_can_be_chosen(tmp_path):
+    np.savez(tmp_path / "t.npz", x_train=-X[:4], y_train=-Y[:4], x_test=X, y_test=Y)
+    assert_is_the_data(read_data(tmp_path / "t.npz", target="y_test"))
+
+
+def test_an_index_that_arrow_stored_is_no_target(tmp_path):
+    frame = pyarrow.Table.from_pandas(NUMBERS.set_axis([5, 3, 9, 1, 0, 7])).to_pandas(ignore_metadata=True)
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    assert frame.columns[-1] == "__index_level_0__"
+    assert_is_the_data(read_data(frame))
+    assert_is_the_data(read_data(tmp_path / "t.csv"))
+
+
+@pytest.mark.parametrize(
+    ("head", "names"),
+    [
+        ("% Model: heat.mph\n% Length unit: m\n% a  b  c  T (K)\n", ("a", "b", "c")),
+        ("# Created by Octave 8.4.0, Mon Jan 01\n# name: data set\n# type: real full matrix\n", None),
+    ],
+)
+def test_metadata_is_not_taken_for_names(tmp_path, head, names):
+    body = CSV.decode().split("\n", 1)[1].replace(",", " ")
+    (tmp_path / "bare.txt").write_text(body)
+    (tmp_path / "t.txt").write_text(head + body)
+    found = read_data(tmp_path / "t.txt")
+    assert_is_the_data(found)
+    assert found.inputs == (names or read_data(tmp_path / "bare.txt").inputs)
+
+
+def test_a_formula_without_a_value_is_refused_by_name(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [("x", "y"), *((k, f"=A{k + 2}^2") for k in range(4))]:
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(DataError, match=r"line 2, column 'y'.*formula.*save it"):
+        read_data(tmp_path / "t.xlsx")
+
+
+@pytest.mark.parametrize("kind", ["float32", ">f4", "Float32", "float32[pyarrow]"])
+def test_float32_is_known_however_it_is_stored(kind):
+    data = (X.astype(kind), Y) if kind == ">f4" else NUMBERS.astype(kind)
+    assert read_data(data).precision == np.finfo(np.float32).eps

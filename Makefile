@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The address of an index with another build of torch, such as the one without CUDA. See docs/install.md.
+TORCH_INDEX ?=
 BIN := .venv/bin
 # The editable install links files one by one, so it is redone whenever a source folder changes.
 FOLDERS := $(shell find api core multiplicity analysis verify -type d -not -name __pycache__)
@@ -18,20 +20,23 @@ lint: .venv/.dev install
 	$(BIN)/lint-imports
 
 benchmarks: install
-	$(BIN)/pip install -q -c constraints.txt --no-build-isolation -e ".[benchmarks]"
+	$(BIN)/pip install -c constraints.txt --no-build-isolation -e ".[benchmarks]"
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/memory.py
 
 install: build/.linked
 
 .venv/.core: setup.cfg constraints.txt
+	@$(PYTHON) -c "import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit('The pinned packages need Python 3.11 to 3.14, not %d.%d. Name one, as in: make demo PYTHON=python3.12' % sys.version_info[:2])"
+	@echo "Installing into .venv. On Linux, torch brings several GB of CUDA libraries; docs/install.md shows how to do without."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt --upgrade setuptools wheel
-	$(BIN)/pip install -q -c constraints.txt --no-build-isolation -e .
+	$(BIN)/pip install -c constraints.txt --upgrade setuptools wheel
+	$(if $(TORCH_INDEX),$(BIN)/pip install -c constraints.txt --no-deps --index-url "$(TORCH_INDEX)" torch)
+	$(BIN)/pip install -c constraints.txt --no-build-isolation -e .
 	touch $@
 
 .venv/.dev: .venv/.core
-	$(BIN)/pip install -q -c constraints.txt --no-build-isolation -e ".[dev]"
+	$(BIN)/pip install -c constraints.txt --no-build-isolation -e ".[dev]"
 	touch $@
 
 build/.linked: .venv/.core $(FOLDERS)

@@ -231,6 +231,22 @@ def leading_terms() -> Rows:
     yield "`leading_term`, worst", "the same", *np.nanmax(pairs, axis=0)
 
 
+def reading() -> Rows:
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    tables = {
+        "200,000 × 10 decimals": rng.normal(size=(200_000, 10)),
+        "10,000 × 785 pixels": rng.integers(256, size=(10_000, 785)),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, numbers in tables.items():
+            pd.DataFrame(numbers).add_prefix("x").to_csv(path := Path(folder, "table.csv"), index=False)
+            ours, peer = (functools.partial(read, path) for read in (condensation.read_data, pd.read_csv))
+            times = race(ours, peer, lambda found, frame: np.allclose(found.x, frame.iloc[:, :-1], rtol=1e-15, atol=0))
+            yield f"A CSV of {name}", "`pandas.read_csv`", *times
+
+
 def command() -> Rows:
     with tempfile.TemporaryDirectory() as folder:
         np.savetxt(path := Path(folder, "small.csv"), np.column_stack([X, Y]), delimiter=",")
@@ -245,7 +261,7 @@ def command() -> Rows:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", condensation.CondensationWarning)
-    jobs = (small_search, all_roots, large, training, rank, monitor, leading_terms, command)
+    jobs = (small_search, all_roots, large, training, rank, monitor, leading_terms, reading, command)
     print(f"{torch.get_num_threads()} threads\n")
     print("| Work | Beside | Ours (ms) | Peer (ms) | Ours / peer |\n|---|---|---|---|---|")
     for job in (job for job in jobs if job.__name__ in sys.argv or len(sys.argv) == 1):

@@ -2,16 +2,21 @@
 
 import io
 import itertools
+import os
 import re
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from condensation.analysis.data._cells import NO_LABEL, Cells, evidence, is_number
 from condensation.analysis.data._delimiter import rows_of
 from condensation.analysis.data._layout import Layout, too_long
 from condensation.analysis.data._table import Column
-from condensation.core import BLOCK, DataError, progress_bar
+from condensation.core import DataError, progress
 
+_PIECE = 2**22  # bytes that one thread parses at a time
+_LEAST_BYTES_PER_COLUMN = 10_000  # in a piece, since each of its columns has a cost of its own
+_MOST_THREADS = 4
 _GAPS = {spelling for gap in NO_LABEL for spelling in (gap, gap.upper())} | {"NaN"}  # that pandas may read as such
 # A line that begins with # is a comment, unless it begins with one of Excel's errors.
 COMMENT = rb"(?:[ \t]*#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|##+[^#\s])|%+ )(.*)"
@@ -61,8 +66,7 @@ class Body:
         if any(frame[k].dtype != "string" for k in mixed):
             frame = self._frame(mark, as_text | mixed)
         as_text |= mixed
-        numbers = iter(frame.drop(columns=list(as_text)).to_numpy(dtype=float).T)
-        return [Cells(frame[k]) if k in as_text else next(numbers) for k in range(self._width)], marks
+        return [Cells(cells) if k in as_text else cells.to_numpy() for k, cells in frame.items()], marks
 
     def _frame(self, mark: str, as_text: Collection[int]) -> Any:
         import pandas as pd
@@ -86,22 +90,40 @@ class Body:
         import pandas as pd
 
         is_exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)  # before that, only on request
-        chunks = pd.read_csv(
-            self._stream(),
-            sep=r"\s+" if self._delimiter == " " else self._delimiter,
-            names=range(width + 1),  # the spare column shows a row that is too long
-            dtype=dict.fromkeys(as_text, "string") or None,
-            decimal=mark,
-            skipinitialspace=True,
-            keep_default_na=False,
-            na_values=_GAPS,
-            chunksize=max(1, 2 * BLOCK // width),
-            low_memory=False,
-            **({} if is_exact else {"float_precision": "round_trip"}),
-        )
-        parts = []
-        with chunks, progress_bar("reading", "row") as bar:
-            for chunk in chunks:
-                parts.append(chunk)
-                bar.update(len(chunk))
-        return pd.concat(parts)
+
+        def parse(piece: slice) -> Any:
+            return pd.read_csv(
+                io.BytesIO(self._content[piece]),
+                sep=r"\s+" if self._delimiter == " " else self._delimiter,
+                names=range(width + 1),  # the spare column shows a row that is too long
+                dtype=dict.fromkeys(as_text, "string") or None,
+                decimal=mark,
+                skipinitialspace=True,
+                keep_default_na=False,
+                na_values=_GAPS,
+                low_memory=False,
+                **({} if is_exact else {"float_precision": "round_trip"}),
+            )
+
+        pieces, parts = list(self._pieces()), []
+        threads = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+        try:
+            for _, part in zip(progress(len(pieces), "reading", "piece"), threads.map(parse, pieces), strict=True):
+                if not isinstance(
+                    part.index, pd.RangeIndex
+                ):  # pandas takes the extra cells of a first row for an index
+                    raise pd.errors.ParserError
+                parts += [part] if len(part) else []
+        finally:
+            threads.shutdown(cancel_futures=True)
+        return pd.concat(parts, ignore_index=True)
+
+    def _pieces(self) -> Iterator[slice]:
+        """Cut the rows at line ends. A quoted cell may hold one, so there is no cut after a quote."""
+        start, size = self._stream().tell(), max(_PIECE, _LEAST_BYTES_PER_COLUMN * self._width)
+        while start < len(self._content):
+            end = self._content.find(b"\n", start + size) + 1
+            if not end or self._content.find(b'"', start, end) >= 0:
+                end = len(self._content)
+            yield slice(start, end)
+            start = end

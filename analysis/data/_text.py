@@ -60,7 +60,9 @@ def _as_utf8(source: str, file: IO[bytes], encoding: str | None) -> tuple[bytes,
         raise DataError(
             f"{source} is not text, nor any format that is read. Save it as CSV, or set {option('encoding')}."
         )
-    content = re.sub(rb"\r(?!\n)", b"\n", text.lstrip("\ufeff").rstrip("\x1a").encode())
+    content = text.lstrip("\ufeff").rstrip("\x1a").encode()
+    if b"\r" in content:
+        content = re.sub(rb"\r(?!\n)", b"\n", content)
     if encoding or found.startswith("utf") or text.isascii():
         return content, []
     return content, [

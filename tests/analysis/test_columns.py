@@ -13,6 +13,7 @@ import pytest
 import scipy.io
 
 from condensation import DataError, read_data
+from condensation.analysis.data import _body
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(6, 3)), RNG.normal(size=6)
@@ -127,3 +128,21 @@ def test_a_formula_without_a_value_is_refused_by_name(tmp_path):
 def test_float32_is_known_however_it_is_stored(kind):
     data = (X.astype(kind), Y) if kind == ">f4" else NUMBERS.astype(kind)
     assert read_data(data).precision == np.finfo(np.float32).eps
+
+
+@pytest.mark.parametrize("late_line", ["7,,1", "7,True,1", '7,"two\nlines",1', "7,1,1,1,1", "7,1,1,1", "\n" * 40])
+def test_a_file_that_is_read_in_pieces_gives_what_it_gives_whole(tmp_path, monkeypatch, late_line):
+    rows = "".join(f"{k},{k % 7},{k % 2}\n" for k in range(400))
+    (tmp_path / "t.csv").write_text(f"a,b,y\n{rows}{late_line}\n{rows}")
+
+    def outcome():
+        try:
+            return read_data(tmp_path / "t.csv", drop_incomplete=True).x.tolist()
+        except DataError as error:
+            return str(error)
+
+    whole = outcome()
+    assert "line 402" in whole or "line 403" in whole or len(whole) == 800
+    monkeypatch.setattr(_body, "_PIECE", len(rows) - 1)  # so that the late line starts a piece
+    monkeypatch.setattr(_body, "_LEAST_BYTES_PER_COLUMN", 1)
+    assert outcome() == whole

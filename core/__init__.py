@@ -27,7 +27,7 @@ from condensation.core._errors import (
     without_warnings,
 )
 from condensation.core._files import check_writable, written
-from condensation.core._progress import progress, progress_bar
+from condensation.core._progress import Progress, progress, shows_progress
 from condensation.core._result import Result, Summary, counted, plain, some_of, summary_of
 from condensation.core._threads import rewound
 
@@ -43,6 +43,7 @@ __all__ = [
     "Interrupted",
     "Mask",
     "NotANumberError",
+    "Progress",
     "Result",
     "Seed",
     "SettingError",
@@ -60,9 +61,9 @@ __all__ = [
     "plain",
     "precision_of",
     "progress",
-    "progress_bar",
     "rewound",
     "sample_stride",
+    "shows_progress",
     "some_of",
     "summary_of",
     "to_numpy",

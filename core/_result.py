@@ -113,9 +113,8 @@ def _cell(value: Any) -> str:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        entries = [f"{v:+.4f}" if isinstance(v, float) and abs(v) <= 1 else _cell(v) for v in value]
-        if len(entries) > _MOST_ENTRIES:
-            entries[_MOST_ENTRIES - 2 : -1] = ["…"]
+        shown = value if len(value) <= _MOST_ENTRIES else [*value[: _MOST_ENTRIES - 2], "…", value[-1]]
+        entries = [f"{v:+.4f}" if isinstance(v, float) and abs(v) <= 1 else _cell(v) for v in shown]
         return f"({', '.join(entries).replace('-0.0000', '+0.0000')})"
     if isinstance(value, bool):
         return "yes" if value else "no"

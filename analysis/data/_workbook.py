@@ -10,7 +10,7 @@ import numpy as np
 from condensation.analysis.data._cells import Cells, Formula
 from condensation.analysis.data._layout import SAMPLE, Rows, lay_out, usual_width
 from condensation.analysis.data._table import Column, Table, option
-from condensation.core import DataError, progress_bar
+from condensation.core import DataError, Progress
 
 _Sheet = dict[int, list[Any]]  # the rows that are not empty, by their number
 
@@ -69,10 +69,10 @@ def _values(page: Any) -> _Sheet:
     """Return every row. A formula that gave empty text is "", and one without a value is ``None``."""
     rows = {}
     page.reset_dimensions()
-    with progress_bar("reading", "row") as bar:
+    with Progress("reading", "row") as work:
         for line, cells in enumerate(page.iter_rows(), start=1):
             rows[line] = ["" if cell.value is None and cell.data_type == "str" else cell.value for cell in cells]
-            bar.update()
+            work.count = line
     return rows
 
 

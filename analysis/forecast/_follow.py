@@ -6,14 +6,14 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from condensation.analysis.forecast._levels import FALL
 from condensation.analysis.forecast._motion import VANISHED, Flow, Point, adam_steps, descent_steps
 from condensation.analysis.forecast._network import Curvature, Network
-from condensation.core import Array, SettingError, progress_bar
+from condensation.core import Array, Progress, SettingError
 
 Stop: TypeAlias = Literal["steps", "level", "fitted", "settled", "stuck", "work", "failed", "interrupted"]
 
@@ -60,8 +60,8 @@ def follow(network: Network, initial: Array, goal: Goal) -> Course:
 
     The caller silences numpy's warnings of overflow. Ctrl-C returns what was reached.
     """
-    with progress_bar("forecasting", "pass") as bar:
-        follower = _Follower(network, initial, goal, bar)
+    with Progress("forecasting", "pass") as work:
+        follower = _Follower(network, initial, goal, work)
         try:
             follower.run()
         except KeyboardInterrupt:
@@ -81,8 +81,8 @@ def first_plateau_end(network: Network, initial: Array) -> float:
 
 
 class _Follower:
-    def __init__(self, network: Network, initial: Array, goal: Goal, bar: Any) -> None:
-        self._network, self._goal, self._bar = network, goal, bar
+    def __init__(self, network: Network, initial: Array, goal: Goal, work: Progress) -> None:
+        self._network, self._goal, self._work = network, goal, work
         self._flow = Flow(network, initial, rough=goal.is_rough, only_first_plateau=goal.ends_first_plateau)
         self._now = Point(0.0, network.loss(initial), initial)
         if not math.isfinite(self._now.loss):
@@ -167,11 +167,11 @@ class _Follower:
                 stop = "stuck" if self._last_drop is None else "settled"
             if is_new or stop:
                 self._points.append(point)
-                self._bar.set_postfix_str(f"step {point.step:.3g}, loss {point.loss:.3g}", refresh=False)
+                self._work.detail = f"step {point.step:.3g}, loss {point.loss:.3g}"
                 is_due = stop or point.loss > kept.loss or len(self._points) >= self._n_checked + _CHECK_EVERY
                 if is_due and not self._check_stability():
                     return
-            self._bar.update(self._network.n_passes - self._first_pass - self._bar.n)
+            self._work.count = self._network.n_passes - self._first_pass
             if stop:
                 self.stop = stop
                 return

@@ -12,7 +12,8 @@ from condensation.analysis.orientations._neuron_rows import ATTENTION_PARTS, Wei
 from condensation.analysis.orientations._notes import FULL_BATCHES
 from condensation.analysis.orientations._outlook import eps_stalls
 from condensation.analysis.orientations._predict import announced, predict_orientations, predict_quietly, with_outlook
-from condensation.analysis.orientations._prediction import Prediction, Tally, given_prediction, limit_strength
+from condensation.analysis.orientations._prediction import Prediction, given_prediction, limit_strength
+from condensation.analysis.orientations._shares import Tally
 
 __all__ = [
     "ATTENTION_PARTS",

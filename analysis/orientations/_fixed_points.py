@@ -12,6 +12,7 @@ from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._landscape import Landscape
 from condensation.analysis.orientations._scaling import landscape_of, rescaled
 from condensation.analysis.orientations.solvers._closed_form import eigenlines
+from condensation.analysis.orientations.solvers._curvature import curvature_at
 from condensation.analysis.orientations.solvers._homotopy import all_roots, count_paths
 from condensation.analysis.orientations.solvers._plane_smooth import plane_roots
 from condensation.analysis.run import Setup, is_one_sided, read_setup, readout_shift
@@ -131,7 +132,7 @@ def _continued(form: Form, rng: np.random.Generator) -> _Roots:
     u = np.vstack([ends.simple, ends.singular])
     singular = np.arange(len(u)) >= len(ends.simple)
     a, values, slope = landscape.slope(u)
-    curvature, axes = landscape.curvature(u, a, values, slope)
+    curvature, axes = curvature_at(landscape, u, a, values, slope, for_step=False)
     # The axis along u leaves the sphere, so its curvature does not count.
     radial = np.abs(np.einsum("mij,mi->mj", axes, u)).argmax(axis=1)
     curvature[np.arange(len(u)), radial] = np.nan

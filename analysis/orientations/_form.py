@@ -2,15 +2,21 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from condensation.analysis.geometry import length, unit
 from condensation.analysis.orientations._input_matrix import InputMatrix
-from condensation.core import BLOCK, EPS, Array
+from condensation.core import BLOCK, EPS, Array, Progress
 
 _FEWEST_ROWS, _THIN_ENTRIES = 200, 20_000  # of a sample
+_WIDE = 48  # coordinates; above this, work goes by products with the data and forms no D × D matrix for each direction
+_LEAST_FOR_FLOAT32 = 50_000  # entries of the data; on fewer, the time goes elsewhere
+_FLOAT32_RANGE = 1e4  # of the inputs' sizes, so that the smallest still shows beside the largest
+_LONG_PIECES = 1000  # as a width: with fewer rows in a piece, adding up the pieces takes longer than making them
+_FINGERPRINT_ROWS = 256
 
 
 def whole_power(z: Array, k: int) -> Array:
@@ -41,6 +47,10 @@ class Form:
         return int(self.r.shape[1])
 
     @property
+    def is_wide(self) -> bool:
+        return self.dim > _WIDE
+
+    @property
     def sharp_kink(self) -> bool:
         """Whether the gradient jumps, as ReLU's does."""
         return self.kink is not None and self.order == 1
@@ -59,11 +69,14 @@ class Form:
             return (right - left) / 2 * bent + (right + left) / 2 * (z, 1.0, 0.0)[derivative]
         if derivative > self.order:
             return np.zeros_like(z)
-        if self.kink and derivative == self.order:
-            return math.factorial(self.order) * (left + (right - left) * (z > 0))
-        power = whole_power(z, self.order - derivative)
-        power = power * (left + (right - left) * (z > 0)) if self.kink else power
-        return math.perm(self.order, derivative) * power if derivative else power
+        if self.kink:
+            power = (z > 0).astype(z.dtype)
+            power = power if self.kink == (0, 1) else left + (right - left) * power
+            power = power * whole_power(z, self.order - derivative) if derivative < self.order else power
+        else:
+            power = whole_power(z, self.order - derivative)
+        factor = math.perm(self.order, derivative)
+        return power if factor == 1 else factor * power
 
     def blocks(self, count: int, width: int) -> list[slice]:
         """Cut ``count`` directions into blocks, so that ``width`` numbers for each stay small."""
@@ -72,7 +85,7 @@ class Form:
 
     def values(self, w: Array) -> Array:
         """Return F, (m, K)."""
-        return np.asarray(sum(self.phi(x.project(w)) @ self.r[rows] for rows, x in self.x.pieces(len(w))))
+        return np.asarray(sum(self.phi(x.project(w)) @ self.r[rows] for rows, x in self.x.pieces(len(w))), dtype=float)
 
     def field(self, w: Array, a: Array) -> tuple[Array, Array]:
         """Return F, (m, K), and ∇(a·F), (m, D), for a readout a, (m, K)."""
@@ -84,12 +97,29 @@ class Form:
                 values += self.phi(z) @ r
             elif self.outputs > 1:
                 values += np.multiply(slope, z, out=z) @ r / self.order
-            slope *= r.T if self.outputs == 1 else a @ r.T
+            slope *= r.T if self.outputs == 1 else a.astype(r.dtype) @ r.T
             gradient += x.combine(slope)
         if self.outputs > 1:
             return values, gradient
         # Euler: w·∇F = pF.
         return values if self.softness else (w * gradient).sum(axis=1, keepdims=True) / self.order, a * gradient
+
+    def field_at_best(self, w: Array, readout: Callable[[Array], Array]) -> tuple[Array, Array, Array]:
+        """Return the readout a that is best for F(w), and the two results of ``field`` for it."""
+        if self.outputs == 1:
+            values, gradient = self.field(w, np.ones((len(w), 1)))
+            a = readout(values)
+            return a, values, a * gradient
+        if len(w) * len(self.x) > 2 * BLOCK:  # too many pre-activations to keep
+            a = readout(self.values(w))
+            return a, *self.field(w, a)
+        kept = [x.project(w) for _, x in self.x.pieces(len(w))]
+        pieces = zip(kept, self.x.pieces(len(w)), strict=True)
+        values = np.asarray(sum(self.phi(z) @ self.r[rows] for z, (rows, _) in pieces), dtype=float)
+        a, gradient = readout(values), np.zeros(w.shape)
+        for z, (rows, x) in zip(kept, self.x.pieces(len(w)), strict=True):
+            gradient += x.combine(self.phi(z, 1) * (a.astype(z.dtype) @ self.r[rows].T))
+        return a, values, gradient
 
     def row_mean_squares(self, w: Array, a: Array) -> tuple[Array, Array]:
         """Return the mean squares of what single rows give for the two results of ``field``."""
@@ -121,6 +151,29 @@ class Form:
             total += x.second_moments(self.phi(x.project(w), 2) * (a @ self.r[rows].T))
         return total
 
+    def hessian_product(self, w: Array, a: Array) -> Callable[[Array], Array]:
+        """Return the function that takes each row v to ∇²(a·F) v, at its own row of w and a."""
+        weights = [
+            self.phi(x.project(w), 2) * (a.astype(x.dtype) @ self.r[rows].T) for rows, x in self.x.pieces(len(w))
+        ]
+
+        def product(v: Array) -> Array:
+            pieces = zip(weights, self.x.pieces(len(w)), strict=True)
+            return np.asarray(sum(x.combine(x.project(v) * weight) for weight, (_, x) in pieces), dtype=float)
+
+        return product
+
+    @functools.cached_property
+    def rough(self) -> "Form":
+        """Return the form in float32, which takes half the time, if it is large and its numbers fit that type."""
+        if len(self.x) * self.dim < _LEAST_FOR_FLOAT32 or self.order > 3:
+            return self
+        sizes = np.abs(self.sample).max(axis=0)
+        fits = (
+            _FLOAT32_RANGE * sizes[sizes > 0].min(initial=1) > 1 and 1 / _FLOAT32_RANGE < self.x.scale < _FLOAT32_RANGE
+        )
+        return replace(self, x=self.x.in_float32(), r=self.r.astype(np.float32)) if fits else self
+
     @functools.cached_property
     def sample(self) -> Array:
         """The rows of x, or an even sample of a large x: enough for scales and for rounding noise."""
@@ -151,15 +204,21 @@ class Form:
         return np.where(np.abs(matrix) > self.column_noise, matrix, 0.0)
 
     @functools.cached_property
+    def matrix(self) -> Array:
+        """For p = 2 and one output: Σ rᵢxᵢxᵢᵀ."""
+        matrix = np.zeros((self.dim, self.dim))
+        with Progress("summing", "row", len(self.x)) as work:
+            for rows, x in self.x.pieces(self.dim**2 if self.dim <= 32 else min(self.dim // 4, _LONG_PIECES)):
+                matrix += x.second_moments(self.r[rows].T)[0]
+                work.count += len(x)
+        return matrix
+
+    @functools.cached_property
     def eigen(self) -> tuple[Array, Array]:
-        """For p = 2 and one output: the eigenvalues of Σ rᵢxᵢxᵢᵀ from the largest down, and unit rows."""
+        """The eigenvalues of ``matrix`` from the largest down, and its eigenvectors as unit rows."""
         # LAPACK keeps small eigenvalues accurate when the large columns come first.
         order = np.argsort(-np.abs(self.sample).max(axis=0), kind="stable")
-        width = self.dim**2 if self.dim <= 32 else self.dim // 4
-        matrix = np.zeros((self.dim, self.dim))
-        for rows, x in self.x.pieces(width):
-            matrix += x.second_moments(self.r[rows].T)[0]
-        values, columns = np.linalg.eigh(matrix[np.ix_(order, order)])
+        values, columns = np.linalg.eigh(self.matrix[np.ix_(order, order)])
         return values[::-1], columns.T[::-1][:, np.argsort(order)]
 
     @functools.cached_property
@@ -171,6 +230,9 @@ class Form:
 
     def fingerprint(self, w: Array) -> Array:
         """Return unit rows that differ where w does, or where its pre-activations do."""
+        if self.is_wide:
+            rows = self.sample[:: max(1, len(self.sample) // _FINGERPRINT_ROWS)]
+            return unit(np.hstack([unit(w), unit(w @ rows.T)]))
         sizes, axes = self.whitening
         return unit(np.hstack([unit(w), unit(w @ axes.T * sizes)]))
 
@@ -186,7 +248,7 @@ class Form:
         carry it. Their residuals are found by matching F at as many directions.
         """
         rows = 2 * math.comb(self.dim + self.order - 1, self.order)
-        if self.kink:
+        if self.kink or (self.is_wide and self.order > 1):
             return self
         if self.order == 1:
             x, r = self.moments, np.eye(self.outputs)

@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 
 from condensation.core import BLOCK, Array, sample_stride
 
+_MOST_COPIED = 100_000_000  # numbers that are kept in float32 too; more are converted as they are read
+_LARGE_DIM = 400
+_CACHED = 2**20  # numbers in a block of rows that is used twice, so that the second use finds it in the cache
+
 
 @dataclass(frozen=True, eq=False)
 class InputMatrix:
@@ -18,6 +22,7 @@ class InputMatrix:
     raw: NDArray[Any]
     bias: bool = False
     scale: float = 1.0
+    dtype: Any = np.float64  # of the products
 
     def __len__(self) -> int:
         return len(self.raw)
@@ -35,24 +40,31 @@ class InputMatrix:
         x = np.column_stack([x, np.ones(len(x))]) if self.bias else x
         return x if self.scale == 1 else x / self.scale
 
-    def pieces(self, width: int) -> Iterator[tuple[slice, "InputMatrix"]]:
-        """Yield float64 blocks of rows, so short that ``width`` numbers for each row stay small."""
-        native = self.raw.dtype == np.float64
+    def pieces(self, width: int, *, for_cache: bool = True) -> Iterator[tuple[slice, "InputMatrix"]]:
+        """Yield blocks of rows in ``dtype``, so short that ``width`` numbers for each row stay small."""
+        native = self.raw.dtype == self.dtype
         step = max(16, BLOCK // max(width, 1 if native else self.dim))
+        if for_cache and self.dtype == np.float32:
+            step = min(step, max(256, _CACHED // max(self.dim, 8 * width)))
         if native and step >= len(self):
             yield slice(None), self
             return
         for start in range(0, len(self), step):
             rows = slice(start, start + step)
-            yield rows, replace(self, raw=self.raw[rows].astype(np.float64, copy=False))
+            yield rows, replace(self, raw=self.raw[rows].astype(self.dtype, copy=False))
+
+    def in_float32(self) -> "InputMatrix":
+        raw = self.raw.astype(np.float32, copy=False) if self.raw.size <= _MOST_COPIED else self.raw
+        return replace(self, raw=raw, dtype=np.float32)
 
     def project(self, w: Array) -> Array:
         """Return the pre-activations wXᵀ, (m, n)."""
-        w = w if self.scale == 1 else w / self.scale
-        if not self.bias:
-            return np.asarray(w @ self.raw.T)
-        z = w[:, :-1] @ self.raw.T
-        z += w[:, -1:]
+        w = (w if self.scale == 1 else w / self.scale).astype(self.dtype, copy=False)
+        inputs = w[:, :-1] if self.bias else w
+        # BLAS is quicker with a large matrix on the left, by more than the copy costs.
+        z = np.ascontiguousarray((self.raw @ inputs.T).T) if self.dim > _LARGE_DIM else inputs @ self.raw.T
+        if self.bias:
+            z += w[:, -1:]
         return np.asarray(z)
 
     def combine(self, c: Array) -> Array:
@@ -77,10 +89,12 @@ class InputMatrix:
         """Return Σᵢ cᵢxᵢxᵢᵀ, (m, D, D), for each row of c."""
         if self.dim <= 32:
             return np.asarray(c @ self._outer_products).reshape(-1, self.dim, self.dim)
-        total, d = np.zeros((len(c), self.dim, self.dim)), self.raw.shape[1]
-        for matrix, weights in zip(total, c, strict=True):
+        total, d = np.zeros((len(c), self.dim, self.dim), self.dtype), self.raw.shape[1]
+        for matrix, weights in zip(total, c.astype(self.dtype, copy=False), strict=True):
             for sign, add in ((1, np.add), (-1, np.subtract)):  # two symmetric products cost half of a general one
                 rows = np.flatnonzero(sign * weights > 0)
+                if not len(rows):
+                    continue
                 x, roots = self.raw.take(rows, axis=0), np.sqrt(sign * weights[rows]) / self.scale
                 x *= roots[:, None]
                 add(matrix[:d, :d], x.T @ x, out=matrix[:d, :d])

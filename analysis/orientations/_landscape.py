@@ -1,12 +1,15 @@
 """The height that a growing neuron climbs, and the set that it climbs on."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from condensation.analysis.geometry import unit
 from condensation.analysis.orientations._form import Form
+from condensation.analysis.orientations._input_matrix import InputMatrix
+from condensation.analysis.orientations._quadratic_form import has_small_matrices, with_matrices
 from condensation.analysis.run import damped_step
 from condensation.core import Array, Mask
 
@@ -34,6 +37,28 @@ class Landscape:
     @functools.cached_property
     def compact(self) -> "Landscape":
         return self.on(self.form.compact, one_sided=self.one_sided)
+
+    @functools.cached_property
+    def rough(self) -> "Landscape":
+        """The quickest stand-in, which may be good to only six digits."""
+        form = self.compact.form
+        return self.on(
+            with_matrices(form, form.rough) if form.is_wide and has_small_matrices(form) else form.rough,
+            one_sided=self.one_sided,
+        )
+
+    @functools.cached_property
+    def span(self) -> "tuple[Landscape, Array] | None":
+        """With fewer rows than coordinates: the landscape within the span of the rows, and the axes of that span.
+
+        Gradient descent never leaves the span. Adam does, since it scales each coordinate apart.
+        """
+        form = self.form
+        if self.on_cube or not form.is_wide or len(form.x) >= form.dim or (form.order == 1 and not form.kink):
+            return None
+        axes, coordinates = np.linalg.qr(form.x.dense().T)
+        inner = replace(form, x=InputMatrix(np.ascontiguousarray(coordinates.T)))
+        return Landscape(inner, self.one_sided), axes.T
 
     def on(self, form: Form, *, one_sided: bool) -> "Landscape":
         return Landscape(form, one_sided, self.on_cube, self.batch_noise, full=self)
@@ -85,12 +110,7 @@ class Landscape:
 
     def slope(self, w: Array) -> tuple[Array, Array, Array]:
         """Return the readout, the height, and the height's gradient along the set."""
-        single = self.form.outputs == 1
-        a = np.ones((len(w), 1)) if single else self.readout(self.form.values(w))
-        values, gradient = self.form.field(w, a)
-        if single:
-            a = self.readout(values)
-            gradient *= a
+        a, values, gradient = self.form.field_at_best(w, self.readout)
         if self.on_cube:
             gradient[self.undetermined | ((np.abs(w) == 1) & (w * gradient > 0))] = 0
         else:
@@ -101,29 +121,12 @@ class Landscape:
         """Tell which coordinates of points on the cube can move."""
         return np.asarray(~self.undetermined & ((np.abs(w) < 1) | (slope != 0)))
 
-    def curvature(self, w: Array, a: Array, height: Array, slope: Array) -> tuple[Array, Array]:
-        """Return the eigenvalues and eigenvectors of the height's Hessian along the set.
 
-        Directions that leave the set get the eigenvalue −p·|height|, so that a strict maximum is
-        a point where all eigenvalues are negative.
-        """
-        form, identity = self.form, np.eye(self.form.dim)
-        hessian, growth = form.hessian(w, a), form.order * height[:, None, None]
-        if self.on_cube:
-            free = self.free(w, slope)
-            hessian = hessian * free[:, :, None] * free[:, None] - np.abs(growth) * identity * ~free[:, None]
-        else:
-            if form.outputs > 1:  # the readout turns with F
-                jacobian = form.jacobian(w)
-                across = jacobian - a[:, :, None] * (a[:, None] @ jacobian)
-                hessian += across.transpose(0, 2, 1) @ across / np.maximum(height, 1e-300)[:, None, None]
-            hessian -= growth * identity
-            # (I − wwᵀ) H (I − wwᵀ) − |growth|·wwᵀ, as one update of rank two.
-            hw = hessian @ w[:, :, None]
-            update = (hw - w[:, :, None] * (w[:, None] @ hw - np.abs(growth)) / 2) * w[:, None]
-            hessian -= update + update.transpose(0, 2, 1)
-        values, vectors = np.linalg.eigh(hessian)
-        return values, vectors
+class Destinations(NamedTuple):
+    """Where simulated neurons went."""
+
+    ends: Array  # (m, D), of those that grew
+    n_neurons: int  # that set out
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,3 +140,4 @@ class Maxima:
     doubts: list[str] = field(default_factory=list)
     gaps: Array | None = None  # (k,), if the solver came by them
     residuals: Array | None = None  # (k,), likewise
+    neurons: Destinations | None = None  # if the points were found by simulating some

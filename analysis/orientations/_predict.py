@@ -6,10 +6,10 @@ import numpy as np
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.geometry import angles_between, length, representatives, unit, upright
-from condensation.analysis.orientations._landscape import Landscape, Maxima
+from condensation.analysis.orientations._landscape import Destinations, Landscape, Maxima
 from condensation.analysis.orientations._notes import doubts, race_doubts, remarks, unused_setting_doubts
 from condensation.analysis.orientations._outlook import outlook, thinned, unfitted_mean
-from condensation.analysis.orientations._prediction import Prediction
+from condensation.analysis.orientations._prediction import Prediction, ready_to_print
 from condensation.analysis.orientations._scaling import landscape_of, rescaled
 from condensation.analysis.orientations.solvers._climb import gaps
 from condensation.analysis.orientations.solvers._closed_form import (
@@ -22,12 +22,13 @@ from condensation.analysis.orientations.solvers._plane_piecewise import arc_maxi
 from condensation.analysis.orientations.solvers._plane_smooth import polynomial_maxima
 from condensation.analysis.orientations.solvers._search import SAME, minibatch_lines, search_maxima, simulated_maxima
 from condensation.analysis.run import ALIGNED, Setup, races_mean, read_setup
-from condensation.core import Seed, generator, warned
+from condensation.core import Seed, generator, shows_progress, warned
 from condensation.multiplicity import ActivationLike
 
 _NOTICEABLE_TURN = 1.0  # degrees by which the race with the mean must move a line to be taken into account
 
 
+@shows_progress("predicting")
 def predict_orientations(
     act: ActivationLike,
     data: DataLike,
@@ -92,7 +93,8 @@ def predict_orientations(
     )
     random = generator(rng)
     prediction, found_doubts = predict_quietly(setup, random)
-    return with_outlook(announced(prediction, found_doubts + unused_setting_doubts(setup)), setup, random)
+    prediction = announced(prediction, found_doubts + unused_setting_doubts(setup))
+    return ready_to_print(with_outlook(prediction, setup, random))
 
 
 def announced(prediction: Prediction, doubts_of_it: list[str]) -> Prediction:
@@ -163,6 +165,7 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, list
     vanishes = not len(lines) and not maxima.degenerate and _vanishes(landscape, rng)
     degenerate = maxima.degenerate or vanishes
     open_coordinates = [int(k) for k in np.flatnonzero(landscape.undetermined) if k not in setup.frozen]
+    seed = int(rng.integers(2**63))
     prediction = Prediction(
         activation=setup.term.activation,
         multiplicity=setup.term.multiplicity,
@@ -181,7 +184,7 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, list
         undetermined=() if vanishes else tuple(open_coordinates),
         notes=tuple(remarks(setup, maxima, len(lines))),
         _landscape=landscape,
-        _seed=int(rng.integers(2**63)),
+        _neurons=maxima.neurons or seed,
         batch_size=setup.batch_size,
     )
     return prediction, doubts(setup, prediction, maxima, vanishes)
@@ -189,6 +192,11 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, list
 
 def _solve(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     form = landscape.form
+    if landscape.span is not None:
+        inner, axes = landscape.span
+        found = _solve(inner, rng)
+        neurons = found.neurons and Destinations(found.neurons.ends @ axes, found.neurons.n_neurons)
+        return replace(found, points=found.points @ axes, neurons=neurons)
     if landscape.batch_noise:
         return minibatch_lines(landscape, rng)
     if form.order == 1 and not form.kink and (not landscape.on_cube or form.outputs <= MOST_LISTED_OUTPUTS):

@@ -7,21 +7,10 @@ from typing import Any, Literal
 import numpy as np
 
 from condensation.analysis.geometry import unit
-from condensation.analysis.orientations._landscape import Landscape
-from condensation.analysis.orientations.solvers._climb import KINK_ANGLE
-from condensation.analysis.orientations.solvers._simulation import destinations
+from condensation.analysis.orientations._landscape import Destinations, Landscape
+from condensation.analysis.orientations._shares import Tally, counted_tally, exact_tally
+from condensation.analysis.orientations.solvers._simulation import simulation_is_long
 from condensation.core import Array, Result, Summary, counted
-
-_SAME_END = 0.005  # radians within which a simulated neuron has ended on a listed direction
-
-
-@dataclass(frozen=True, eq=False)
-class Tally:
-    """Where simulated neurons ended, as parts of all that set out."""
-
-    shares: Array  # (k,), on each listed line
-    unlisted: float
-    count: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +34,7 @@ class Prediction(Result):
     undetermined: tuple[int, ...]  # coordinates that the leading order leaves open; they are 0 in the lines
     notes: tuple[str, ...]
     _landscape: Landscape
-    _seed: int
+    _neurons: Destinations | int  # those that found the lines, or else the seed of a simulation
     _given_tally: Tally | None = None  # stands in for the simulation
     _limit_strength: float = 0.0  # of the strongest line in the limit of small weights
     batch_size: int | None = None
@@ -76,7 +65,7 @@ class Prediction(Result):
 
     @property
     def shares(self) -> Array:
-        """(k,), the part of all neurons that ends on each line, simulated on first use.
+        """(k,), the part of all neurons that ends on each line.
 
         Neurons that shrink count for no line, so the shares may sum to less than 1.
         """
@@ -94,7 +83,7 @@ class Prediction(Result):
 
     @property
     def n_simulated(self) -> int:
-        """How many neurons the shares were counted from, which sets their sampling error."""
+        """How many neurons the shares were counted from, which sets their sampling error; 0 if exact."""
         return self._tally.count
 
     def field(self, w: Array) -> Array:
@@ -115,19 +104,8 @@ class Prediction(Result):
     def _tally(self) -> Tally:
         if self._given_tally is not None:
             return self._given_tally
-        if not self.n_lines and self.complete:
-            return Tally(np.zeros(0), 0.0, 0)
-        form = self._landscape.compact.form
-        ends, count = destinations(self._landscape, np.random.default_rng(self._seed))
-        if not self.n_lines:
-            return Tally(np.zeros(0), len(ends) / count, count)
-        mark, near = (unit, KINK_ANGLE) if form.sharp_kink else (form.fingerprint, _SAME_END)
-        cosines = mark(ends) @ mark(self.orientations).T
-        # With every maximum listed, a neuron that has not quite arrived still belongs to one.
-        listed = self.complete | (cosines.max(axis=1) >= np.cos(near))
-        line_of_orientation = np.abs(self.orientations @ self.lines.T).argmax(axis=1)
-        counts = np.bincount(line_of_orientation[cosines[listed].argmax(axis=1)], minlength=self.n_lines)
-        return Tally(counts / count, float(np.sum(~listed)) / count, count)
+        exact = exact_tally(self._landscape, self.n_lines, self.complete)
+        return exact or counted_tally(self._landscape, self.lines, self.orientations, self.complete, self._neurons)
 
     def _summary(self) -> Summary:
         rule = f" (the paper's 2p rule allows {self.paper_max_orientations})" if self.multiplicity else ""
@@ -170,6 +148,13 @@ def given_prediction(like: Prediction, lines: Array, orientations: Array, tally:
         _given_tally=tally,
         expected_angle=None,
     )
+
+
+def ready_to_print(prediction: Prediction) -> Prediction:
+    """Count the shares now if that takes long. A short simulation waits for their first use."""
+    if simulation_is_long(prediction._landscape):
+        return replace(prediction, _given_tally=prediction._tally)
+    return prediction
 
 
 def limit_strength(prediction: Prediction) -> float:

@@ -16,6 +16,7 @@ from condensation.verify.checks._criteria import CRITERIA
 _SAME_LINE = 1e-5  # degrees within which two lines differ only by rounding
 _ROUNDED_SHARES = 0.03  # by which shares that were rounded to whole percents may add up to more than 1
 _CANCELLED = 1e-5  # a gradient that cancels to this part of its terms is rounding, even of float32 data
+_AS_SURE_AS = 2000  # simulated neurons that an exact share counts as, since a run is not yet the limit
 _TRIAL_DIRECTIONS = 16
 _NEGLIGIBLE = 1e-6  # a coordinate of a unit line that counts as 0
 
@@ -139,7 +140,7 @@ def _shares(statements: Mapping[str, Any], n_lines: int, own: Prediction) -> Sha
     parts = np.append(on_lines, unlisted)
     if parts.min() < 0 or parts.max() > 1 + _NEGLIGIBLE:
         raise DataError("`prediction`'s shares must be parts of all neurons, from 0 to 1. Divide percentages by 100.")
-    return Shares(on_lines, float(unlisted), own.n_simulated)
+    return Shares(on_lines, float(unlisted), own.n_simulated or _AS_SURE_AS * own.n_lines)
 
 
 def _undriven_coordinates(setup: Setup) -> list[int]:

@@ -7,11 +7,21 @@ import numpy as np
 from condensation.analysis.geometry import length, representatives
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._landscape import Landscape
-from condensation.core import Array, Mask
+from condensation.analysis.orientations.solvers._curvature import curvature_at
+from condensation.core import Array, Mask, progress
 
-_NEWTON_DIM = 32  # above this, Hessians cost too much to form for every start
+_NEWTON_DIM = 32  # above this, gradient steps do most of a climb
 KINK_ANGLE = 0.01  # radians within which the maxima that crowd on sharp kinks count as one
 _SOFTNESS = (1e-4, 1e-5, 1e-6, 1e-7, 1e-8)  # radians; any wider, and many maxima melt into their neighbours
+
+_MOST_TURNS = 100
+_WIDE_RADIUS = 0.1
+_LEAST_STEP = 1e-3  # of a coordinate on the cube, from which Newton's method takes over
+_STEPS_ON_FACES = 30
+# In high dimension a climb has stages. Each ends at a slope, as a part of the height, and joins neurons
+# within an angle.
+_STAGES = ((1e-2, 0.05), (1e-3, 0.02))
+_FEW_DIM = 12  # above this, Newton's method for each of many neurons costs more than gradient steps that join them
 
 _BUDGET = 2e8  # directions × the cost of one step
 
@@ -29,8 +39,10 @@ def settle(landscape: Landscape, w: Array) -> Array:
     is there: its moments average over both sides of a kink, so it rests beside the cube's maximum.
     """
     form = landscape.form
+    if form.order == 1 and not form.kink and landscape.on_cube:
+        return _alternate(landscape.compact, w)
     if not form.sharp_kink:
-        return climb(landscape, w, radius=0.03)[0]
+        return _settle_wide(landscape, w) if form.is_wide else climb(landscape, w, radius=0.03)[0]
     w = landscape.place(w)
     if landscape.on_cube or form.dim > _NEWTON_DIM:
         return w
@@ -42,6 +54,44 @@ def settle(landscape: Landscape, w: Array) -> Array:
     stays = converged & (length(near - w[far]) < KINK_ANGLE)
     ends[far[stays]] = near[stays]
     return ends
+
+
+def _alternate(landscape: Landscape, w: Array) -> Array:
+    """Where F is linear, the best corner for a readout is the signs of its gradient. Take those, and that readout."""
+    for _ in range(_MOST_TURNS):
+        gradient = landscape.form.field_at_best(w, landscape.readout)[2]
+        w, before = landscape.place(np.where(gradient == 0, w, np.sign(gradient))), w
+        if np.array_equal(w, before):
+            break
+    return w
+
+
+def _settle_wide(landscape: Landscape, w: Array) -> Array:
+    """Climb on the rough form until neurons have met, and finish one of each group on the exact one."""
+    w, which = landscape.place(w), np.arange(len(w))
+    if landscape.on_cube:
+        return newton(landscape, _follow_signs(landscape.rough, w), radius=_WIDE_RADIUS, steps=_STEPS_ON_FACES)[0]
+    for tolerance, angle in _STAGES:
+        w = _ascend(landscape.rough, w, _WIDE_RADIUS, 400, tolerance)
+        twins = representatives(landscape.form.fingerprint(w), angle, signed=not landscape.symmetric)
+        kept, inverse = np.unique(twins, return_inverse=True)
+        w, which = w[kept], inverse[which]
+    return newton(landscape, w, radius=_WIDE_RADIUS)[0][which]
+
+
+def _follow_signs(landscape: Landscape, w: Array) -> Array:
+    """Climb on the cube with a step for each coordinate, which grows while its slope keeps its sign (Rprop)."""
+    w, steps, before = w.copy(), np.full(w.shape, _WIDE_RADIUS / 10), np.zeros(w.shape)
+    i = np.arange(len(w))
+    for _ in progress(400 if len(w) else 0, "climbing"):
+        signs = np.sign(landscape.slope(w[i])[2])
+        agreement = signs * before[i]
+        steps[i] = np.minimum(steps[i] * np.select([agreement > 0, agreement < 0], [1.2, 0.5], 1), _WIDE_RADIUS)
+        w[i], before[i] = np.clip(w[i] + signs * steps[i], -1, 1), signs
+        i = i[(np.abs(signs) * steps[i]).max(axis=1) > _LEAST_STEP]
+        if not len(i):
+            break
+    return landscape.place(w)
 
 
 def _sharpen(landscape: Landscape, w: Array, angles: tuple[float, ...], steps: int) -> tuple[Array, Mask]:
@@ -59,7 +109,7 @@ def _sharpen(landscape: Landscape, w: Array, angles: tuple[float, ...], steps: i
 def climb(landscape: Landscape, starts: Array, *, radius: float) -> tuple[Array, Mask]:
     """Return where each start ends, and whether it converged. No first step is longer than ``radius``."""
     w = landscape.place(starts)
-    if landscape.form.dim > _NEWTON_DIM:
+    if landscape.form.dim > (_NEWTON_DIM if radius > 0.1 or landscape.on_cube else _FEW_DIM):
         w = _ascend(landscape, w, radius, 400, 1e-6)
     elif radius > 0.1:  # cheap steps bring most starts together, and Newton's method takes the rest
         w = _ascend(landscape, w, radius, 40, 1e-3)
@@ -75,7 +125,7 @@ def _ascend(landscape: Landscape, w: Array, radius: float, steps: int, tolerance
     a, height, slope = landscape.slope(w)
     size = length(slope)
     step = radius / np.maximum(size, 1e-300)
-    for _ in range(steps):
+    for _ in progress(steps, "climbing"):
         i = np.flatnonzero((size > tolerance * np.abs(height)) & (step * size > 1e-12))
         if not len(i):
             break
@@ -96,16 +146,18 @@ def newton(landscape: Landscape, w: Array, *, radius: float, steps: int = 150) -
     converged = np.zeros(len(w), dtype=bool)
     reach = np.full(len(w), radius)
     held = landscape.on_cube or form.outputs == 1  # so that a long step cannot cross to a lobe of the other sign
-    for part in form.blocks(len(w), form.dim**2):
+    for part in _batches(form, len(w)):
         i = np.arange(len(w))[part]
-        for _ in range(steps):
+        for _ in progress(steps, "polishing"):
             if not len(i):
                 break
             a, height, slope = landscape.slope(w[i])
             if landscape.on_cube and not (moving := slope.any(axis=1)).all():  # a corner needs no Hessian
                 converged[i[~moving]] = True
                 i, a, height, slope = i[moving], a[moving], height[moving], slope[moving]
-            curvature, axes = landscape.curvature(w[i], a, height, slope)
+                if not len(i):
+                    break
+            curvature, axes = curvature_at(landscape, w[i], a, height, slope, for_step=True)
             pull = np.einsum("mij,mi->mj", axes, slope)
             stiffness = np.abs(curvature) + np.abs(pull) / reach[i, None] + 1e-13 * np.abs(height[:, None])
             move = pull / np.maximum(stiffness, 1e-300)
@@ -125,6 +177,11 @@ def newton(landscape: Landscape, w: Array, *, radius: float, steps: int = 150) -
     return w, converged
 
 
+def _batches(form: Form, count: int) -> list[slice]:
+    """Cut directions into batches whose curvatures fit in memory."""
+    return form.blocks(count, max(len(form.x) // 4, 40 * form.dim) if form.is_wide else form.dim**2)
+
+
 def gaps(landscape: Landscape, w: Array) -> tuple[Array, Array]:
     """Return how fast each maximum attracts, and its softest direction.
 
@@ -133,9 +190,9 @@ def gaps(landscape: Landscape, w: Array) -> tuple[Array, Array]:
     form, (a, height, slope) = landscape.form, landscape.slope(w)
     gap, softest = np.ones(len(w)), np.zeros_like(w)
     curved = np.flatnonzero(landscape.free(w, slope).any(axis=1)) if landscape.on_cube else np.arange(len(w))
-    for part in form.blocks(len(curved), form.dim**2):
+    for part in _batches(form, len(curved)):
         i = curved[part]
-        curvature, axes = landscape.curvature(w[i], a[i], height[i], slope[i])
+        curvature, axes = curvature_at(landscape, w[i], a[i], height[i], slope[i], for_step=False)
         gap[i], softest[i] = -curvature[:, -1] / (form.order * height[i]), axes[:, :, -1]
     # A readout that has to turn as well slows the approach, by half at most.
     return gap / (2 if form.outputs > 1 and not landscape.on_cube else 1), softest

@@ -6,10 +6,12 @@ import numpy as np
 
 from condensation.analysis.geometry import length, upright
 from condensation.analysis.orientations._form import Form
+from condensation.analysis.orientations._krylov import outer_eigenpairs
 from condensation.analysis.orientations._landscape import Landscape, Maxima
 from condensation.core import EPS, Array, Mask
 
 MOST_LISTED_OUTPUTS = 12
+_MOST_DIAGONALISED = 1500  # coordinates; above this, products with the matrix find the few lines that count sooner
 
 
 def linear_maxima(landscape: Landscape) -> Maxima:
@@ -43,11 +45,17 @@ def corner_maxima(landscape: Landscape) -> Maxima:
     return Maxima(points, "the signs of the mean of r·x", True, degenerate, gaps=np.ones(len(points)))
 
 
-def eigenlines(form: Form, which: list[int] | slice = slice(None)) -> tuple[Array, Array, Mask]:
-    """Return eigenvalues of Σ rᵢxᵢxᵢᵀ from the largest down (0 if noise), unit rows, and which are tied."""
-    values, vectors = form.eigen
-    noise = np.maximum(form.noise(vectors[which]), 8 * EPS * np.abs(values).max())
-    values, vectors = values[which], vectors[which]
+def eigenlines(form: Form, *, only_outer: bool = False) -> tuple[Array, Array, Mask]:
+    """Return eigenvalues of Σ rᵢxᵢxᵢᵀ from the largest down (0 if noise), unit rows, and which are tied.
+
+    ``only_outer`` asks for the two at each end.
+    """
+    if only_outer and form.dim > _MOST_DIAGONALISED:
+        values, vectors = outer_eigenpairs(form.matrix)
+    else:
+        which = sorted({0, 1, form.dim - 2, form.dim - 1}) if only_outer else slice(None)
+        values, vectors = (part[which] for part in form.eigen)
+    noise = np.maximum(form.noise(vectors), 8 * EPS * np.abs(values).max())
     close = -np.diff(values) <= noise[1:] + noise[:-1]
     return np.where(np.abs(values) > noise, values, 0.0), vectors, np.r_[close, False] | np.r_[False, close]
 
@@ -55,11 +63,14 @@ def eigenlines(form: Form, which: list[int] | slice = slice(None)) -> tuple[Arra
 def quadratic_maxima(landscape: Landscape) -> Maxima:
     """For p = 2, only the largest positive and the most negative eigenvalue attract."""
     form = landscape.form
-    values, vectors, tied = eigenlines(form, sorted({0, 1, form.dim - 2, form.dim - 1}))
+    values, vectors, tied = eigenlines(form, only_outer=True)
     ends = [(0, 1)] if landscape.one_sided else [(0, 1), (-1, -1)]
     found = [(end, sign) for end, sign in ends if sign * values[end] > 0]
     doubts = []
-    if len(found) < len(ends):
+    if len(found) < len(ends) and form.dim > _MOST_DIAGONALISED:
+        if any(values[end] == 0 for end, _ in ends) and form.r.min() < 0 < form.r.max():
+            doubts = ["A further line may be too weak for float64 to locate. Standardise the inputs to see it."]
+    elif len(found) < len(ends):
         # Whitening keeps the signs of the eigenvalues (Sylvester) and brings tiny ones into view.
         sizes, axes = form.whitening
         white = axes.T / sizes

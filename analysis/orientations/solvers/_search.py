@@ -17,6 +17,8 @@ SAME = 1e-5  # radians within which two ends of a climb are one maximum
 _FLAT_GAP = 1e-5
 _NUDGE = 0.03
 _HITS = 4
+_AT_REST = 1e-6  # the slope at the end of a climb, as a part of the height
+_MANY_ALONE = 0.2  # of the neurons, each on a line of its own
 _WEAK_PULL = 1e-3  # of the largest entry of the gradient
 _RARE = 0.02  # of the simulated neurons
 _CORNER_BUDGET = 4_000_000  # corners × rows
@@ -31,6 +33,8 @@ def distinct(landscape: Landscape, w: Array, tolerance: float = SAME) -> Array:
 
 def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     """Double the number of starts until every new maximum was reached several times, then polish on the full data."""
+    if landscape.form.is_wide:
+        return _wide_maxima(landscape, rng)
     quick = landscape.compact
     most = affordable(quick.form, 32, _MOST_STARTS)
     crowded = MOST_LINES if landscape.on_cube else np.inf
@@ -42,8 +46,10 @@ def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
         which = representatives(landscape.form.fingerprint(both), SAME, signed=not landscape.symmetric)
         first, hits = np.unique(which, return_counts=True)
         settled, found, used = bool((hits[first >= len(found)] >= _HITS).all()), both[first], used + count
+    neurons = None
     if landscape.on_cube and not settled:  # too many corners to list, so those that take neurons come first
-        taken = _fullest(destinations(landscape, rng)[0], SAME, landscape)[0]
+        neurons = destinations(landscape, rng)
+        taken = _fullest(neurons.ends, SAME, landscape)[0]
         found = distinct(landscape, np.vstack([taken, found[np.argsort(-quick.height(found))]]))[:MOST_LINES]
     found, converged = newton(landscape, found, radius=0.01)
     found = distinct(landscape, _above_noise(landscape, found[converged]), 100 * SAME if landscape.on_cube else SAME)
@@ -54,7 +60,21 @@ def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     doubts = []
     if not (settled or degenerate) and len(found) > used / 16:
         doubts = [f"The search was still finding new lines after {used} starts; see `unlisted_share`."]
-    return Maxima(found, f"a search from {used} starts", False, degenerate, doubts, gap)
+    return Maxima(found, f"a search from {used} starts", False, degenerate, doubts, gap, neurons=neurons)
+
+
+def _wide_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
+    """In high dimension a climb costs about as much as a simulated neuron, which gives the shares too."""
+    neurons = destinations(landscape, rng)
+    found, counts = _fullest(neurons.ends, 100 * SAME, landscape)
+    found = _above_noise(landscape, found[:MOST_LINES])
+    _, heights, slopes = landscape.slope(found)
+    found, gap, degenerate = _isolated(landscape, found[length(slopes) < _AT_REST * heights])
+    doubts = []
+    if not degenerate and np.sum(counts == 1) > _MANY_ALONE * neurons.n_neurons:
+        doubts = [f"The search was still finding new lines after {neurons.n_neurons} starts; see `unlisted_share`."]
+    method = f"a search by {neurons.n_neurons} simulated neurons"
+    return Maxima(found, method, False, degenerate, doubts, gap, neurons=neurons)
 
 
 def simulated_maxima(landscape: Landscape, rng: np.random.Generator, known: Maxima | None = None) -> Maxima:
@@ -63,19 +83,19 @@ def simulated_maxima(landscape: Landscape, rng: np.random.Generator, known: Maxi
     Adam can also rest on a kink that is no maximum: a gradient that jumps there shortens its steps in that
     coordinate. Such ends are added to the ``known`` maxima.
     """
-    ends, count = destinations(landscape, rng)
-    found, neurons = _fullest(ends, KINK_ANGLE, landscape)
+    ends, count = neurons = destinations(landscape, rng)
+    found, counts = _fullest(ends, KINK_ANGLE, landscape)
     # Where only a few neurons ended, they may just have been passing by when the steps ran out.
-    rare = np.flatnonzero(neurons[:MOST_LINES] < _RARE * count)
+    rare = np.flatnonzero(counts[:MOST_LINES] < _RARE * count)
     if len(rare):
         found = np.delete(found[:MOST_LINES], rare[~holds_neurons(landscape, found[rare])], axis=0)
     found = _above_noise(landscape, found)
     method = f"a search by {count} simulated neurons"
     if known is None:
-        return Maxima(found[:MOST_LINES], method, complete=False)
+        return Maxima(found[:MOST_LINES], method, complete=False, neurons=neurons)
     new = angles_between(unit(found), unit(known.points), signed=not landscape.symmetric) > np.degrees(KINK_ANGLE)
     points = np.vstack([known.points, found[new.all(axis=1)]])
-    return Maxima(points, f"{known.method} and {method}", False, known.degenerate)
+    return Maxima(points, f"{known.method} and {method}", False, known.degenerate, neurons=neurons)
 
 
 def minibatch_lines(landscape: Landscape, rng: np.random.Generator) -> Maxima:
@@ -89,14 +109,16 @@ def minibatch_lines(landscape: Landscape, rng: np.random.Generator) -> Maxima:
         return Maxima(
             points, "the mean of r·x over its noise", True, gaps=np.ones(len(points)), residuals=0 * points[:, 0]
         )
-    ends, count = destinations(landscape, rng)
+    ends, count = neurons = destinations(landscape, rng)
     found = _above_noise(landscape, _fullest(ends, 100 * SAME, landscape)[0][:MOST_LINES])
     residuals = length(turning(landscape, unit(found)))
     gap = fixed_step_gaps(landscape, found)
     attracts = (residuals < FIXED) & ~(gap <= _FLAT_GAP)
     is_flat = bool(((residuals < FIXED) & (np.abs(gap) <= _FLAT_GAP)).any())
     method = f"a search by {count} simulated neurons"
-    return Maxima(found[attracts], method, False, is_flat, gaps=gap[attracts], residuals=residuals[attracts])
+    return Maxima(
+        found[attracts], method, False, is_flat, gaps=gap[attracts], residuals=residuals[attracts], neurons=neurons
+    )
 
 
 def _fullest(ends: Array, tolerance: float, landscape: Landscape) -> tuple[Array, Indices]:
@@ -155,7 +177,9 @@ def _above_noise(landscape: Landscape, w: Array) -> Array:
 def _isolated(landscape: Landscape, w: Array) -> tuple[Array, Array, bool]:
     """Keep the strict maxima and their gaps. Where the Hessian cannot tell, step aside and see where the climb ends."""
     gap, softest = gaps(landscape, w)
-    tolerance = _FLAT_GAP + 10 * landscape.form.noise(w) / landscape.height(w)
+    # One coordinate of a large cube is a small part of its size.
+    flat_gap = _FLAT_GAP / landscape.form.dim if landscape.on_cube and landscape.form.is_wide else _FLAT_GAP
+    tolerance = flat_gap + 10 * landscape.form.noise(w) / landscape.height(w)
     flat = np.abs(gap) <= tolerance
     strict = w[gap > tolerance]
     gap = gap[gap > tolerance]

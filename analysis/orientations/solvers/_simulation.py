@@ -3,7 +3,7 @@
 import numpy as np
 
 from condensation.analysis.geometry import degrees, length, unit
-from condensation.analysis.orientations._landscape import Landscape
+from condensation.analysis.orientations._landscape import Destinations, Landscape
 from condensation.analysis.orientations.solvers._climb import affordable, settle
 from condensation.analysis.orientations.solvers._fixed_steps import fixed_directions
 from condensation.analysis.run import (
@@ -16,10 +16,20 @@ from condensation.analysis.run import (
     adam_rates,
     batch_mean_square,
 )
-from condensation.core import Array, Mask
+from condensation.core import Array, Mask, progress
 
 _GROWN, _GROWN_ON_KINKS = 300.0, 1e5
+# In high dimension there are few neurons, so their sampling error is far above what longer steps add. They have
+# chosen their lines by this growth, and a climb takes them the rest of the way.
+_GROWN_IF_WIDE, _PACE_IF_WIDE = 10.0, 4.0
+# A climb would pass by the shallow maxima on sharp kinks. With so many rows the kinks lie close and are slight, so
+# long steps can go all the way instead. Shorter ones then calm the neurons' chatter across the kinks.
+_CLOSE_KINKS = 2000
+_ON_CLOSE_KINKS = ((1e20, 25.0), (10.0, 3.0), (1.3, 0.3))  # the growth and the pace of each stage
 _MOST_STEPS = 1500
+_ROW_COST, _COORDINATE_COST = 30, 300  # of one neuron's step, in multiplications
+_MOST_COORDINATES = 120_000  # of all neurons together
+_QUICK_WORK = 4e9
 _ARRIVING = 0.8  # of the growth that is aimed at
 _LAST_STEPS = 0.2  # of a full step
 _TRAVELLED = 0.1  # under Adam a neuron has grown if it went this part of the way that its steps allow
@@ -29,27 +39,61 @@ _TRIAL_GROWTH = 4.0  # three quarters of a neuron's weight are then new
 _STAYED = 0.7  # degrees; Adam rests this close beside a maximum on a kink
 
 
-def destinations(landscape: Landscape, rng: np.random.Generator) -> tuple[Array, int]:
+def destinations(landscape: Landscape, rng: np.random.Generator) -> Destinations:
     """Return the maxima that the growing neurons reach, a row per neuron, and how many neurons set out."""
-    quick = landscape.compact
-    form = quick.form
-    count = affordable(form, 32, 1000, cost=40) if form.sharp_kink or quick.on_cube else affordable(form, 100, 2000)
-    if quick.batch_noise:
-        count = min(count, affordable(landscape.form.thinned, 32, _MOST_WITH_BATCHES, cost=200))
+    if landscape.span is not None:
+        ends, count = destinations(landscape.span[0], rng)
+        return Destinations(ends @ landscape.span[1], count)
+    rough, count = landscape.rough, _n_neurons(landscape)
+    form = rough.form
     w, a = rng.standard_normal((count, form.dim)), rng.standard_normal((count, form.outputs))
-    if quick.batch_noise:
-        return _minibatch_destinations(landscape, w, a), count
-    if quick.on_cube:
-        rates = adam_rates(ADAM_STEPS)[: ADAM_STEPS if form.sharp_kink or form.outputs > 1 else ADAM_STEPS // 3]
-        w = _adam(quick, w, a, rates)
-        return settle(quick, w[np.abs(w * ~quick.undetermined).max(axis=1) > _TRAVELLED * rates.sum()]), count
-    w, grew = _gradient_flow(quick, w, a, _GROWN_ON_KINKS if form.sharp_kink else _GROWN)
-    return settle(quick, w[grew]), count
+    if rough.batch_noise:
+        return Destinations(_minibatch_destinations(landscape, w, a), count)
+    if rough.on_cube:
+        rates = adam_rates(ADAM_STEPS)[: _n_steps(landscape)]
+        w = _adam(rough, w, a, rates)
+        grew = np.abs(w * ~rough.undetermined).max(axis=1) > _TRAVELLED * rates.sum()
+    elif form.is_wide and (len(form.x) >= _CLOSE_KINKS or not form.sharp_kink):
+        w, grew = _gradient_flow(rough, w, a, _GROWN_IF_WIDE, pace=_PACE_IF_WIDE)
+        for growth, pace in _ON_CLOSE_KINKS if form.sharp_kink else ():
+            w = unit(w[grew])
+            w, grew = _gradient_flow(rough, w, rough.readout(form.values(w)), growth, pace=pace)
+    else:
+        w, grew = _gradient_flow(rough, w, a, _GROWN_ON_KINKS if form.sharp_kink else _GROWN)
+    return Destinations(settle(landscape if form.is_wide else landscape.compact, w[grew]), count)
+
+
+def simulation_is_long(landscape: Landscape) -> bool:
+    """Tell whether ``destinations`` takes more than about half a second."""
+    landscape = landscape if landscape.span is None else landscape.span[0]
+    form = landscape.compact.form
+    numbers = len(form.x) * (form.dim + form.outputs + _ROW_COST) + _COORDINATE_COST * form.dim
+    return _n_neurons(landscape) * _n_steps(landscape) * numbers > _QUICK_WORK
+
+
+def _n_neurons(landscape: Landscape) -> int:
+    form = landscape.compact.form
+    if form.sharp_kink or landscape.on_cube:
+        count = affordable(form, 32, 1000, cost=15 if form.is_wide and landscape.on_cube else 40)
+    else:
+        count = affordable(form, 32, 500, cost=0.8) if form.is_wide else affordable(form, 100, 2000)
+    count = min(count, max(32, _MOST_COORDINATES // form.dim))
+    if landscape.batch_noise:
+        return min(count, affordable(landscape.form.thinned, 32, _MOST_WITH_BATCHES, cost=200))
+    return count
+
+
+def _n_steps(landscape: Landscape) -> int:
+    """Return Adam's steps, or about as many as gradient descent takes."""
+    form = landscape.form
+    if form.sharp_kink or landscape.batch_noise or (landscape.on_cube and form.outputs > 1 and not form.is_wide):
+        return ADAM_STEPS
+    return ADAM_STEPS // (15 if form.is_wide and not landscape.on_cube else 3)
 
 
 def _minibatch_destinations(landscape: Landscape, w: Array, a: Array) -> Array:
     """Noise slows Adam by a factor that is not known beforehand, so neurons are measured against the fastest."""
-    ends = _adam(landscape.compact, w, a, MINIBATCH_RATE * adam_rates(ADAM_STEPS))
+    ends = _adam(landscape.rough, w, a, MINIBATCH_RATE * adam_rates(ADAM_STEPS))
     sizes = np.abs(ends).max(axis=1)
     ends = ends[sizes > max(_TRAVELLED * sizes.max(), _GROWN)]
     return landscape.place(ends if landscape.form.sharp_kink else fixed_directions(landscape, ends))
@@ -57,7 +101,7 @@ def _minibatch_destinations(landscape: Landscape, w: Array, a: Array) -> Array:
 
 def holds_neurons(landscape: Landscape, directions: Array) -> Mask:
     """Tell whether a neuron that is set on each direction stays there as it grows, in small steps."""
-    quick = landscape.compact
+    quick = landscape.rough
     a = np.zeros((len(directions), quick.form.outputs))
     if quick.on_cube:
         steps = int((_TRIAL_GROWTH - 1) / _SMALL_TURN)
@@ -70,7 +114,7 @@ def holds_neurons(landscape: Landscape, directions: Array) -> Mask:
 
 
 def _gradient_flow(
-    landscape: Landscape, w: Array, a: Array, goal: float, most_turn: float = np.inf
+    landscape: Landscape, w: Array, a: Array, goal: float, most_turn: float = np.inf, pace: float = 1.0
 ) -> tuple[Array, Mask]:
     """Integrate da/dt = F(w), dw/dt = ∇(a·F) until each neuron has grown ``goal``-fold.
 
@@ -78,13 +122,14 @@ def _gradient_flow(
     """
     form = landscape.form
     clock = Clock(w, form.order, sharp_kink=form.sharp_kink, most_turn=most_turn)
+    clock.rate *= pace
     if landscape.one_sided:  # fitting the mean has made the output weights far larger than any later change
         a = np.ones_like(a)
     ends = w.copy()
     grew = np.zeros(len(w), dtype=bool)
     start = length(w)
     moving = np.arange(len(w))
-    for _ in range(KINK_STEPS if form.sharp_kink else _MOST_STEPS):
+    for _ in progress(KINK_STEPS if form.sharp_kink else _MOST_STEPS, "simulating neurons"):
         da, dw = form.field(w, a)
         if landscape.one_sided:
             da[:] = 0
@@ -115,18 +160,27 @@ def _adam(landscape: Landscape, w: Array, a: Array, rates: Array) -> Array:
     """
     form, state = landscape.form, np.hstack([w, a])
     w, a = state[:, : form.dim], state[:, form.dim :]
-    mean, square = np.zeros_like(state), np.zeros_like(state)
-    for step, rate in enumerate(rates, start=1):
+    mean, square, gradient, new_square = np.zeros((4, *state.shape))
+    is_determined = 1.0 - landscape.undetermined
+    for step, rate in zip(progress(len(rates), "simulating neurons"), rates, strict=True):
         size = max(float(np.abs(w).max()), 1.0) if form.order > 20 else 1.0  # keeps high powers within float64
-        da, dw = form.field(w / size, a)
-        gradient = np.hstack([dw * ~landscape.undetermined, np.ones_like(da) if landscape.one_sided else da])
-        new_square = gradient * gradient
+        da, dw = form.field(w / size if size > 1 else w, a)
+        np.multiply(dw, is_determined, out=gradient[:, : form.dim])
+        gradient[:, form.dim :] = 1 if landscape.one_sided else da
+        np.multiply(gradient, gradient, out=new_square)
         if landscape.batch_noise:
             of_a, of_w = (landscape.full or landscape).form.thinned.row_mean_squares(w / size, a)
             row_squares = np.hstack([of_w, np.ones_like(of_a) if landscape.one_sided else of_a])
             new_square = batch_mean_square(gradient, row_squares, landscape.batch_noise)
-        mean += (1 - ADAM_BETAS[0]) * (gradient - mean)
-        square += (1 - ADAM_BETAS[1]) * (new_square - square)
-        correction = np.sqrt(1 - ADAM_BETAS[1] ** step) / (1 - ADAM_BETAS[0] ** step)
-        state += rate * correction * mean / (np.sqrt(square) + 1e-300)
+        # Both are kept as sums, in place, and the factors that make them means go into the correction.
+        mean *= ADAM_BETAS[0]
+        mean += gradient
+        square *= ADAM_BETAS[1]
+        square += new_square
+        mean_factor, square_factor = ((1 - beta) / (1 - beta ** (step + 1)) for beta in ADAM_BETAS)
+        move = np.sqrt(square, out=new_square)
+        move += 1e-300
+        np.divide(mean, move, out=move)
+        move *= rate * mean_factor / np.sqrt(square_factor)
+        state += move
     return w

@@ -1,4 +1,4 @@
-"""Put global random generators back, unless another thread may have drawn from them."""
+"""Put global random generators back, unless that would disturb the main thread."""
 
 import contextlib
 import sys
@@ -14,9 +14,9 @@ _WAITING_IN = ("threading", "concurrent.futures.thread")  # a thread that is in 
 def rewound(generators: Iterable[tuple[Callable[[], Any], Callable[[Any], object]]]) -> Iterator[None]:
     """Undo the block's draws from some generators, each given as the functions that get and set its state.
 
-    All threads share a global generator. If another one has run meanwhile, going back would hand it the same
-    numbers twice, so the generators then stay where they are. Daemon threads, which are busy in every notebook,
-    do not count.
+    All threads share a global generator, and going back hands another thread the same numbers twice. So work in the
+    background goes back only if all other threads but daemons were waiting. The main thread always does, since the
+    training that runs there must not change.
     """
     places = _places_of_other_threads()
     saved = [(set_state, get_state()) for get_state, set_state in generators]
@@ -25,7 +25,7 @@ def rewound(generators: Iterable[tuple[Callable[[], Any], Callable[[Any], object
     finally:
         places_now = _places_of_other_threads()
         are_waiting = all(place and place.f_globals.get("__name__") in _WAITING_IN for place in places)
-        if are_waiting and places_now == places:
+        if threading.current_thread() is threading.main_thread() or (are_waiting and places_now == places):
             for set_state, state in saved:
                 set_state(state)
 

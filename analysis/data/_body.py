@@ -19,6 +19,7 @@ _LEAST_BYTES_PER_COLUMN = 10_000  # in a piece, since each of its columns has a 
 _MOST_THREADS = 4
 _GAPS = {spelling for gap in NO_LABEL for spelling in (gap, gap.upper())} | {"NaN"}  # that pandas may read as such
 # A line that begins with # is a comment, unless it begins with one of Excel's errors.
+_SPACE = rb"[ \t\r\f\v]|\xc2\xa0|\xe2\x80[\x80-\x8a\xaf]|\xe3\x80\x80"  # Unicode's too, in UTF-8
 COMMENT = rb"(?:[ \t]*#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|##+[^#\s])|%+ )(.*)"
 
 
@@ -26,15 +27,28 @@ def _is_text(cells: Collection[str]) -> bool:
     return any(cells) and not any(map(is_number, cells))
 
 
+def _without_comments(content: bytes, delimiter: str) -> bytes:
+    """Make comments and rows of empty cells blank lines, unless they lie within a quoted cell."""
+    empty_row = rb'(?:%s|" *"|%s)++(?=\n|$)' % (_SPACE, re.escape(delimiter.encode()))
+    counted_to = content.find(b"\n") if re.match(COMMENT, content) else 0
+    n_quotes = 0
+
+    def blanked(line: re.Match[bytes]) -> bytes:
+        nonlocal counted_to, n_quotes
+        n_quotes += content.count(b'"', counted_to, line.start())
+        counted_to = line.start() if n_quotes % 2 else line.end()
+        return line[0] if n_quotes % 2 else b"\n"
+
+    return re.sub(rb"\n(?![0-9-])(?:%s|%s)" % (COMMENT, empty_row), blanked, content)  # digits, for speed
+
+
 class Body:
     def __init__(self, source: str, content: bytes, layout: Layout, delimiter: str) -> None:
         self._source, self._delimiter, self._width = source, delimiter, len(layout.names)
         self._first_line = layout.body[0][0]
         self._sample = list(itertools.zip_longest(*(cells for _, cells in layout.body), fillvalue=""))
-        empty_row = rb'(?:[ \t\r]|\xc2\xa0|""|%s)++(?=\n|$)' % re.escape(delimiter.encode())
-        # Comments and rows of empty cells become blank lines. No line that starts with a digit is one.
-        self._content, count = re.subn(rb"\n(?![0-9-])(?:%s|%s)" % (COMMENT, empty_row), b"\n", content)
-        self.has_skipped_lines = count > 0
+        self._content = _without_comments(content, delimiter)
+        self.has_skipped_lines = len(self._content) < len(content)
 
     def _stream(self) -> IO[bytes]:
         stream = io.BytesIO(self._content)
@@ -62,6 +76,8 @@ class Body:
         shown = marks.union(*(evidence(Cells(frame[k]).texts)[0] for k in mixed))
         if not (decimal or shown == {mark} or (self._delimiter == "," and not shown)):
             settled = {k for k, own in enumerate(own_marks) if own == {mark}}
+            if not shown and self._delimiter != ";":  # 1.234 is then a decimal, unless it stands beside 950
+                settled = {k for k, cells in enumerate(self._sample) if all("." in cell for cell in cells)}
             mixed |= {k for k, kind in enumerate(frame.dtypes) if kind.kind == "f" and frame[k].notna().any()} - settled
         if any(frame[k].dtype != "string" for k in mixed):
             frame = self._frame(mark, as_text | mixed)

@@ -16,6 +16,8 @@ from condensation.core import Array, Indices
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "?", "-"))
 NO_LABEL = MISSING - {"none", "-"}  # since those two may name a class
 
+AMOUNT = re.compile(r"-?[$€£] ?-?[\d.,]+|-?[\d.,]+ ?[%$€£]")
+
 _SIGNS = str.maketrans(dict.fromkeys("−–‐‑﹣－", "-") | dict.fromkeys("\u00a0\u202f\u2009'’", " "))
 _DATE = re.compile(r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}(\D.*)?|\d{4}-\d\d|(\d+ days )?\d{1,2}:\d\d.*")
 _WHOLE = r"(?:[0-9]+|[1-9][0-9]{0,2}(?:[%s ][0-9]{3})+)"  # with or without a separator of thousands
@@ -93,7 +95,9 @@ class Cells:
         import pandas as pd
 
         column = self._column
-        if column.dtype == object:  # it may hold lists, which cannot be compared
+        if column.dtype == object or re.match(
+            r"(large_)?list|fixed_size|struct|map", str(column.dtype)
+        ):  # it may hold lists, which cannot be compared
             column = np.array([_typed(cell) for cell in column], dtype=object)
         which, values = pd.factorize(column, use_na_sentinel=False)
         return np.asarray(which), ["" if pd.isna(value) else _typed(value) for value in values]

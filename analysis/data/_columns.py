@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from condensation.analysis.data._cells import MISSING, NO_LABEL, Cells, Formula, is_date
+from condensation.analysis.data._cells import AMOUNT, MISSING, NO_LABEL, Cells, Formula, is_date
 from condensation.analysis.data._table import Column
 from condensation.core import BLOCK, Mask
 
@@ -30,13 +30,15 @@ class Reading:
 
     @property
     def kind(self) -> str:
-        """Tell "numbers", "formulas", "dates", "text", or "typos" for numbers with some text among them."""
+        """Tell "numbers", "formulas", "dates", "amounts", "text", or "typos" for numbers with some text among them."""
         if not self.is_text.any():
             return "numbers"
         if not isinstance(self.column, Cells):
             return "typos"
         if any(isinstance(text, Formula) for text in self.column.texts):
             return "formulas"
+        if AMOUNT.fullmatch(self.cell(int(self.is_text.argmax()))):
+            return "amounts"
         if is_date(self.cell(int(self.is_text.argmax()))) and 2 * self.is_text.sum() >= (~self.is_gap).sum():
             return "dates"
         return "typos" if 2 * self.is_text.sum() < (~self.is_gap).sum() else "text"
@@ -46,7 +48,7 @@ class Reading:
         if not (self.is_text.any() or self.were_truths) or not isinstance(self.column, Cells):
             return self.numbers, ~np.isfinite(self.numbers)
         names = [class_name(value) for value in self.column.values]
-        has_none = np.array([name.lower() in NO_LABEL for name in names])
+        has_none = np.array([name.lower() in ({""} if self.column.is_category else NO_LABEL) for name in names])
         return np.array(names)[self.column.which], has_none[self.column.which]
 
 

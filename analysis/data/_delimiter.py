@@ -67,7 +67,7 @@ def find_delimiter(lines: list[str]) -> str:
         if delimiter in "\t;|" and 2 * len(full) >= with_digits:
             return delimiter
         numeric_rows = sum(any(map(is_number, row)) for row in full)
-        scores[delimiter] = (sum(map(is_number, cells)) / width) ** 2 / numeric_rows
+        scores[delimiter] = (sum(map(is_number, cells)) / width) ** 2 / max(numeric_rows, 1)
         if any(" " in cell and is_number(cell) for cell in cells):
             scores[delimiter] *= _SPACED_PENALTY
     return max(scores, key=scores.__getitem__, default=",")

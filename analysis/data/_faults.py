@@ -37,6 +37,9 @@ def columns_error(
         listed.append(f"  and {len(faulty) - _MOST_LISTED} more")
     problems = "\n".join([f"{table.source} has {counted(len(faulty), 'column')} that cannot be read:", *listed])
     remedy, effect = _remedy(table, readings, faulty, gaps, outputs)
+    if "labels" in remedy and "standardize_target" in given:
+        problems += "\nA target of classes cannot be standardised, so leave out `standardize_target`."
+        remedy = {}
     if remedy:
         problems += f"\n{effect}"
         keywords = {**given, **{name: _joined(given.get(name), value, name) for name, value in remedy.items()}}
@@ -67,9 +70,11 @@ def _problem(table: Table, k: int, reading: Reading, gaps: Mask | None, is_targe
         return f"{where}: {cell}; {gaps.sum():,} of its {len(gaps):,} cells are missing."
     if reading.kind == "formulas":
         return f"{where}: {cell}. Open the workbook in a spreadsheet, and save it."
-    if reading.kind == "typos":
+    if reading.kind == "typos" and not _is_category(reading):
         return f"{where}: {cell} among numbers. Correct it."
-    if reading.kind == "dates":
+    if reading.kind == "amounts":
+        return f"{where}: {cell}. Save the column as plain numbers, without the sign."
+    if reading.kind == "dates" or _n_classes(reading) == 1:
         return f"{where}: {cell}."
     return f"{where}: {cell}, one of {counted(_n_classes(reading), 'different value')}."
 
@@ -80,9 +85,11 @@ def _n_classes(reading: Reading) -> int:
 
 
 def _is_category(reading: Reading) -> bool:
-    if reading.kind != "text":
+    if reading.kind not in ("text", "typos"):
         return False
     count = _n_classes(reading)
+    if reading.kind == "typos":  # a word that comes often among few numbers is a level, as in 2, 3, 4 and "more"
+        return count <= _FEW_CLASSES and reading.is_text.sum() > 1 and reading.is_text.mean() > 1 / (2 * count)
     return count <= _FEW_CLASSES and count < len(reading.numbers)
 
 

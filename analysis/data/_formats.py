@@ -31,7 +31,7 @@ _REFUSED = {
     rb"SQLite format": f"an SQLite database. {_SAVE_AS}",
     rb"RD[XA][23]\n|X\n\0\0\0": "a file of R. Save it with write.csv.",
     rb"%PDF-": f"a PDF. {_SAVE_AS}",
-    rb'\s*(\[\s*[\[{]|\{\s*")': f"JSON. {_SAVE_AS}",
+    rb'\s*(\[\s*\{|\[\s*\[\s*[-\d"\[]|\{\s*")': f"JSON. {_SAVE_AS}",
     rb"(?i)\s*<(!doctype|html|\?xml)": f"a web page or XML, as a failed download may be. {_SAVE_AS}",
     rb"(?s).{257}ustar|7z\xbc\xaf|Rar!\x1a": "an archive. Unpack it, and name the table in it.",
 }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from condensation.analysis.data._cells import MISSING, is_number, number
+from condensation.analysis.data._cells import AMOUNT, MISSING, is_number, number
 from condensation.analysis.data._table import option
 from condensation.core import DataError
 
@@ -18,14 +18,30 @@ _UNIT = (
 )
 _UNITS = re.compile(r"\(.*\)|\[.*\]|[-=_:]*")
 _BARE_UNITS = re.compile(rf"{_UNITS.pattern}|(?:1/)?{_UNIT}(?:[/·*]{_UNIT})*")
-_GAP = re.compile(r"#\S+[!?]|[<>] ?[\d.,]+|[+-]?inf\w*|n\.[ad]\.|-?[$€£] ?-?[\d.,]+|-?[\d.,]+ ?[%$€£]")
+_GAP = re.compile(r"#\S+[!?]|[<>] ?[\d.,]+|[+-]?inf\w*|n\.[ad]\.|" + AMOUNT.pattern)
 SAMPLE = 200  # rows from which the layout is judged
 
 
 def usual_width(rows: Rows) -> int:
     """Return the commonest length of the rows that hold a number; of two as common, the greater."""
     counts = Counter(len(cells) for _, cells in rows if any(map(is_number, cells)))
+    if not counts and _holds_only_categories(rows):
+        return len(rows[0][1])
     return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def _holds_only_categories(rows: Rows) -> bool:
+    """Tell a table without any number from prose: its rows have one length, and its values come again."""
+    if len(rows) < 3 or {len(cells) for _, cells in rows} != {max(len(rows[0][1]), 2)}:
+        return False
+    return any(len(set(column)) < len(column) for column in zip(*(cells for _, cells in rows), strict=True))
+
+
+def _comes_again(sample: list[list[str]], columns: list[int]) -> bool:
+    """Tell whether most cells of the first row in these columns are categories that stand below it too."""
+    return 2 * sum(
+        bool(sample[0][k]) and any(row[k] == sample[0][k] for row in sample if row != sample[0]) for k in columns
+    ) > len(columns)
 
 
 @dataclass(frozen=True)
@@ -52,7 +68,8 @@ def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows = (), *
     if not body:
         raise DataError(f"{source} has a header, but no rows of data. Give one row for each sample.")
     if skipped := [line for line, _ in rows[: start if top is None else top]]:
-        notes.append(f"Lines {skipped[0]} to {skipped[-1]} stand above the table, and were left out.")
+        lines = f"lines {skipped[0]} to {skipped[-1]}" if len(skipped) > 1 else f"line {skipped[0]}"
+        notes.append(f"What stands above the table was left out: {lines}.")
     if top is not None and start > top + 1:
         notes.append(f"Line {rows[top + 1][0]} holds units or a rule, and was left out.")
     numbered = [str(k) for k in range(width)]
@@ -100,6 +117,13 @@ def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int 
     full = [cells for k, cells in enumerate(sample) if counts[k] and len(rows[k][1]) == width]
     numeric = [k for k in range(width) if 2 * sum(is_number(cells[k]) for cells in full) >= len(full)]
     filled = [k for k in range(width) if 2 * sum(bool(cells[k]) for cells in full) >= len(full)] or [0]
+
+    worded_columns = [k for k in range(width) if k not in numeric or not full]
+    has_no_names = all(is_number(cell) or _is_gap(cell) for k, cell in enumerate(sample[0]) if k not in worded_columns)
+    if header is None and (has_no_names or len(worded_columns) > 2) and _comes_again(sample, worded_columns):
+        return None, 0
+    if not full:
+        return (None, 0) if header is False else (0, 1)
 
     def is_data(cells: list[str]) -> bool:
         found = sum(is_number(cells[k]) for k in numeric)

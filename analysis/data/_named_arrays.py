@@ -11,10 +11,24 @@ from numpy.typing import NDArray
 from condensation.analysis.data._table import Table, Target, as_column, listed, option
 from condensation.core import DataError, some_of
 
-_HELD_OUT = {"test", "testing", "tst", "val", "valid", "validation"}
-_TARGET_WORDS = {"label", "labels", "target", "targets", "output", "outputs", "response", "class", "classes"}
-_INPUT_WORDS = {"x", "data", "image", "images", "features", "input", "inputs"}
-_SPLIT = "train|test|valid|val"
+_TRAINING = {"train", "training", "trn", "tr"}
+_HELD_OUT = {"test", "testing", "tst", "te", "val", "valid", "validation", "dev", "eval"}
+_TARGET_WORDS = {
+    "label",
+    "labels",
+    "lbl",
+    "target",
+    "targets",
+    "output",
+    "outputs",
+    "response",
+    "class",
+    "classes",
+    "ys",
+    "gt",
+}
+_INPUT_WORDS = {"x", "xs", "data", "image", "images", "img", "imgs", "features", "input", "inputs"}
+_SPLIT = "|".join(sorted(_TRAINING | _HELD_OUT))
 _MOST_NAMED = 10
 
 
@@ -24,6 +38,7 @@ def matlab_arrays(source: str, file: IO[bytes]) -> dict[str, NDArray[Any]]:
 
     found = {}
     variables = scipy.io.loadmat(file, simplify_cells=True)
+    n_structs = sum(isinstance(value, dict) for value in variables.values())
     for name, value in variables.items():
         if isinstance(value, scipy.io.matlab.MatlabOpaque):
             raise DataError(
@@ -32,7 +47,7 @@ def matlab_arrays(source: str, file: IO[bytes]) -> dict[str, NDArray[Any]]:
         if name.startswith("__"):
             continue
         for field, array in value.items() if isinstance(value, dict) else [(name, value)]:
-            is_taken = field != name and (field in found or field in variables)
+            is_taken = field != name and (n_structs > 1 or field in variables)
             dense = array.toarray() if hasattr(array, "toarray") else np.asarray(array)
             found[f"{name}.{field}" if is_taken else field] = dense
     return found
@@ -53,15 +68,16 @@ def from_arrays(
         raise DataError(f"{source} needs arrays with a row for each sample, such as X and y, not {shapes}.")
     usable.sort(key=lambda name: (_is_y(name), name in ("y", "Y")))
     main = targets[0] if targets and targets[0] in usable else _target_among(source, usable, shapes, inputs)
-    fitting = {name: _with_rows(name, arrays[name], len(arrays[main]), table.notes) for name in usable}
+    n_rows = _n_samples(shapes[main], [shapes[name] for name in usable if name != main])
+    fitting = {name: _with_rows(name, arrays[name], n_rows, table.notes) for name in usable}
     kept = {name: array for name, array in fitting.items() if array is not None}
-    if len(kept) == 1 < len(usable) and (len(shapes[main]) == 1 or _is_y(main) or _words(main) & _TARGET_WORDS):
+    if len(kept) == 1 < len(usable) and (len(shapes[main]) == 1 or _is_y(main) or _is_target(main)):
         kept = {}
     if not kept or not set(targets + inputs) - set(excluded) <= set(kept):
         raise DataError(
             f"{source} needs arrays with the same rows, such as X and y, not {shapes}. Choose or save those."
         )
-    rivals = [name for name in kept if _is_y(name)]
+    rivals = [name for name in usable if _is_y(name) and (name in kept or main not in ("y", "Y"))]
     if len(rivals) > 1 and set(rivals) - {*targets, main} and (columns is None or not (target or "y" in rivals)):
         raise DataError(
             f"{source} holds several arrays that may be the target: {rivals}. Choose the `target`, and the inputs "
@@ -81,12 +97,27 @@ def from_arrays(
 
 def _words(name: str) -> set[str]:
     """Cut x_train, trainX or Xtrain into x and train."""
-    spaced = re.sub(rf"(?<=[a-z])(?=[A-Z])|(?<=^[xXyY])(?={_SPLIT})", " ", name).lower()
+    spaced = re.sub(rf"(?<=[a-z])(?=[A-Z])|(?<=^[xXyY])(?=(?:{_SPLIT})$)", " ", name).lower()
     return set(re.findall(r"[a-z]+", re.sub(rf"^({_SPLIT})([xy])$", r"\1 \2", spaced)))
 
 
 def _is_y(name: str) -> bool:
-    return name.lower().split("_")[0] == "y" or ("y" in _words(name) and bool(_words(name) & {"train", *_HELD_OUT}))
+    return name.lower().split("_")[0] == "y" or (_stem(name) == {"y"} != _words(name))
+
+
+def _stem(name: str) -> set[str]:
+    """Return the words of a name without those that name a set of samples."""
+    return _words(name) - _TRAINING - _HELD_OUT
+
+
+def _is_target(name: str) -> bool:
+    return len(_stem(name)) == 1 and _stem(name) <= _TARGET_WORDS
+
+
+def _n_samples(target: tuple[int, ...], others: list[tuple[int, ...]]) -> int:
+    """Count the target's rows, or its columns if only those match another array's."""
+    has_rows = any(target[0] in (shape[0], shape[-1]) for shape in others)
+    return target[-1] if not has_rows and any(shape[-1] == target[-1] for shape in others) else target[0]
 
 
 def _arrays_named(shapes: Mapping[str, object], wanted: Target) -> list[str]:
@@ -99,7 +130,9 @@ def _arrays_named(shapes: Mapping[str, object], wanted: Target) -> list[str]:
 
 def _of_one_set(names: list[str], asked_for: list[str]) -> list[str]:
     """Keep the training set, or the held-out set that was asked for."""
-    held_out = {name: _words(name) & _HELD_OUT for name in names}
+    trained = [_stem(name) for name in names if not _words(name) & _HELD_OUT]
+    # A name such as test_score marks no test set, unless it has a twin.
+    held_out = {name: _words(name) & _HELD_OUT if _stem(name) in trained else set() for name in names}
     wanted = next((held_out[name] for name in asked_for if held_out.get(name)), set())
     chosen = [name for name in names if held_out[name] == wanted or name in asked_for]
     return chosen if len(chosen) > 1 else names
@@ -111,11 +144,11 @@ def _target_among(source: str, names: list[str], shapes: Mapping[str, tuple[int,
     if _is_y(names[-1]):
         return names[-1]
     rows = max(shapes[name][0] for name in names)  # a shorter array lists something else, such as the features
-    names = [name for name in names if shapes[name][0] == rows or _words(name) & _TARGET_WORDS]
-    named = [name for name in names if _words(name) & _TARGET_WORDS and "names" not in _words(name)]
+    names = [name for name in names if shapes[name][0] == rows or _is_target(name)]
+    named = [name for name in names if _is_target(name)]
     if len(named) > 1:
         raise DataError(f"{source} holds several arrays that may be the target: {named}. Choose the `target`.")
-    return (named or [name for name in names if not _words(name) & _INPUT_WORDS] or names)[-1]
+    return (named or [name for name in names if not (_stem(name) and _stem(name) <= _INPUT_WORDS)] or names)[-1]
 
 
 def _with_rows(name: str, array: NDArray[Any], rows: int, notes: list[str]) -> NDArray[Any] | None:

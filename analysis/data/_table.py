@@ -157,5 +157,9 @@ def as_column(values: Any) -> Column:
         return Cells(values)
     if isinstance(values.dtype, np.dtype):
         return np.asarray(values)
-    own_type = getattr(values.dtype, "numpy_dtype", float) if values.dtype.kind == "f" else float
+    own_type = (
+        getattr(values.dtype, "numpy_dtype", getattr(values.dtype, "subtype", float))
+        if values.dtype.kind == "f"
+        else float
+    )
     return np.asarray(values.to_numpy(dtype=own_type, na_value=np.nan))

@@ -1,5 +1,6 @@
 """Read delimited text: settle its layout on a sample, and hand the body to pandas."""
 
+import csv
 import io
 import itertools
 import re
@@ -15,9 +16,12 @@ from condensation.analysis.data._layout import SAMPLE, Rows, lay_out
 from condensation.analysis.data._table import Table, option
 from condensation.core import DataError
 
-# Where several fit, the first is taken: any UTF-8 text also reads as Windows-1252, but garbled.
-_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "latin_1", "utf_16_le", "utf_16_be"]
-_METADATA = re.compile(r".*:(\s.*)?|[\w ]*=.*")  # such as "Length unit: m"
+# Where several fit, the lowest is taken: any UTF-8 text also reads as Windows-1252, but garbled.
+_ENCODINGS = {"utf_32": 0, "utf_16": 0, "utf_8": 1, "cp1252": 2, "latin_1": 3, "utf_16_le": 4, "utf_16_be": 4}
+_METADATA = re.compile(r"[\w ]*:(\s.*)?|\w+ ?=.*")  # such as "Length unit: m"
+_COMSOL_METADATA = re.compile(
+    r"(Model|Version|Date|Dimension|Nodes|Elements|Expressions|Description|Length unit|Table),"
+)
 _MOST_WORDS = 3  # in a name that only a comment's own commas set apart; more is prose
 _LONG_LINE, _MOST_LONG_LINES = 500, 16  # a wide table shows its layout in fewer rows
 
@@ -30,6 +34,8 @@ def read_text(
         delimiter, content = delimiter or declared[1].decode(), content[declared.end() :]
     head = _sample(content)
     delimiter = named_delimiter(delimiter) if delimiter else find_delimiter(head)
+    if not delimiter.isascii():  # pandas' quick parser takes one byte
+        content, delimiter = content.replace(delimiter.encode(), b"\1"), "\1"
     n_filled = sum(bool(line.strip()) for line in head)
     rows = list(itertools.islice(rows_of(source, _lines(content), delimiter), n_filled))
     comments = dict(_comments(itertools.islice(io.BytesIO(content), len(head))))
@@ -77,8 +83,9 @@ def _decoded(source: str, raw: bytes, encoding: str | None) -> tuple[str, str]:
         if encoding:
             return raw.decode(encoding), encoding
         # A table is mostly digits and punctuation, which the default threshold takes for a mess.
-        matches = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1.0)
-        match = min(matches, key=lambda one: _ENCODINGS.index(one.encoding))
+        # UTF-16 that is read as UTF-8 scores 4.
+        matches = charset_normalizer.from_bytes(raw, cp_isolation=list(_ENCODINGS), threshold=3.5)
+        match = min(matches, key=lambda one: _ENCODINGS[one.encoding])
     except (ValueError, LookupError) as error:
         kind = f"text in {encoding}" if encoding else "text, nor any format that is read"
         raise DataError(f"{source} is not {kind}. Save it as CSV, or set {option('encoding')}.") from error
@@ -87,8 +94,11 @@ def _decoded(source: str, raw: bytes, encoding: str | None) -> tuple[str, str]:
 
 def _lines(content: bytes) -> Iterator[str]:
     """Yield each line, and an empty one for a comment."""
+    is_in_quotes = False
     for line in io.BytesIO(content):
-        yield "" if re.match(COMMENT, line) else line.decode().rstrip("\r\n")
+        is_comment = not is_in_quotes and re.match(COMMENT, line)
+        is_in_quotes ^= not is_comment and line.count(b'"') % 2 == 1
+        yield "" if is_comment else line.decode().rstrip("\r\n")
 
 
 def _sample(content: bytes) -> list[str]:
@@ -109,18 +119,20 @@ def _comments(lines: Iterable[bytes]) -> Iterator[tuple[int, str]]:
     """Yield the words of each comment, with its line."""
     for number, line in enumerate(lines, start=1):
         match = re.match(COMMENT, line)
-        if match and (words := match[1].decode().lstrip("#%").replace('"', "").strip()):
+        if match and (words := match[1].decode().lstrip("#%").strip()):
             yield number, words
 
 
 def _headers_in(comments: dict[int, str], delimiter: str) -> Rows:
     """Return each way to cut the comments at the top into names, the likeliest first."""
     found = []
-    for line, words in comments.items():
-        if _METADATA.fullmatch(words):
+    is_comsol = any("COMSOL" in words for words in comments.values())
+    for line, quoted in comments.items():
+        words = quoted.replace('"', "")
+        if _METADATA.fullmatch(words) or (is_comsol and _COMSOL_METADATA.match(words)):
             continue
         by_commas = words.split(",")
-        cuts = [] if delimiter == " " else [words.split(delimiter)]
+        cuts = [] if delimiter == " " else [next(csv.reader([quoted], delimiter=delimiter)), words.split(delimiter)]
         cuts += [by_commas] if all(len(name.split()) <= _MOST_WORDS for name in by_commas) else []
         # A unit in brackets stays with its name, unless the columns are too many for that.
         cuts += [re.split(r"\s{2,}|\t", words), re.split(r"\s+(?![\s(\[])", words), words.split()]
@@ -129,5 +141,5 @@ def _headers_in(comments: dict[int, str], delimiter: str) -> Rows:
 
 
 def _is_row(words: str, delimiter: str) -> bool:
-    cells = words.split(delimiter)
+    cells = words.replace('"', "").split(delimiter)
     return 2 * sum(is_number(cell.strip()) for cell in cells) > len(cells)

@@ -96,8 +96,9 @@ def race_doubts(setup: Setup, strength: float) -> list[str]:
     )
     return [
         f"These lines assume that the mean of the targets is fitted before the neurons grow. {enough}. From an "
-        "ordinary start they go elsewhere. Centre the targets and scale them to size 1, or give `width` and "
-        "`init_std` to have the lines predicted for your start."
+        "ordinary start they go elsewhere. Centre the targets and scale them to size 1, as "
+        "`standardize_target=True` of `read_data` does, or give `width` and `init_std` to have the lines "
+        "predicted for your start."
     ]
 
 

@@ -146,3 +146,60 @@ def test_a_file_that_is_read_in_pieces_gives_what_it_gives_whole(tmp_path, monke
     monkeypatch.setattr(_body, "_PIECE", len(rows) - 1)  # so that the late line starts a piece
     monkeypatch.setattr(_body, "_LEAST_BYTES_PER_COLUMN", 1)
     assert outcome() == whole
+
+
+@pytest.mark.parametrize(
+    ("names", "target"),
+    [
+        (("hours", "sleep", "test_score"), "test_score"),
+        (("t", "x", "val"), "val"),
+        (("output_power", "class_size", "life"), "life"),
+        (("lbl", "img"), "lbl"),
+        (("X_train", "y_train", "X_dev", "y_dev"), "y_train"),
+        (("Xte", "yte", "Xtr", "ytr"), "ytr"),
+    ],
+)
+def test_the_target_among_named_arrays(tmp_path, names, target):
+    np.savez(tmp_path / "t.npz", **{name: Y + k for k, name in enumerate(names)})
+    found = read_data(tmp_path / "t.npz")
+    assert found.y.ravel().tolist() == (Y + names.index(target)).tolist()
+    assert found.x.shape[1] == (1 if len(names) == 4 else len(names) - 1)
+
+
+def test_matlab_structs_and_samples_in_columns(tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"test": {"X": -X, "y": -Y}, "train": {"X": X, "y": Y}})
+    assert_is_the_data(read_data(tmp_path / "a.mat"))
+    scipy.io.savemat(tmp_path / "b.mat", {"inputs": X.T, "targets": X.T[:2]})
+    assert read_data(tmp_path / "b.mat").y.tolist() == X[:, :2].tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "keywords", "inputs", "n_rows"),
+    [
+        ('% Version,COMSOL 6\n% Table,Probe\n% t (s),"T (K), Point: 1"\n1.5,2\n2.5,3\n', {}, ("t (s)",), 2),
+        ("% Version,COMSOL 6\n% Description,Line graph\n1.5,2\n2.5,3\n", {}, ("0",), 2),
+        ("# time T=300K y=f(x)\n1 2.5 3\n2 3.5 4\n", {}, ("time", "T=300K"), 2),
+        ('a,y,note\n1,2,ok\n2,3,"see\n#12"\n3,4,ok\n4,5,"see\n#15"\n', {"exclude": "note"}, ("a",), 4),
+        ('a,y\n1,2\n" "," "\n\u3000\n\f\n4,5\n', {}, ("a",), 2),
+        ("a§y\n1§2\n4§5\n", {"delimiter": "§"}, ("a",), 2),
+        ("cap;y\nx;p\nz;q\nx;p\n", {"one_hot": True, "labels": True}, ("cap=x", "cap=z"), 3),
+        ("x,p\nz,q\nx,q\nz,p\n", {"one_hot": True, "labels": True}, ("0=x", "0=z"), 4),
+        ("f,NA\nm,2\nf,3\nm,4\n", {"one_hot": True, "drop_incomplete": True}, ("0=f", "0=m"), 3),
+    ],
+)
+def test_texts_that_could_be_misread(tmp_path, text, keywords, inputs, n_rows):
+    (tmp_path / "t.csv").write_text(text, encoding="utf-8")
+    found = read_data(tmp_path / "t.csv", **keywords)
+    assert (found.inputs, len(found.x)) == (inputs, n_rows)
+
+
+def test_the_numbers_of_a_small_file_in_an_unknown_encoding(tmp_path):
+    (tmp_path / "t.csv").write_text("\u0440\u043e\u0441\u0442,\u0432\u0435\u0441\n1,2\n3,4\n", encoding="cp1251")
+    found = read_data(tmp_path / "t.csv")
+    assert (found.x.tolist(), "not UTF-8" in found.notes[0]) == ([[1], [3]], True)
+
+
+def test_prices_are_not_taken_for_classes():
+    with pytest.raises(DataError, match="plain numbers") as error:
+        read_data(pd.DataFrame({"a": [1, 2, 3], "y": ["$2.50", "$3.10", "$2.50"]}))
+    assert "labels" not in str(error.value)

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -54,7 +55,7 @@ def test_numbers_that_another_thread_draws_during_a_pass_never_come_again(job):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_a_model_that_draws_leaves_no_trace_while_the_other_threads_wait(job):
+def test_a_model_that_draws_leaves_no_trace_beside_a_thread_that_does_not(job):
     model = model_that_calls(draw)
 
     def next_numbers(work):
@@ -62,9 +63,12 @@ def test_a_model_that_draws_leaves_no_trace_while_the_other_threads_wait(job):
         work(model)
         return draw()
 
-    with ThreadPoolExecutor(1) as idle:
-        idle.submit(int).result()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(time.sleep, 0.5)
         assert next_numbers(JOBS[job]) == next_numbers(lambda _: None)
+        assert other.submit(lambda: (time.sleep(0.1), next_numbers(JOBS[job]))[1]).result() == next_numbers(
+            lambda _: None
+        )
 
 
 def test_one_model_in_several_threads():

@@ -97,7 +97,7 @@ class Processes:
             if not _are_alike(meeting.gather(self._some_weights())):
                 meeting.part("the processes hold different weights")
             yield meeting
-        except Exception:
+        except BaseException:
             meeting.gather(_FAILED)
             raise
         meeting.gather(None)  # for one that fails after the last exchange

@@ -20,7 +20,8 @@ def full_float32() -> Iterator[None]:
         operations = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
     with contextlib.ExitStack() as undo:
         for operation in operations:
-            undo.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+            is_inherited = operation.fp32_precision == backends.fp32_precision
+            undo.callback(setattr, operation, "fp32_precision", "none" if is_inherited else operation.fp32_precision)
         # The older switches cannot be read once a user has set the newer ones, and are then left alone.
         with contextlib.suppress(RuntimeError):
             undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)

@@ -29,7 +29,7 @@ from condensation.core._errors import (
 from condensation.core._files import check_writable, written
 from condensation.core._progress import Progress, progress, shows_progress
 from condensation.core._result import Result, Summary, counted, plain, some_of, summary_of
-from condensation.core._threads import rewound
+from condensation.core._threads import interruptible, rewound
 
 __all__ = [
     "BLOCK",
@@ -58,6 +58,7 @@ __all__ = [
     "counted",
     "generator",
     "in_float64",
+    "interruptible",
     "plain",
     "precision_of",
     "progress",

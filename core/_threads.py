@@ -1,12 +1,16 @@
-"""Put global random generators back, unless that would disturb the main thread."""
+"""Live beside other threads: put global random generators back, and let Ctrl-C through during a long call."""
 
 import contextlib
+import contextvars
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
+_QUICK_OPERATIONS = 5e8  # rows × columns × the lesser of them; any factorisation of such a matrix takes under a second
+_Returned = TypeVar("_Returned")
 _WAITING_IN = ("threading", "concurrent.futures.thread")  # a thread that is in these modules waits for another
 
 
@@ -35,3 +39,24 @@ def _places_of_other_threads() -> list[FrameType | None]:
     others = [one for one in threading.enumerate() if not one.daemon and one is not threading.current_thread()]
     frames = sys._current_frames() if others else {}
     return [frames.get(thread.ident or 0) for thread in others]
+
+
+def interruptible(function: Callable[..., _Returned], matrix: Any, *others: Any, **keywords: Any) -> _Returned:
+    """Call a routine of linear algebra so that Ctrl-C does not have to wait for it.
+
+    Python hears no signal inside compiled code. So a large matrix goes to a thread, and the caller waits for that.
+    After Ctrl-C the routine runs on to its end, and its answer is dropped.
+    """
+    if matrix.size * min(matrix.shape) < _QUICK_OPERATIONS:
+        return function(matrix, *others, **keywords)
+    answer: Future[_Returned] = Future()
+
+    def work() -> None:
+        try:
+            answer.set_result(function(matrix, *others, **keywords))
+        except BaseException as error:
+            answer.set_exception(error)
+
+    # The context carries numpy's settings for overflow.
+    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+    return answer.result()

@@ -10,6 +10,7 @@ import sympy as sp
 from condensation.core import Array
 from condensation.multiplicity._functions import X
 from condensation.multiplicity._leading import LeadingTerm, activation_of, leading_part
+from condensation.multiplicity._nesting import Nested
 
 _TRIAL_SIZES = 10.0 ** np.arange(-30, 0.1, 0.25)  # of z, at which the formula is compared with its leading term
 _AGREES = 1e-9  # a formula that is this close to its leading term at the smallest z loses no digits there
@@ -50,7 +51,7 @@ class ArrayActivation:
         self._term = term
         self._offset = float(term.value)
         self._order = min(side.order for side in (term.left, term.right) if side is not None)
-        self._value_and_slope, self._bend = _compiled(activation_of(term).expression)
+        self._value_and_slope = _compiled_with_slope(activation_of(term).expression)
         self._least_size = self._where_digits_run_out()
 
     def rise_and_slope(self, z: Array) -> tuple[Array, Array]:
@@ -78,7 +79,7 @@ class ArrayActivation:
 
     def bend(self, z: Array) -> Array:
         """Return σ″(z), or 0 where it has none."""
-        bend = np.broadcast_to(self._bend(z), z.shape)
+        bend = np.broadcast_to(_compiled_bend(activation_of(self._term).expression)(z), z.shape)
         return np.where(np.isfinite(bend) & (np.abs(z) >= self._least_size), bend, 0.0)
 
     def _where_digits_run_out(self) -> float:
@@ -94,13 +95,31 @@ class ArrayActivation:
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(expression: sp.Expr) -> tuple[Callable[[Array], Any], Callable[[Array], Any]]:
-    """Return one function for σ and σ′, and one for σ″."""
+def _compiled_with_slope(expression: sp.Expr) -> Callable[[Array], Any]:
+    value = _without_overflow(expression)
+    return _lambdified(X, sp.Tuple(value, _derivative(value)))
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled_bend(expression: sp.Expr) -> Callable[[Array], Any]:
+    return _lambdified(X, _derivative(_derivative(_without_overflow(expression))))
+
+
+def _without_overflow(expression: sp.Expr) -> sp.Expr:
     u = sp.Wild("u")
-    value = expression.replace(sp.log(1 + sp.exp(u)), _Softplus(u)).replace(1 / (1 + sp.exp(u)), _Logistic(-u))
-    slope = _derivative(value)
-    modules = [_KERNELS, "scipy", "numpy"]
-    return sp.lambdify(X, (value, slope), modules, cse=True), sp.lambdify(X, _derivative(slope), modules, cse=True)
+    return expression.replace(sp.log(1 + sp.exp(u)), _Softplus(u)).replace(1 / (1 + sp.exp(u)), _Logistic(-u))
+
+
+def _lambdified(variable: sp.Symbol, formula: sp.Basic) -> Callable[[Array], Any]:
+    """Return the numpy function of a formula. The outer part of each nested call becomes a function of its own."""
+    outers = {call.args[0] for call in formula.atoms(Nested)}
+    names = {outer: f"_outer{number}" for number, outer in enumerate(outers)}
+    kernels = {name: _lambdified(outer.variables[0], outer.expr) for outer, name in names.items()}
+    formula = formula.replace(Nested, lambda outer, inner: sp.Function(names[outer])(inner))
+    formula = formula.replace(sp.ITE, lambda test, first, second: (test & first) | (~test & second))  # numpy has no ITE
+    parts = formula.args if isinstance(formula, sp.Tuple) else formula
+    function: Callable[[Array], Any] = sp.lambdify(variable, parts, [_KERNELS | kernels, "scipy", "numpy"], cse=True)
+    return function
 
 
 def _derivative(expression: sp.Expr) -> sp.Expr:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from condensation.core import ActivationError
 from condensation.multiplicity._functions import X
+from condensation.multiplicity._nesting import Nested
 
 _Node: TypeAlias = Callable[[Tensor], Any]
 
@@ -36,6 +37,8 @@ _TAME: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {  # out of p
     sp.tanh: (torch.tanh, torch.tanh_),
     sp.sin: (torch.sin, torch.sin_),
     sp.cos: (torch.cos, torch.cos_),
+    sp.erf: (torch.erf, torch.erf_),
+    sp.exp: (torch.exp, torch.exp_),  # only in the slope of erf, where its argument is never positive
 }
 _TORCH_NAMES = {"Abs": "abs", "ceiling": "ceil", "Not": "logical_not"}
 
@@ -68,7 +71,11 @@ def compile_with_slope(expression: sp.Expr) -> Callable[[Tensor], tuple[Tensor, 
 
 
 def _is_tame(part: sp.Basic) -> bool:
-    return bool(part.exp.is_Integer and part.exp > 0 if part.is_Pow else part.is_Atom or type(part) in _TAME)
+    if part == X or (isinstance(part, sp.Expr) and part.is_number):
+        return True
+    if part.is_Pow:
+        return bool(part.exp.is_Integer and part.exp > 0)
+    return type(part) in _TAME and not isinstance(part, sp.exp)
 
 
 def _straight_line(value: sp.Expr, slope: sp.Expr) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
@@ -115,6 +122,9 @@ def _node(expr: sp.Basic) -> _Node:
     if not expr.has(X):
         constant = float(expr)
         return lambda z: constant
+    if isinstance(expr, Nested):
+        outer, inner = expr.args
+        return _unary(_node(outer(X)), inner)
     if isinstance(expr, sp.Piecewise):
         return _piecewise(expr)
     if isinstance(expr, sp.Heaviside):

@@ -4,8 +4,8 @@ SymPy's own tools are not used for this: ``diff`` is silently wrong at kinks, ``
 ``Piecewise``, ``leadterm`` misses hidden zeros, and ``series`` can run for seconds.
 """
 
+import copy
 import functools
-import itertools
 import math
 from fractions import Fraction
 
@@ -13,6 +13,7 @@ import sympy as sp
 
 from condensation.core import ActivationError
 from condensation.multiplicity._functions import MOST_EXPONENT, X, at_zero, within_range
+from condensation.multiplicity._nesting import Nested, has_more_parts
 from condensation.multiplicity._series import DIGITS, Series, is_zero
 
 # Functions with y″ = ±y, and functions that are integrals of simpler ones.
@@ -41,10 +42,6 @@ class Swollen(Exception):
     """An exact constant has grown too large to work with."""
 
 
-def _has_more_parts(expr: sp.Expr, most: int) -> bool:
-    return next(itertools.islice(sp.preorder_traversal(expr), most, None), None) is not None
-
-
 def _depth(expr: sp.Basic) -> int:
     """Count nested function calls, each of which doubles the cost of evaluating a constant."""
     return int(expr.is_Function) + max(map(_depth, expr.args), default=0)
@@ -65,7 +62,7 @@ class Expander:
     def __call__(self, expr: sp.Expr) -> Series:
         if expr not in self.known:
             self.known[expr] = series = self._expand(expr).cut(self.count)
-            if self.exact and any(_has_more_parts(c, _PARTS_PER_TERM * self.count**2) for _, c in series.terms):
+            if self.exact and any(has_more_parts(c, _PARTS_PER_TERM * self.count**2) for _, c in series.terms):
                 raise Swollen
         return self.known[expr]
 
@@ -80,6 +77,11 @@ class Expander:
             return self._power(*expr.args)
         if isinstance(expr, sp.Piecewise | sp.Max | sp.Min):
             return self(self._branch(expr))
+        if isinstance(expr, Nested):
+            outer, inner = expr.args
+            in_inner = copy.copy(self)
+            in_inner.known = {X: self(inner)}
+            return in_inner(outer(X))
         argument = expr.args[0]
         if isinstance(expr, sp.tan):
             return self(sp.sin(argument)) * self(1 / sp.cos(argument))
@@ -104,7 +106,7 @@ class Expander:
     def _number(self, value: sp.Expr) -> sp.Expr:
         if value.is_Rational:
             return value
-        if self.exact and _has_more_parts(value, _PARTS_PER_TERM):
+        if self.exact and has_more_parts(value, _PARTS_PER_TERM):
             raise Swollen
         if not value.evalf().is_real:
             raise Undefined

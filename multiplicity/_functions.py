@@ -13,10 +13,13 @@ from typing import Any
 import sympy as sp
 
 from condensation.core import ActivationError
+from condensation.multiplicity._nesting import ARGUMENT, Nested, has_more_parts
+from condensation.multiplicity._series import DIGITS
 
 X = sp.Symbol("x", real=True)
 MOST_EXPONENT = 1000
 
+_MOST_PARTS = 100  # of an argument that is copied into a function which names it more than once
 _HALF = sp.Rational(1, 2)
 _SINGLE = 2.0**-23  # the rounding of float32
 _FAMILIAR = (sp.log(2), sp.pi, sp.E, sp.sqrt(2), sp.sqrt(2 / sp.pi), sp.sqrt(2 * sp.pi), sp.sqrt(sp.pi))
@@ -235,9 +238,20 @@ def apply(key: str, *args: Any, **keywords: Any) -> sp.Expr:
     try:
         if keywords.keys() - set(parameters(key)):
             raise TypeError
-        return within_range(FUNCTIONS[key](*args, **keywords))
+        return within_range(_call(FUNCTIONS[key], *args, **keywords))
     except ActivationError:
         raise
     except (TypeError, ValueError, AttributeError) as error:
         usage = ", ".join(["x", *parameters(key)])
         raise ActivationError(f"`{key}` cannot take these arguments. Write {key}({usage}).") from error
+
+
+def _call(function: Callable[..., sp.Expr], argument: Any, *others: Any, **keywords: Any) -> sp.Expr:
+    """Write a call out, unless that would make several copies of a large argument."""
+    if isinstance(argument, sp.Expr) and has_more_parts(argument, _MOST_PARTS):
+        if argument.is_number:
+            return function(argument.evalf(DIGITS), *others, **keywords)
+        body = function(ARGUMENT, *others, **keywords)
+        if body.count(ARGUMENT) > 1 and not body.has(X):
+            return Nested(sp.Lambda(ARGUMENT, body), argument)
+    return function(argument, *others, **keywords)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from sklearn.datasets import load_diabetes
 
+collect_ignore = ["verify/distributed_jobs.py", "verify/stand_in_device.py"]  # each runs in a process of its own
 matplotlib.use("Agg")
 settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -9,7 +9,7 @@ import numpy as np
 
 from condensation.analysis.geometry import length, unit
 from condensation.analysis.orientations._input_matrix import InputMatrix
-from condensation.core import BLOCK, EPS, Array, Progress
+from condensation.core import BLOCK, EPS, Array, Progress, interruptible
 
 _FEWEST_ROWS, _THIN_ENTRIES = 200, 20_000  # of a sample
 _WIDE = 48  # coordinates; above this, work goes by products with the data and forms no D × D matrix for each direction
@@ -218,13 +218,14 @@ class Form:
         """The eigenvalues of ``matrix`` from the largest down, and its eigenvectors as unit rows."""
         # LAPACK keeps small eigenvalues accurate when the large columns come first.
         order = np.argsort(-np.abs(self.sample).max(axis=0), kind="stable")
-        values, columns = np.linalg.eigh(self.matrix[np.ix_(order, order)])
+        values, columns = interruptible(np.linalg.eigh, self.matrix[np.ix_(order, order)])
         return values[::-1], columns.T[::-1][:, np.argsort(order)]
 
     @functools.cached_property
     def whitening(self) -> tuple[Array, Array]:
         """Return (sizes, axes), such that sample @ axes.T / sizes has orthonormal columns."""
-        _, sizes, axes = np.linalg.svd(np.linalg.qr(self.sample, mode="r"), full_matrices=False)
+        factor = interruptible(np.linalg.qr, self.sample, mode="r")
+        _, sizes, axes = interruptible(np.linalg.svd, factor, full_matrices=False)
         keep = sizes > 100 * EPS * sizes[0]
         return sizes[keep], axes[keep]
 

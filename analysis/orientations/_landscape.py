@@ -11,7 +11,7 @@ from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._input_matrix import InputMatrix
 from condensation.analysis.orientations._quadratic_form import has_small_matrices, with_matrices
 from condensation.analysis.run import damped_step
-from condensation.core import Array, Mask
+from condensation.core import Array, Mask, interruptible
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class Landscape:
         form = self.form
         if self.on_cube or not form.is_wide or len(form.x) >= form.dim or (form.order == 1 and not form.kink):
             return None
-        axes, coordinates = np.linalg.qr(form.x.dense().T)
+        axes, coordinates = interruptible(np.linalg.qr, form.x.dense().T)
         inner = replace(form, x=InputMatrix(np.ascontiguousarray(coordinates.T)))
         return Landscape(inner, self.one_sided), axes.T
 

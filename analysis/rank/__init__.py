@@ -3,10 +3,10 @@
 from condensation.analysis.rank._accumulator import (
     MOST_WIDTH,
     GramAccumulator,
-    accumulated,
     added_up,
     check_width,
     eigenvalue_spectrum,
+    gram_matrix,
 )
 from condensation.analysis.rank._best_readout import ReadoutFit, best_cross_entropy, best_squares
 from condensation.analysis.rank._bound import Bound, LossBound, loss_bound, poisson_stability_constant
@@ -41,7 +41,6 @@ __all__ = [
     "ReadoutFit",
     "Spectrum",
     "Stretch",
-    "accumulated",
     "added_up",
     "as_box",
     "best_cross_entropy",
@@ -56,6 +55,7 @@ __all__ = [
     "find_noisy_plateaus",
     "find_plateaus",
     "gram_factor",
+    "gram_matrix",
     "gram_spectrum",
     "linear_dependence",
     "loss_bound",

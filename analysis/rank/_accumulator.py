@@ -7,9 +7,21 @@ import numpy as np
 
 from condensation.analysis.rank._quadrature import node_weights
 from condensation.analysis.rank._spectrum import Spectrum, decompose
-from condensation.core import EPS, Array, DataError, SettingError, as_floats, in_float64, precision_of, to_numpy
+from condensation.core import (
+    EPS,
+    Array,
+    DataError,
+    SettingError,
+    as_floats,
+    in_float64,
+    interruptible,
+    precision_of,
+    progress,
+    to_numpy,
+)
 
 MOST_WIDTH = 16_384
+_NEURONS_PER_NODE = 3  # or more, for the nodes to count as few
 _BLOCK = 2**17  # numbers converted to float64 at a time, so that they stay in the cache
 
 
@@ -42,7 +54,8 @@ class GramAccumulator:
 
     With ``precise`` it keeps a QR factor of the features, which resolves eigenvalues down to about
     1e-28·λ₁. Without, it keeps M itself, which is several times faster and good to about 1e-14·λ₁;
-    tensors are then multiplied on their own device.
+    tensors are then multiplied on their own device. While the nodes are far fewer than the neurons, it keeps the
+    features themselves in either case.
 
     >>> first, second = GramAccumulator().add([[1, 0]]), GramAccumulator().add([[0, 2]])
     >>> first.merge(second).spectrum().eigenvalues.round(12).tolist()
@@ -60,13 +73,16 @@ class GramAccumulator:
         """Add an (N, n) chunk. Give the weights of every chunk, or of none for the mean over all nodes."""
         precision, features = precision_of(features), as_features(features)
         weights = None if quadrature is None else node_weights(quadrature, len(features))
+        keeps_rows = not self._precise and _are_few(self._nodes + len(features), features.shape[1])
         matrix = None
-        for rows in row_blocks(*features.shape):
+        blocks = row_blocks(*features.shape)
+        for number in progress(len(blocks), "adding up the neurons' products", "block"):
+            rows = blocks[number]
             block = features[rows]
             roots = None if weights is None else np.sqrt(weights[rows])[:, None]
             with np.errstate(over="ignore", invalid="ignore"):
-                part = self._reduce(block, roots, rows.start)
-                if not np.isfinite(np.vdot(part, part) if self._precise else part.trace()):
+                part = self._reduce(block, roots, rows.start, keeps_rows)
+                if not np.isfinite(np.vdot(part, part) if self._is_factor(part) else part.trace()):
                     as_floats("`features`", block, first_row=rows.start)
                     raise DataError("The squares of the features overflow float64. Scale the features down.")
             matrix = self._join(matrix, part)
@@ -84,10 +100,17 @@ class GramAccumulator:
 
     def spectrum(self) -> Spectrum:
         """Return the spectrum of what has been added so far."""
-        return decompose(accumulated(self), is_factor=self._precise, n_nodes=self._nodes, precision=self._precision)
+        return spectrum_of(self, with_vectors=True)
 
-    def _reduce(self, block: Any, roots: Array | None, first_row: int) -> Array:
-        if hasattr(block, "detach") and block.is_cpu:
+    def _is_factor(self, matrix: Array) -> bool:
+        """Tell a matrix R that stands for M = RᵀR from M itself."""
+        return self._precise or len(matrix) < matrix.shape[1]
+
+    def _squared(self, matrix: Array) -> Array:
+        return interruptible(_product_with_itself, matrix) if self._is_factor(matrix) else matrix
+
+    def _reduce(self, block: Any, roots: Array | None, first_row: int, keeps_rows: bool) -> Array:
+        if hasattr(block, "detach") and (block.is_cpu or keeps_rows):
             block = to_numpy("`features`", block)
         if hasattr(block, "detach") and not self._precise and not block.is_complex():
             block = in_float64(block.detach())
@@ -96,12 +119,18 @@ class GramAccumulator:
         is_plain = isinstance(block, np.ndarray) and block.dtype.kind == "f"
         block = block.astype(float, copy=False) if is_plain else as_floats("`features`", block, first_row=first_row)
         block = block if roots is None else block * roots
-        return np.asarray(np.linalg.qr(block, mode="r") if self._precise else block.T @ block)
+        if keeps_rows:
+            return np.array(block)
+        return interruptible(_triangular_factor if self._precise else _product_with_itself, block)
 
     def _join(self, first: Array | None, second: Array) -> Array:
         if first is None:
             return second
-        return np.asarray(np.linalg.qr(np.vstack([first, second]), mode="r")) if self._precise else first + second
+        if self._precise:
+            return interruptible(_triangular_factor, np.vstack([first, second]))
+        if _are_few(len(first) + len(second), first.shape[1]):
+            return np.vstack([first, second])
+        return self._squared(first) + self._squared(second)
 
     def _absorb(self, matrix: Array, nodes: int, weighted: bool, precision: float) -> Self:
         if self._matrix is not None and matrix.shape[1] != self._matrix.shape[1]:
@@ -113,12 +142,41 @@ class GramAccumulator:
         return self
 
 
+def _are_few(nodes: int, width: int) -> bool:
+    """Tell whether the singular values of the features cost less than the eigenvalues of M."""
+    return _NEURONS_PER_NODE * nodes <= width
+
+
+def _product_with_itself(matrix: Array) -> Array:
+    return matrix.T @ matrix
+
+
+def _triangular_factor(matrix: Array) -> Array:
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
+
+
+def spectrum_of(gram: GramAccumulator, with_vectors: bool) -> Spectrum:
+    matrix = accumulated(gram)
+    return decompose(
+        matrix,
+        is_factor=gram._is_factor(matrix),
+        n_nodes=gram._nodes,
+        precision=gram._precision,
+        with_vectors=with_vectors,
+    )
+
+
 def accumulated(gram: GramAccumulator) -> Array:
-    """Return M, or its triangular factor if the accumulator is precise."""
+    """Return M or a factor of it. A precise accumulator always gives its triangular factor."""
     if gram._matrix is None or not gram._nodes:
         raise DataError("There are no nodes with a positive weight. Add features, with weights above 0.")
     total = 1 if gram._weighted else gram._nodes
-    return np.asarray(gram._matrix / (np.sqrt(total) if gram._precise else total))
+    return np.asarray(gram._matrix / (np.sqrt(total) if gram._is_factor(gram._matrix) else total))
+
+
+def gram_matrix(gram: GramAccumulator) -> Array:
+    """Return M itself."""
+    return gram._squared(accumulated(gram))
 
 
 def added_up(gram: GramAccumulator | None, width: int, add_up: Callable[[Array], Array]) -> GramAccumulator | None:
@@ -126,7 +184,7 @@ def added_up(gram: GramAccumulator | None, width: int, add_up: Callable[[Array],
 
     ``None`` stands, as the argument and as the result, for features that were not finite.
     """
-    matrix = np.zeros((width, width)) if gram is None or gram._matrix is None else gram._matrix
+    matrix = np.zeros((width, width)) if gram is None or gram._matrix is None else gram._squared(gram._matrix)
     matrix = add_up(matrix)
     nodes = add_up(np.array([np.nan if gram is None else float(gram._nodes)]))[0]
     if gram is None or np.isnan(nodes):
@@ -141,6 +199,5 @@ def eigenvalue_spectrum(gram: GramAccumulator) -> Spectrum | None:
     if gram._precise:
         return gram.spectrum()
     matrix = accumulated(gram)
-    if not np.isfinite(matrix.trace()):
-        return None
-    return decompose(matrix, is_factor=False, n_nodes=gram._nodes, precision=gram._precision, with_vectors=False)
+    size = np.vdot(matrix, matrix) if gram._is_factor(matrix) else matrix.trace()
+    return spectrum_of(gram, with_vectors=False) if np.isfinite(size) else None

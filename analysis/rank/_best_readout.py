@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condensation.core import Array
+from condensation.core import Array, interruptible
 
 _NEGLIGIBLE = 1e-9  # of the largest singular value
 _MOST_ITERATIONS = 200
@@ -89,6 +89,6 @@ def _logistic_change(features: Array, logits: Array, targets: Array, reach: floa
 
 
 def _decomposed(columns: Array) -> tuple[Array, Array, Array]:
-    left, values, right = np.linalg.svd(columns, full_matrices=False)
+    left, values, right = interruptible(np.linalg.svd, columns, full_matrices=False)
     counts = values > _NEGLIGIBLE * values.max(initial=0)
     return left[:, counts], values[counts], right[counts]

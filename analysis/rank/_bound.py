@@ -12,7 +12,17 @@ from condensation.analysis.rank._compress import as_readout
 from condensation.analysis.rank._distances import Distances, paper_slack
 from condensation.analysis.rank._quadrature import as_box, node_weights
 from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, count_above, decompose, warn_of_rank
-from condensation.core import Array, DataError, Result, Summary, as_floats, check_positive, precision_of, warned
+from condensation.core import (
+    Array,
+    DataError,
+    Result,
+    Summary,
+    as_floats,
+    check_positive,
+    interruptible,
+    precision_of,
+    warned,
+)
 
 _THESE_FEATURES = "these features, with any readout of at most this norm"
 
@@ -92,7 +102,7 @@ def loss_bound(
 
     factor = accumulated(joint)  # of [Φ y], so its last columns hold y in an orthonormal basis
     own = decompose(factor[:, :width], is_factor=True, n_nodes=joint._nodes, precision=precision)
-    along = ((np.linalg.svd(factor[:, :width])[0].T @ factor[:, width:]) ** 2).sum(axis=1)
+    along = ((interruptible(np.linalg.svd, factor[:, :width])[0].T @ factor[:, width:]) ** 2).sum(axis=1)
     values, norm = np.r_[own.eigenvalues, np.zeros(len(along))][: len(along)], float(np.linalg.norm(readout))
     rounding = 2 * math.sqrt(own.precision_floor) * norm + 1e-13 * math.sqrt(along.sum())
     roots = {

@@ -6,8 +6,18 @@ from typing import Any
 import numpy as np
 
 from condensation.analysis.rank._rank import gram_spectrum
-from condensation.analysis.rank._spectrum import DEFAULT_EPS, count_above, warn_of_rank
-from condensation.core import Array, DataError, Indices, Result, SettingError, Summary, as_floats, check_count
+from condensation.analysis.rank._spectrum import DEFAULT_EPS, count_above, gram_factor, warn_of_rank
+from condensation.core import (
+    Array,
+    DataError,
+    Indices,
+    Result,
+    SettingError,
+    Summary,
+    as_floats,
+    check_count,
+    interruptible,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,26 +54,30 @@ def compress(
     ([1, 2], [1.5, 5.0])
     """
     spectrum = gram_spectrum(features, quadrature=quadrature)
-    values, vectors, floor = spectrum.eigenvalues, spectrum._basis(), spectrum.precision_floor
+    values, floor = spectrum.eigenvalues, spectrum.precision_floor
     width, given = len(values), as_readout(beta, len(spectrum.eigenvalues))
     check_count("rank", rank, least=0, optional=True)
     if rank is not None and rank > width:
         raise SettingError(f"`rank` must be at most the {width} neurons, not {rank}.")
     eps = spectrum._threshold(eps) if rank is None else float(np.r_[values, 0][rank])
     p = count_above(spectrum, eps) if rank is None else rank
+    vectors = spectrum._basis(p)
     readout, kept = given.reshape(width, -1), well_conditioned_rows(vectors[:, :p])
 
     # The proof's coefficients match f along the top p eigenvectors, which leaves z along the others.
-    proof = np.linalg.solve(vectors[kept, :p].T, vectors[:, :p].T @ readout) if p < width else readout
+    proof = interruptible(np.linalg.solve, vectors[kept, :p].T, vectors[:, :p].T @ readout) if p < width else readout
     difference = readout.copy()
     difference[kept] -= proof
     z = vectors[:, p:].T @ difference
-    factor = np.sqrt(values)[:, None] * vectors.T
-    correction = np.linalg.lstsq(factor[:, kept], factor @ difference, rcond=np.sqrt(floor / (values[0] or 1)))[0]
+    z_squared = (difference**2).sum()  # with its part along the eigenvectors that are left out
+    factor = gram_factor(spectrum)
+    correction = interruptible(
+        np.linalg.lstsq, factor[:, kept], factor @ difference, rcond=np.sqrt(floor / (values[0] or 1))
+    )[0]
     difference[kept] -= correction
     paper_bound = float((readout**2).sum() * (p + 1) * (width - p) ** 2 * max(eps, 4 * floor))
-    slack = np.sqrt(floor * ((z**2).sum() + (readout**2).sum())) if p < width else 0.0
-    bound = min(float((np.sqrt(values[p:] @ (z**2).sum(axis=1)) + slack) ** 2), paper_bound)
+    slack = np.sqrt(floor * (z_squared + (readout**2).sum())) if p < width else 0.0
+    bound = min(float((np.sqrt(values[p : p + len(z)] @ (z**2).sum(axis=1)) + slack) ** 2), paper_bound)
     return Compression(
         kept,
         np.setdiff1d(np.arange(width), kept),
@@ -97,9 +111,9 @@ def well_conditioned_rows(basis: Array) -> Indices:
     count, p = basis.shape
     if p in (0, count):
         return np.arange(p)
-    rows = qr(basis.T, mode="r", pivoting=True)[1][:p]
+    rows = interruptible(qr, basis.T, mode="r", pivoting=True)[1][:p]
     for _ in range(2):  # the second round starts afresh, free of the first one's rounding
-        weights = np.linalg.solve(basis[rows].T, basis.T).T
+        weights = interruptible(np.linalg.solve, basis[rows].T, basis.T).T
         while True:
             i, j = np.unravel_index(np.abs(weights).argmax(), weights.shape)
             if abs(weights[i, j]) <= 1 + 1e-9:

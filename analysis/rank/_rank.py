@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from condensation.analysis.geometry import upright
-from condensation.analysis.rank._accumulator import GramAccumulator
+from condensation.analysis.rank._accumulator import GramAccumulator, spectrum_of
 from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, count_above, decides, warn_of_rank
 from condensation.core import Array, Result, SettingError, check_positive
 
@@ -23,20 +23,26 @@ def gram_spectrum(features: Any, *, quadrature: Any = None) -> Spectrum:
     return _cheapest(features, quadrature, lambda quick: quick.eigenvalues[-1] > 1e8 * quick.precision_floor)
 
 
-def _cheapest(features: Any, quadrature: Any, suffices: Callable[[Spectrum], bool]) -> Spectrum:
+def _cheapest(
+    features: Any, quadrature: Any, suffices: Callable[[Spectrum], bool], with_vectors: bool = True
+) -> Spectrum:
     """Take the spectrum of M itself if that suffices, and else that of a QR factor."""
     if isinstance(features, Spectrum):
         if quadrature is not None:
             raise SettingError("A spectrum already holds its measure. Pass `quadrature` to `gram_spectrum` instead.")
         return features
-    quick = GramAccumulator(precise=False).add(features, quadrature=quadrature).spectrum()
-    return quick if suffices(quick) else GramAccumulator().add(features, quadrature=quadrature).spectrum()
+    quick = spectrum_of(GramAccumulator(precise=False).add(features, quadrature=quadrature), with_vectors)
+    if quick.method == "svd" or suffices(quick):
+        return quick
+    return spectrum_of(GramAccumulator().add(features, quadrature=quadrature), with_vectors)
 
 
 def spectrum_for(features: Any, quadrature: Any, eps: float, relative: bool = False) -> Spectrum:
-    """Return the cheapest spectrum that tells on which side of ε each eigenvalue lies."""
+    """Return the cheapest spectrum that tells on which side of ε each eigenvalue lies. It has no eigenvectors."""
     check_positive("eps", eps, or_zero=True)
-    return _cheapest(features, quadrature, lambda quick: decides(quick, quick._threshold(eps, relative)))
+    return _cheapest(
+        features, quadrature, lambda quick: decides(quick, quick._threshold(eps, relative)), with_vectors=False
+    )
 
 
 def epsilon_rank(features: Any, *, quadrature: Any = None, eps: float = DEFAULT_EPS, relative: bool = False) -> int:
@@ -73,9 +79,10 @@ def linear_dependence(features: Any, *, quadrature: Any = None, eps: float = DEF
     """
     spectrum = gram_spectrum(features, quadrature=quadrature)
     threshold = spectrum._threshold(eps)
+    width = len(spectrum.eigenvalues)
     return Dependence(
-        count_above(spectrum, threshold) < len(spectrum.eigenvalues),
-        upright(spectrum._basis()[:, -1:].T)[0],
+        count_above(spectrum, threshold) < width,
+        upright(spectrum._basis(least=min(width, spectrum._basis().shape[1] + 1))[:, -1:].T)[0],
         float(spectrum.eigenvalues[-1]),
         threshold,
         warn_of_rank(spectrum, threshold),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condensation.core import EPS, Array, DataError, Result, Summary, check_positive, counted, warned
+from condensation.core import EPS, Array, DataError, Result, Summary, check_positive, counted, interruptible, warned
 
 DEFAULT_EPS = 1e-6
 _SRANK_PART = 0.99
@@ -19,7 +19,7 @@ class Spectrum(Result):
     noise_floor: float  # the features' own rounding can make eigenvalues up to this size
     n_nodes: int  # with a positive weight
     method: str  # "gram", or "svd" of a QR factor of the features
-    _vectors: Array  # (n, n), in columns; empty in the spectra of a model's layers
+    _vectors: Array  # (n, k), in columns; the other eigenvalues are 0. Empty in the spectra of a model's layers
 
     def rank(self, eps: float = DEFAULT_EPS, *, relative: bool = False) -> int:
         """Count the eigenvalues above ε, or above ε·λ₁ if ``relative``. Warns where the count is in doubt."""
@@ -52,10 +52,15 @@ class Spectrum(Result):
         """Leave out what is rounding, whose square roots would add up to a visible amount."""
         return np.sqrt(self.eigenvalues[: count_above(self, 0.0)])
 
-    def _basis(self) -> Array:
+    def _basis(self, least: int = 0) -> Array:
+        """Return the eigenvectors in order. Those of eigenvalue 0 may be left out, beyond the ``least`` wanted."""
         if not self._vectors.size:
             raise DataError("This spectrum has no eigenvectors. Pass the features, or use `prune` on the model.")
-        return self._vectors
+        width, count = self._vectors.shape
+        if least <= count:
+            return self._vectors
+        completed = np.linalg.qr(np.hstack([self._vectors, np.eye(width, least - count)]))[0]
+        return np.hstack([self._vectors, completed[:, count:]])
 
     def _threshold(self, eps: float, relative: bool = False) -> float:
         check_positive("eps", eps, or_zero=True)
@@ -114,25 +119,33 @@ def warn_of_rank(spectrum: Spectrum, threshold: float, prefix: str = "") -> tupl
 
 
 def gram_factor(spectrum: Spectrum) -> Array:
-    """Return a square matrix R with RᵀR = M, so that ‖Rβ‖ is the norm of the neurons combined by β."""
-    return np.asarray(np.sqrt(spectrum.eigenvalues)[:, None] * spectrum._basis().T)
+    """Return a matrix R with RᵀR = M, so that ‖Rβ‖ is the norm of the neurons combined by β."""
+    rows = spectrum._basis().T
+    return np.asarray(np.sqrt(spectrum.eigenvalues[: len(rows), None]) * rows)
 
 
 def squared_norm(spectrum: Spectrum, readout: Array) -> float:
     """Return ‖Φβ‖², summed over the columns of β."""
-    return float(spectrum.eigenvalues @ ((spectrum._basis().T @ readout) ** 2).sum(axis=1))
+    return float(((gram_factor(spectrum) @ readout) ** 2).sum())
 
 
 def decompose(matrix: Array, *, is_factor: bool, n_nodes: int, precision: float, with_vectors: bool = True) -> Spectrum:
     """Diagonalise M, given as itself or as a factor R with M = RᵀR."""
     width = matrix.shape[1]
     rounding = 4 * EPS * np.sqrt(width)
+    vectors = np.empty((0, 0))
     if is_factor:
-        _, sizes, rows = np.linalg.svd(matrix)
-        values, vectors = np.r_[sizes**2, np.zeros(width - len(sizes))], rows.T
+        if with_vectors:
+            vectors, sizes, _ = interruptible(np.linalg.svd, matrix.T, full_matrices=False)
+        else:
+            sizes = interruptible(np.linalg.svd, matrix.T, compute_uv=False)
+        values = np.r_[sizes**2, np.zeros(width - len(sizes))]
         floor, diagonal = (4 * rounding) ** 2 * values[0], (matrix**2).sum(axis=0)
     else:
-        values, vectors = np.linalg.eigh(matrix) if with_vectors else (np.linalg.eigvalsh(matrix), np.empty((0, 0)))
+        if with_vectors:
+            values, vectors = interruptible(np.linalg.eigh, matrix)
+        else:
+            values = interruptible(np.linalg.eigvalsh, matrix)
         values, vectors = np.maximum(values[::-1], 0), vectors[:, ::-1]
         floor, diagonal = rounding * values[0], np.diag(matrix)
     # Independent errors of this variance give a Marchenko–Pastur spectrum, which ends here.

@@ -43,7 +43,11 @@ def read_spectra(
     twins = {name: layer.same_as for name, layer in layers.items() if layer.same_as in layers}
     own = {name: layer for name, layer in layers.items() if name not in twins}
     found = _Pass(own, precise=False, with_activity=with_activity).run(traced, batches, meeting, on_preactivation)
-    undecided = {name: own[name] for name, spectrum in found.spectra.items() if not decides(spectrum, eps)}
+    undecided = {
+        name: own[name]
+        for name, spectrum in found.spectra.items()
+        if spectrum.method == "gram" and not decides(spectrum, eps)
+    }
     if undecided and not meeting.is_shared:
         found.spectra |= _Pass(undecided, precise=True).run(traced, batches, Meeting()).spectra
     for name, twin in twins.items():

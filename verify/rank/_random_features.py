@@ -20,6 +20,7 @@ from condensation.core import (
     check_positive,
     counted,
     generator,
+    interruptible,
 )
 from condensation.multiplicity import Activation, ActivationLike, as_activation
 from condensation.verify.training import check_size
@@ -103,7 +104,7 @@ def random_features(
     basis = _Basis(as_activation(act), found.x.min(axis=0), np.where(sides > 0, sides, 1), partition, weight_scale * w)
     features, weights = basis(found.x), node_weights(quadrature, count)
     spectrum, roots = spectrum_for(features, weights, eps), np.sqrt(weights)[:, None]
-    coefficients = np.asarray(np.linalg.lstsq(roots * features, roots * found.y, rcond=1e-15)[0], dtype=float)
+    coefficients = interruptible(np.linalg.lstsq, roots * features, roots * found.y, rcond=1e-15)[0]
     error = np.linalg.norm(roots * (features @ coefficients - found.y)) / (np.linalg.norm(roots * found.y) or 1)
     notes = warn_of_rank(spectrum, eps)
     return RandomFeatures(patches, count_above(spectrum, eps), eps, float(error), coefficients, notes, basis)

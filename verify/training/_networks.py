@@ -1,7 +1,7 @@
 """A batch of two-layer torch networks that share their data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -12,6 +12,10 @@ from condensation.analysis.run import Setup
 from condensation.core import Array, Indices, Mask
 from condensation.multiplicity import Activation, with_slope
 from condensation.verify.training._runtime import dtype_of
+
+_CACHED_NUMBERS = 2**17
+_FEWEST_ROWS = 128
+_ROWS_PER_INPUT = 4  # with many inputs the products take the time, and they are quicker in large blocks
 
 
 class Networks:
@@ -48,6 +52,7 @@ class Networks:
         self.parameters = [self.w, self.a, self.b] if setup.output_bias else [self.w, self.a]
         self.stiffness = setup.stiffness(w.shape[1])
         self._weights = w, a
+        self._blocks = [(self.x[:, rows].contiguous(), rows) for rows in _row_blocks(len(setup.data.x), w, device)]
 
     def weights(self) -> tuple[Array, Array]:
         """Return copies of w and a, as they were at the last call of ``loss``. So do the next three methods."""
@@ -59,7 +64,7 @@ class Networks:
 
     def output(self) -> Array:
         """Return the outputs, (networks, K, n)."""
-        return _copied(self._output)
+        return _copied(torch.cat(self._outputs, dim=2))
 
     def activity(self, neurons: Mask) -> tuple[Array, Array, Array]:
         """Return z, σ(z) and σ′(z) for the chosen neurons, each (m, n)."""
@@ -69,20 +74,22 @@ class Networks:
 
     def loss(self, _step: int) -> float:
         """Return the mean loss of the networks, or NaN if they have diverged, and set each parameter's ``grad``."""
-        # The chain rule is written out, which spares several passes over the pre-activations.
-        hidden, slope = with_slope(self.act, self.w @ self.x)
-        if self.solves_mean:
-            self._shift_output(self.a, self.b, self._mean_misfit(self._read_out(hidden)))
-        self._output = self._read_out(hidden)
-        losses, error = self._loss_and_gradient(self._output)
-        if self._batches is not None:
-            error *= self._row_weights(next(self._batches))
-        da = error.bmm(hidden.mT).mT
-        db = error.sum(dim=2)
-        if self.a.shape[2] == 1:
-            dw = (error * self.x).bmm(slope.mT).mT.contiguous().mul_(self.a)
-        else:
-            dw = ((self.a @ error) * slope) @ self.x.T
+        activities: Iterable[tuple[Tensor, Tensor]] = (with_slope(self.act, self.w @ x) for x, _ in self._blocks)
+        if self.solves_mean:  # which needs every row's output before any gradient
+            activities = list(activities)
+            output = torch.cat([self._read_out(hidden) for hidden, _ in activities], dim=2)
+            self._shift_output(self.a, self.b, self._mean_misfit(output))
+        row_weights = None if self._batches is None else self._row_weights(next(self._batches))
+        self._outputs: list[Tensor] = []
+        sums: list[Tensor] = []
+        for (x, rows), (hidden, slope) in zip(self._blocks, activities, strict=True):
+            self._outputs.append(self._read_out(hidden))
+            losses, error = self._loss_and_gradient(self._outputs[-1], self.y[:, rows])
+            if row_weights is not None:
+                error *= row_weights[:, :, rows]
+            parts = [losses, *self._chain_rule(x, hidden, slope, error)]
+            sums = [total.add_(part) for total, part in zip(sums, parts, strict=True)] if sums else parts
+        losses, dw, da, db = sums
         if self.solves_mean:
             self._shift_output(da, db, -self.setup.offset * da.sum(dim=1) - db * self.setup.output_bias)
         self.w.grad, self.a.grad, self.b.grad = dw, da.contiguous(), db
@@ -92,6 +99,14 @@ class Networks:
             if not np.isfinite(self._velocities[0]).all():
                 return math.nan
         return float(losses.mean())
+
+    def _chain_rule(self, x: Tensor, hidden: Tensor, slope: Tensor, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the gradients of w, a and b. Writing them out spares several passes over the pre-activations."""
+        if self.a.shape[2] == 1:
+            dw = (error * x).bmm(slope.mT).mT.contiguous().mul_(self.a)
+        else:
+            dw = (self.a @ error).mul_(slope) @ x.T
+        return dw, error.bmm(hidden.mT).mT, error.sum(dim=2)
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.tensor(array, dtype=self.dtype, device=self.device).contiguous()
@@ -106,12 +121,13 @@ class Networks:
         output = self.a.mT.bmm(hidden)
         return output.add_(self.b[:, :, None]) if self.setup.output_bias else output
 
-    def _loss_and_gradient(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        rows = output.shape[2]
+    def _loss_and_gradient(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what some rows add to each network's loss, and its gradient in their outputs."""
+        rows = self.y.shape[1]
         if self.setup.loss == "cross_entropy":
             logs = output.log_softmax(dim=1)
-            return -(self.y * logs).sum(dim=(1, 2)) / rows, (logs.exp() - self.y) / rows
-        error = (output - self.y) / rows
+            return -(y * logs).sum(dim=(1, 2)) / rows, (logs.exp() - y) / rows
+        error = (output - y) / rows
         return (error * error).sum(dim=(1, 2)) * (rows / 2), error
 
     def _mean_misfit(self, output: Tensor) -> Tensor:
@@ -134,6 +150,15 @@ class Networks:
             for parameter in self.parameters:
                 assert parameter.grad is not None
                 parameter -= (for_neurons[:, 0] if parameter is self.b else for_neurons) * parameter.grad
+
+
+def _row_blocks(n_rows: int, w: Array, device: torch.device) -> list[slice]:
+    """On a CPU, take so many rows at a time that the neurons' values stay in the cache."""
+    n_networks, width, dim = w.shape
+    size = max(_CACHED_NUMBERS // (n_networks * width), _ROWS_PER_INPUT * dim, _FEWEST_ROWS)
+    if device.type != "cpu":
+        size = n_rows
+    return [slice(start, start + size) for start in range(0, n_rows, size)]
 
 
 def _copied(tensor: Tensor) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from condensation.analysis.geometry import length
 from condensation.analysis.orientations import measure_orientations
 from condensation.analysis.rank import Ranking, Spectrum, compress, count_above, gram_factor, rank_neurons
-from condensation.core import Array, Indices
+from condensation.core import Array, Indices, interruptible
 from condensation.verify.models.editing._received import Received
 
 _MERGE_CUTOFF = 1e-6  # of the largest singular value; below it, equal neurons keep the plain sum of their weights
@@ -79,5 +79,5 @@ def by_merging(w: Array, spectrum: Spectrum, readout: Array, angle: float) -> Ch
     kept = np.sort(chosen)
     factor = gram_factor(spectrum)
     lost = factor @ readout - factor[:, kept] @ readout[kept]
-    coefficients = readout[kept] + np.linalg.lstsq(factor[:, kept], lost, rcond=_MERGE_CUTOFF)[0]
+    coefficients = readout[kept] + interruptible(np.linalg.lstsq, factor[:, kept], lost, rcond=_MERGE_CUTOFF)[0]
     return Choice(kept, _spread(kept, coefficients, len(readout)))

@@ -53,6 +53,14 @@ def cut(traced: TracedModel, group: Group, choice: Choice, received: Received, b
     return LayerCut(group.width, choice.kept, error, bound, paper_bound)
 
 
+def cut_unmeasured(traced: TracedModel, group: Group, choice: Choice) -> LayerCut:
+    """Make the same change as ``cut``, for a trial with a group that has passed its tests."""
+    if len(choice.kept) < group.width:
+        fold(group, choice.readout, choice.shift)
+        shrink(group, choice.kept)
+    return LayerCut(group.width, choice.kept, math.nan, math.nan, math.nan)
+
+
 def _error_from_spectrum(received: Received, change: Array, shift: Array | None) -> float:
     error = squared_norm(received.spectrum, change)
     return error if shift is None else max(0.0, error + float(shift @ (shift + 2 * received.mean @ change)))

@@ -20,6 +20,12 @@ class Received:
     spectrum: Spectrum
     mean: Array  # (width,)
 
+    def decides(self, eps: float | None, relative: bool) -> bool:
+        """Tell whether the spectrum is precise enough for the rank at ε, if one is given."""
+        if eps is None or self.spectrum.method == "svd":
+            return True
+        return decides(self.spectrum, eps * self.spectrum.eigenvalues[0] if relative else eps)
+
 
 def each_received(traced: TracedModel, group: Group, batch: Batch, use: Callable[[Tensor], object]) -> None:
     """Hand ``use`` the (nodes, width) values. Those that several layers read in different forms are all nodes."""
@@ -52,6 +58,6 @@ def read_received(
 
     if group.width > _CHEAP_FACTOR_WIDTH:
         quick = read(precise=False)
-        if eps is None or decides(quick.spectrum, eps * quick.spectrum.eigenvalues[0] if relative else eps):
+        if quick.decides(eps, relative):
             return quick
     return read(precise=True)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from condensation.analysis.rank import MOST_WIDTH, GramAccumulator, accumulated
-from condensation.core import in_float64
+from condensation.analysis.rank import MOST_WIDTH, GramAccumulator, gram_matrix
+from condensation.core import in_float64, interruptible
 from condensation.verify.models.editing._groups import ReadingLayer
 from condensation.verify.models.tracing._calling import Batch
 from condensation.verify.models.tracing._traced_model import Reading, TracedModel
@@ -41,8 +41,10 @@ def refit(original: TracedModel, smaller: TracedModel, reader: ReadingLayer, bat
     count = len(weight) + 1
     if n_nodes < _NODES_PER_INPUT * count:
         return
-    matrix = accumulated(gram)
-    change = torch.from_numpy(np.linalg.lstsq(matrix[:count, :count], matrix[:count, count:], rcond=_CUTOFF)[0])
+    matrix = gram_matrix(gram)
+    change = torch.from_numpy(
+        interruptible(np.linalg.lstsq, matrix[:count, :count], matrix[:count, count:], rcond=_CUTOFF)[0]
+    )
     weight += change[:-1].to(weight)
     if reader.bias is not None:
         bias = reader.bias.tensor.data

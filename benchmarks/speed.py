@@ -147,6 +147,83 @@ def large() -> Rows:
     yield "p = 3, 60,000 × 784", "its own products with X", total, sum(inside)
 
 
+def _classes(count: int) -> tuple[Any, Any]:
+    """Ten Gaussian clouds in 784 dimensions."""
+    rng = np.random.default_rng(0)
+    centres, labels = 0.3 * rng.standard_normal((10, 784)), rng.integers(10, size=count)
+    return centres[labels] + rng.standard_normal((count, 784)), labels
+
+
+def _is_at_rest(x: Any, labels: Any, act: str, optimizer: str, line: Any) -> bool:
+    """Tell by autograd whether a neuron on this line grows along it."""
+    phi = {"tanh": lambda z: z, "relu": torch.relu, "x tanh(x)": torch.square}[act]
+    w = torch.tensor(line, requires_grad=True)
+    residuals = torch.tensor(np.eye(10)[labels] - 0.1)
+    values = residuals.T @ phi(torch.tensor(x) @ w[:-1] + w[-1])
+    gradient = torch.autograd.grad(values.norm(p=1 if optimizer == "adam" else 2), w)[0].numpy()
+    step = np.sign(gradient) if optimizer == "adam" else gradient
+    return among(line[None], step, 1e-3 if act == "relu" else 1e-9)  # on kinks the gradient jumps
+
+
+def classifier() -> Rows:
+    small, large = _classes(5_000), _classes(60_000)
+    for act, optimizer in (("tanh", "gd"), ("tanh", "adam"), ("relu", "gd"), ("x tanh(x)", "gd")):
+
+        def printed(data: Any, act: str = act, optimizer: str = optimizer) -> Any:
+            prediction = condensation.predict_orientations(act, data, optimizer=optimizer, loss="cross_entropy")
+            assert "line" in str(prediction)
+            return act, optimizer, prediction.lines[0]
+
+        on_small, on_large = functools.partial(printed, small), functools.partial(printed, large)
+        times = race(on_small, lambda: small[0].T @ small[0], lambda found, _: _is_at_rest(*small, *found), repeats=3)
+        yield f"Predict and print, 5,000 × 784, 10 classes: {act}, {optimizer}", "`X.T @ X`", *times
+        times = race(on_large, on_small, lambda found, _: _is_at_rest(*large, *found), repeats=1)
+        yield "The same on 60,000 rows", "on 5,000", *times
+
+
+def few_rows() -> Rows:
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((50, 1600)), rng.standard_normal(50)
+    extremes = np.linalg.eigh((x.T * y) @ x)[1].T[[0, -1]]
+
+    def svd() -> Any:
+        return np.linalg.svd(x, full_matrices=False)[1]
+
+    def lines() -> Any:
+        return condensation.predict_orientations("x tanh(x)", (x, y), bias=False).lines
+
+    rank = functools.partial(condensation.epsilon_rank, x, eps=30)
+    yield "ε-rank, 50 × 1,600", "its SVD", *race(rank, svd, lambda found, sizes: found == sum(sizes**2 / 50 > 30))
+    yield "p = 2, 50 × 1,600", "its SVD", *race(lines, svd, lambda found, _: among(found, extremes))
+
+
+def many_rows() -> Rows:
+    rng, steps = np.random.default_rng(0), 20
+    x = rng.standard_normal((20_000, 8))
+    y = np.sin(x[:, 0]) + x[:, 1] * x[:, 2]
+    setup = read_setup("tanh", (x, y), optimizer="adam", width=64, init_std=1e-6)
+    plan = predict_and_plan(dataclasses.replace(setup, n_networks=4, lr=1e-6, steps=steps), rng)[1]
+    w, a = draw_weights(plan, rng)
+    z = torch.tensor(w @ np.column_stack([x, np.ones(len(x))]).T)
+
+    def same(run: Any, hidden: Any) -> bool:
+        return bool(np.isclose(run.loss[0], np.mean((a.mT @ hidden.numpy() - y) ** 2) / 2, rtol=1e-13))
+
+    ours, peer = race(lambda: train_networks(plan, w, a, CPU), lambda: torch.tanh(z), same)
+    yield "A step of a check, 256 neurons on 20,000 × 8", "`tanh` of as many numbers", ours / steps, peer
+
+
+def pruning() -> Rows:
+    torch.manual_seed(0)
+    convolutions = nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.MaxPool2d(2)
+    model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(288, 64), nn.ReLU(), nn.Linear(64, 10))
+    images = nn.functional.interpolate(torch.randn(1000, 1, 3, 3), size=10, mode="bilinear")
+    search = functools.partial(condensation.prune, model, images, max_error=1e-4)
+    once = functools.partial(condensation.prune, model, images, eps=search().eps)
+    times = race(search, once, lambda found, cut: found.error == cut.error <= 1e-4, repeats=3)
+    yield "`prune(max_error=)`, a small CNN", "`prune` at the ε found", *times
+
+
 def training() -> Rows:
     steps, act = 300, condensation.as_activation("x tanh(x)")
     setup = read_setup(act, (X, Y), optimizer="adam", width=50, init_std=1e-6)
@@ -261,7 +338,21 @@ def command() -> Rows:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", condensation.CondensationWarning)
-    jobs = (small_search, all_roots, large, training, rank, monitor, leading_terms, reading, command)
+    jobs = (
+        small_search,
+        all_roots,
+        large,
+        classifier,
+        few_rows,
+        many_rows,
+        pruning,
+        training,
+        rank,
+        monitor,
+        leading_terms,
+        reading,
+        command,
+    )
     print(f"{torch.get_num_threads()} threads\n")
     print("| Work | Beside | Ours (ms) | Peer (ms) | Ours / peer |\n|---|---|---|---|---|")
     for job in (job for job in jobs if job.__name__ in sys.argv or len(sys.argv) == 1):

@@ -24,8 +24,6 @@ def _to_replace(path: Path) -> Path | None:
     if not path.exists():
         real.parent.mkdir(parents=True, exist_ok=True)
         return real
-    if path.is_dir():
-        raise IsADirectoryError(errno.EISDIR, "it is a folder")
     is_descriptor = path.absolute().as_posix().startswith(("/dev/std", "/dev/fd/", "/proc/"))
     is_own = path.is_file() and not is_descriptor and real.stat().st_nlink == 1
     return real if is_own and os.access(real.parent, os.W_OK) else None

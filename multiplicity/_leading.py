@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import sympy as sp
 
-from condensation.core import ActivationError, Array, Result, SettingError, Summary
+from condensation.core import ActivationError, Array, Result, SettingError, Summary, shows_progress
 from condensation.multiplicity._activation import Activation, ActivationLike, as_activation
 from condensation.multiplicity._expand import Expander, Swollen, Undecided, Undefined
 from condensation.multiplicity._functions import X, at_zero
@@ -69,6 +69,7 @@ def leading_part(term: LeadingTerm, z: Array) -> Array:
     return values
 
 
+@shows_progress("expanding the activation")
 def leading_term(act: ActivationLike) -> LeadingTerm:
     r"""Find :math:`\sigma(x) = \sigma(0) + c\,x^p + \dots` exactly, on each side of 0.
 
@@ -98,6 +99,7 @@ def activation_multiplicity(act: ActivationLike) -> int:
     return term.multiplicity
 
 
+@shows_progress("expanding the activation")
 def taylor(act: ActivationLike, order: int) -> sp.Expr:
     """Return the Taylor polynomial at 0 up to and including x^order, or say where it ceases to exist.
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from sklearn.datasets import load_diabetes
 
-collect_ignore = ["verify/distributed_jobs.py", "verify/stand_in_device.py"]  # each runs in a process of its own
+# These run in processes of their own.
+collect_ignore = ["verify/device_jobs.py", "verify/distributed_jobs.py", "verify/stand_in_device.py"]
 matplotlib.use("Agg")
 settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -12,9 +12,10 @@ from condensation.analysis.data._formats import Options, read_table
 from condensation.analysis.data._from_table import from_table
 from condensation.analysis.data._samples import SAMPLES
 from condensation.analysis.data._table import Table, Target, as_column, from_frame
-from condensation.core import Array, DataError, check_choice, some_of, to_numpy
+from condensation.core import Array, DataError, check_choice, shows_progress, some_of, to_numpy
 
 
+@shows_progress("reading data")
 def read_data(
     data: DataLike,
     *,

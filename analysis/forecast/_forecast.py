@@ -27,6 +27,7 @@ from condensation.core import (
     generator,
     precision_of,
     progress,
+    shows_progress,
     warned,
 )
 from condensation.multiplicity import ActivationLike
@@ -41,6 +42,7 @@ _HASTY_RANKS = 20  # that are measured after Ctrl-C
 _SHOWN_AFTER_SETTLING = 3.0  # times the step of the last drop
 
 
+@shows_progress("forecasting")
 def forecast(
     act: ActivationLike,
     data: DataLike,

@@ -16,7 +16,19 @@ from condensation.analysis.orientations.solvers._curvature import curvature_at
 from condensation.analysis.orientations.solvers._homotopy import all_roots, count_paths
 from condensation.analysis.orientations.solvers._plane_smooth import plane_roots
 from condensation.analysis.run import Setup, is_one_sided, read_setup, readout_shift
-from condensation.core import Array, DataError, Mask, Result, Seed, Summary, TheoryError, counted, generator, warned
+from condensation.core import (
+    Array,
+    DataError,
+    Mask,
+    Result,
+    Seed,
+    Summary,
+    TheoryError,
+    counted,
+    generator,
+    shows_progress,
+    warned,
+)
 from condensation.multiplicity import ActivationLike
 
 
@@ -49,6 +61,7 @@ class _Roots:
 _CONTINUUM = "The problem is degenerate: its roots are not all isolated, so they cannot all be listed."
 
 
+@shows_progress("finding fixed points")
 def fixed_points(
     act: ActivationLike,
     data: DataLike,
@@ -151,6 +164,7 @@ def _continued(form: Form, rng: np.random.Generator) -> _Roots:
     return _Roots(u, peak, pit, singular, () if ends.found == ends.expected else (short,))
 
 
+@shows_progress("summing the polynomial")
 def fixed_point_polynomial(
     act: ActivationLike, data: DataLike, *, target: Target = None, output_bias: bool = False
 ) -> sp.Poly:

@@ -43,8 +43,7 @@ class Landscape:
         """The quickest stand-in, which may be good to only six digits."""
         form = self.compact.form
         return self.on(
-            with_matrices(form, form.rough) if form.is_wide and has_small_matrices(form) else form.rough,
-            one_sided=self.one_sided,
+            with_matrices(form) if form.is_wide and has_small_matrices(form) else form.rough, one_sided=self.one_sided
         )
 
     @functools.cached_property

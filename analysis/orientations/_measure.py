@@ -8,7 +8,18 @@ import numpy as np
 from condensation.analysis.geometry import degrees, length, unit, upright
 from condensation.analysis.orientations._neuron_rows import neuron_rows
 from condensation.analysis.run import MOST_NEURONS
-from condensation.core import Array, DataError, Indices, Mask, Result, SettingError, Summary, check_positive, counted
+from condensation.core import (
+    Array,
+    DataError,
+    Indices,
+    Mask,
+    Result,
+    SettingError,
+    Summary,
+    check_positive,
+    counted,
+    shows_progress,
+)
 
 _CHANCE = 1e-3
 _COVERING_COSINE = 0.95  # Zhang and Xu's, for the effective ratio
@@ -68,6 +79,7 @@ class Measurement(Result):
         return Summary(title, facts, table | {"direction": self.lines}, self.notes)
 
 
+@shows_progress("grouping neurons")
 def measure_orientations(
     weights_or_layer: Any,
     *,

@@ -47,9 +47,9 @@ class QuadraticForm(Form):
         return lambda v: (hessians @ v.astype(hessians.dtype)[:, :, None])[:, :, 0].astype(float)
 
 
-def with_matrices(form: Form, rough: Form) -> QuadraticForm:
-    """Find the matrices in the number type of ``rough``, unless ``form`` has them already."""
-    matrices = form.matrix[None].astype(rough.x.dtype) if "matrix" in vars(form) else _by_classes(rough)
+def with_matrices(form: Form) -> QuadraticForm:
+    """Find the matrices in the quickest number type, unless the form has them already."""
+    matrices = form.matrix[None] if "matrix" in vars(form) else _by_classes(form.rough)
     return QuadraticForm(form.x, form.r, form.order, form.rounding, matrices=matrices)
 
 

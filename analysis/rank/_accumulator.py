@@ -16,7 +16,7 @@ from condensation.core import (
     in_float64,
     interruptible,
     precision_of,
-    progress,
+    shows_progress,
     to_numpy,
 )
 
@@ -69,15 +69,14 @@ class GramAccumulator:
         self._weighted = False
         self._precision = EPS
 
+    @shows_progress("adding features")
     def add(self, features: Any, *, quadrature: Any = None) -> Self:
         """Add an (N, n) chunk. Give the weights of every chunk, or of none for the mean over all nodes."""
         precision, features = precision_of(features), as_features(features)
         weights = None if quadrature is None else node_weights(quadrature, len(features))
         keeps_rows = not self._precise and _are_few(self._nodes + len(features), features.shape[1])
         matrix = None
-        blocks = row_blocks(*features.shape)
-        for number in progress(len(blocks), "adding up the neurons' products", "block"):
-            rows = blocks[number]
+        for rows in row_blocks(*features.shape):
             block = features[rows]
             roots = None if weights is None else np.sqrt(weights[rows])[:, None]
             with np.errstate(over="ignore", invalid="ignore"):
@@ -98,6 +97,7 @@ class GramAccumulator:
             return self
         return self._absorb(other._matrix, other._nodes, other._weighted, other._precision)
 
+    @shows_progress("finding the spectrum")
     def spectrum(self) -> Spectrum:
         """Return the spectrum of what has been added so far."""
         return spectrum_of(self, with_vectors=True)

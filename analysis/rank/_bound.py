@@ -21,6 +21,7 @@ from condensation.core import (
     check_positive,
     interruptible,
     precision_of,
+    shows_progress,
     warned,
 )
 
@@ -63,6 +64,7 @@ class LossBound(Result):
         return Summary(f"Loss {self.loss:.4g}, at least {self.lower:.4g} for these features", facts, table, self.notes)
 
 
+@shows_progress("bounding the loss")
 def loss_bound(
     features: Any,
     beta: Any,

@@ -17,6 +17,7 @@ from condensation.core import (
     as_floats,
     check_count,
     interruptible,
+    shows_progress,
 )
 
 
@@ -39,6 +40,7 @@ class Compression(Result):
         return Summary(title, facts, notes=self.notes)
 
 
+@shows_progress("choosing neurons")
 def compress(
     features: Any, beta: Any, *, quadrature: Any = None, eps: float = DEFAULT_EPS, rank: int | None = None
 ) -> Compression:

@@ -7,9 +7,10 @@ from typing import Any
 from condensation.analysis.geometry import upright
 from condensation.analysis.rank._accumulator import GramAccumulator, spectrum_of
 from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, count_above, decides, warn_of_rank
-from condensation.core import Array, Result, SettingError, check_positive
+from condensation.core import Array, Result, SettingError, check_positive, shows_progress
 
 
+@shows_progress("finding the spectrum")
 def gram_spectrum(features: Any, *, quadrature: Any = None) -> Spectrum:
     r"""Return the spectrum of :math:`M = \Phi^T W \Phi` (Yang et al., Eq. 11), in float64.
 
@@ -45,6 +46,7 @@ def spectrum_for(features: Any, quadrature: Any, eps: float, relative: bool = Fa
     )
 
 
+@shows_progress("finding the ε-rank")
 def epsilon_rank(features: Any, *, quadrature: Any = None, eps: float = DEFAULT_EPS, relative: bool = False) -> int:
     r"""Count :math:`\{k : \lambda_k(M) > \epsilon\}` (Yang et al., Definition 2.4).
 
@@ -70,6 +72,7 @@ class Dependence(Result):
     notes: tuple[str, ...]
 
 
+@shows_progress("finding the spectrum")
 def linear_dependence(features: Any, *, quadrature: Any = None, eps: float = DEFAULT_EPS) -> Dependence:
     r"""Test whether :math:`\|\sum_j c_j \phi_j\|^2 \le \epsilon` for a unit c (Yang et al., Definition 2.2).
 

@@ -44,7 +44,9 @@ def test_ordinary_training_takes_the_steps_of_a_plain_module(settings, make):
     ours = train_networks(plan, w[None], a[None], torch.device("cpu"))
     list(steps(model, make(model.parameters()), *tensors(X, Y), 40))
     tolerance = 1e-3 if "dtype" in settings else 1e-8
-    assert ours.layers["hidden"].snapshots[40] == pytest.approx(neurons(model.hidden), rel=tolerance)
+    # Rounding is a part of a neuron's size, also in a coordinate that happens to be near 0.
+    errors = np.linalg.norm(ours.layers["hidden"].snapshots[40] - neurons(model.hidden), axis=1)
+    assert (errors < tolerance * np.linalg.norm(neurons(model.hidden), axis=1)).all()
     assert (ours.layers["hidden"].snapshots[40].astype(np.float32) == ours.layers["hidden"].snapshots[40]).all() == (
         "dtype" in settings
     )

@@ -9,7 +9,7 @@ import torch
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import Prediction, announced, predict_quietly, with_outlook
 from condensation.analysis.run import PROTOCOLS, Approach, Setup, is_one_sided, read_setup
-from condensation.core import Interrupted, Seed, check_choice, check_count, generator
+from condensation.core import Interrupted, Seed, check_choice, check_count, generator, shows_progress
 from condensation.multiplicity import ActivationLike
 from condensation.verify.checks._effort import choose_plan
 from condensation.verify.checks._further_runs import FurtherRuns, decide
@@ -27,6 +27,7 @@ from condensation.verify.training import (
 )
 
 
+@shows_progress("checking")
 def verify_orientations(
     act: ActivationLike,
     data: DataLike,

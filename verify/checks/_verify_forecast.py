@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from condensation.analysis.forecast import Forecast, range_text, setup_of, step_text, thinned
 from condensation.analysis.rank import count_above, spectrum_for
 from condensation.analysis.run import ADAM_EPS, Setup, Trajectory
-from condensation.core import Array, Indices, Interrupted, Result, SettingError, Summary, check_count
+from condensation.core import Array, Indices, Interrupted, Result, SettingError, Summary, check_count, shows_progress
 from condensation.multiplicity import activation_of
 from condensation.verify.checks._forecast_errors import forecast_errors, judge_forecast, latest_allowed
 from condensation.verify.checks._judge import Verdict
@@ -54,6 +54,7 @@ class ForecastVerification(Result):
         return Summary(f"Forecast for {self.forecast.activation}: {self.verdict}", facts, table, notes)
 
 
+@shows_progress("checking")
 def verify_forecast(
     forecast: Forecast, *, steps: int | None = None, device: str | torch.device | None = None
 ) -> ForecastVerification:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from condensation.core import Interrupted, check_choice, check_count, without_warnings
+from condensation.core import Interrupted, check_choice, check_count, shows_progress, without_warnings
 from condensation.verify.experiments._images import load_images
 from condensation.verify.experiments._outcome import (
     NO_PREDICTION,
@@ -30,6 +30,7 @@ def seed_count(seeds: int | None, quick: bool) -> int:
     return seeds or (1 if quick else 3)
 
 
+@shows_progress("reproducing")
 def reproduce(
     names: str | Sequence[str] = (),
     *,

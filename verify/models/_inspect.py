@@ -11,7 +11,7 @@ from torch import nn
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import Measurement, check_angle, measure_orientations
 from condensation.analysis.rank import DEFAULT_EPS, Spectrum, count_above, warn_of_rank
-from condensation.core import DataError, Result, Summary, check_positive, counted, some_of, warned
+from condensation.core import DataError, Result, Summary, check_positive, counted, shows_progress, some_of, warned
 from condensation.verify.models._processes import Processes
 from condensation.verify.models._spectra import LayerSpectra, read_spectra
 from condensation.verify.models.tracing._batches import Batches
@@ -132,6 +132,7 @@ def _printed_table(reports: tuple[LayerReport, ...]) -> dict[str, list[Any]]:
     return table
 
 
+@shows_progress("inspecting")
 def inspect_model(
     model: nn.Module,
     data: DataLike,

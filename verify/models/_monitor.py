@@ -44,6 +44,7 @@ class Monitor:
     With ``resume`` it carries on in an existing ``path``, counting from that file's last record or from
     ``start_step``, the step of the checkpoint. Records past that step move to a file beside it.
 
+    >>> import torch
     >>> model, x = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1)), torch.linspace(-1, 1, 50)[:, None]
     >>> with Monitor(model, x, every=2) as monitor:
     ...     for _ in range(5):

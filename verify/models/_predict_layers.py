@@ -10,7 +10,17 @@ from torch import nn
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import FULL_BATCHES, Prediction, announced, predict_quietly
 from condensation.analysis.run import Setup
-from condensation.core import CondensationError, Result, Seed, Summary, TheoryError, counted, generator, warned
+from condensation.core import (
+    CondensationError,
+    Result,
+    Seed,
+    Summary,
+    TheoryError,
+    counted,
+    generator,
+    shows_progress,
+    warned,
+)
 from condensation.verify.models._covered import why_uncovered
 from condensation.verify.models._early_fits import mean_race_doubts, shortcut_doubts
 from condensation.verify.models._layer_stage import LayerStage
@@ -111,6 +121,7 @@ def snapshot(
     return LayerPredictions(predictions, shares, small, skipped, (*notes, _SNAPSHOT), shapes), setups, stage
 
 
+@shows_progress("predicting")
 def predict_layers(
     model: nn.Module,
     data: DataLike,

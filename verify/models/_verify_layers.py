@@ -21,6 +21,7 @@ from condensation.core import (
     check_count,
     check_positive,
     generator,
+    shows_progress,
     without_warnings,
 )
 from condensation.verify.checks import (
@@ -104,6 +105,7 @@ class _Snapshot:
     signal_share: float
 
 
+@shows_progress("checking")
 def verify_layers(
     model: nn.Module,
     data: DataLike,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from condensation.analysis.data import DataLike, Target, read_data
 from condensation.analysis.rank import Distances, node_weights, rigorous_distances
-from condensation.core import Seed, SettingError, check_count, generator, progress
+from condensation.core import Seed, SettingError, check_count, generator, progress, shows_progress
 from condensation.multiplicity import ActivationLike, as_activation
 from condensation.verify._mlp import MLP
 from condensation.verify.training import (
@@ -24,6 +24,7 @@ MOST_RANK = 1000
 _ITERATIONS = 150
 
 
+@shows_progress("finding distances")
 def rank_distances(
     act: ActivationLike,
     data: DataLike,

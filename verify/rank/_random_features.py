@@ -21,6 +21,7 @@ from condensation.core import (
     counted,
     generator,
     interruptible,
+    shows_progress,
 )
 from condensation.multiplicity import Activation, ActivationLike, as_activation
 from condensation.verify.training import check_size
@@ -71,6 +72,7 @@ class RandomFeatures(Result):
         return Summary(title, facts, notes=self.notes)
 
 
+@shows_progress("fitting random features")
 def random_features(
     act: ActivationLike,
     data: DataLike,

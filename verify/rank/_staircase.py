@@ -32,6 +32,7 @@ from condensation.core import (
     check_count,
     check_positive,
     generator,
+    shows_progress,
     warned,
     without_warnings,
 )
@@ -97,6 +98,7 @@ class Staircase(Result):
         return Summary(f"Staircase of {self.activation} over {self.steps[-1]} steps", facts, table, self.notes)
 
 
+@shows_progress("following the rank")
 def staircase(
     act: ActivationLike | Sequence[ActivationLike],
     data: DataLike,

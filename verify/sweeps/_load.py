@@ -6,13 +6,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from condensation.core import DataError, warned
+from condensation.core import DataError, shows_progress, warned
 from condensation.verify.sweeps._run import GRID, RESULTS, read_stored_run
 
 _SETTINGS = ("loss", "bias", "output_bias", "n_networks", "lr")
 _OPERATORS = {"Add": ast.Add, "Mul": ast.Mult, "Pow": ast.Pow, "Rational": ast.Div}
 
 
+@shows_progress("loading runs")
 def load_sweep(folder: str | os.PathLike[str]) -> Any:
     """Return a pandas DataFrame with a row for each run stored in ``folder`` or below it. Nothing is trained.
 

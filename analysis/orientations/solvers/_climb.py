@@ -121,23 +121,34 @@ def climb(landscape: Landscape, starts: Array, *, radius: float) -> tuple[Array,
 
 def _ascend(landscape: Landscape, w: Array, radius: float, steps: int, tolerance: float) -> Array:
     """Take gradient steps of Barzilai–Borwein length, refusing any that loses height."""
-    form, w = landscape.form, w.copy()
+    ends, moving = w.copy(), np.arange(len(w))
     a, height, slope = landscape.slope(w)
     size = length(slope)
     step = radius / np.maximum(size, 1e-300)
     for _ in progress(steps, "climbing"):
-        i = np.flatnonzero((size > tolerance * np.abs(height)) & (step * size > 1e-12))
-        if not len(i):
+        going = (size > tolerance * np.abs(height)) & (step * size > 1e-12)
+        if not going.all():
+            ends[moving] = w
+            kept = np.flatnonzero(going)
+            moving, w, a, height, slope, size, step = (
+                part.take(kept, axis=0) for part in (moving, w, a, height, slope, size, step)
+            )
+        if not len(moving):
             break
-        trial = landscape.retract(w[i] + step[i, None] * slope[i])
+        trial = landscape.retract(w + step[:, None] * slope)
         new_a, new_height, new_slope = landscape.slope(trial)
-        better = (new_height >= height[i]) & ((new_a * a[i])[:, 0] > 0 if form.outputs == 1 else True)
-        moved, new_size, change = step[i] * size[i], length(new_slope), length(new_slope - slope[i])
-        step[i] = np.where(better, np.minimum(moved / (change + 1e-300), radius / (new_size + 1e-300)), step[i] / 4)
-        i = i[better]
-        w[i], a[i], height[i], slope[i] = trial[better], new_a[better], new_height[better], new_slope[better]
-        size[i] = new_size[better]
-    return w
+        new_size = length(new_slope)
+        new_step = np.minimum(step * size / (length(new_slope - slope) + 1e-300), radius / (new_size + 1e-300))
+        is_better = new_height >= height
+        if landscape.form.outputs == 1:
+            is_better &= (new_a * a)[:, 0] > 0
+        if not is_better.all():
+            i = np.flatnonzero(~is_better)
+            trial[i], new_a[i], new_slope[i] = w[i], a[i], slope[i]
+            new_height[i], new_size[i], new_step[i] = height[i], size[i], step[i] / 4
+        w, a, height, slope, size, step = trial, new_a, new_height, new_slope, new_size, new_step
+    ends[moving] = w
+    return ends
 
 
 def newton(landscape: Landscape, w: Array, *, radius: float, steps: int = 150) -> tuple[Array, Mask]:
@@ -190,7 +201,7 @@ def gaps(landscape: Landscape, w: Array) -> tuple[Array, Array]:
     form, (a, height, slope) = landscape.form, landscape.slope(w)
     gap, softest = np.ones(len(w)), np.zeros_like(w)
     curved = np.flatnonzero(landscape.free(w, slope).any(axis=1)) if landscape.on_cube else np.arange(len(w))
-    for part in _batches(form, len(curved)):
+    for part in _batches(form, len(curved)) if len(curved) else ():
         i = curved[part]
         curvature, axes = curvature_at(landscape, w[i], a[i], height[i], slope[i], for_step=False)
         gap[i], softest[i] = -curvature[:, -1] / (form.order * height[i]), axes[:, :, -1]

@@ -26,7 +26,7 @@ _GROWN_IF_WIDE, _PACE_IF_WIDE = 10.0, 4.0
 # long steps can go all the way instead. Shorter ones then calm the neurons' chatter across the kinks.
 _CLOSE_KINKS = 2000
 _ON_CLOSE_KINKS = ((1e20, 25.0), (10.0, 3.0), (1.3, 0.3))  # the growth and the pace of each stage
-_MOST_STEPS = 1500
+_USUAL_STEPS, _USUAL_STEPS_IF_WIDE, _MOST_STEPS = 300, 160, 1500  # of gradient descent
 _ROW_COST, _COORDINATE_COST = 30, 300  # of one neuron's step, in multiplications
 _MOST_COORDINATES = 120_000  # of all neurons together
 _QUICK_WORK = 4e9
@@ -88,7 +88,9 @@ def _n_steps(landscape: Landscape) -> int:
     form = landscape.form
     if form.sharp_kink or landscape.batch_noise or (landscape.on_cube and form.outputs > 1 and not form.is_wide):
         return ADAM_STEPS
-    return ADAM_STEPS // (15 if form.is_wide and not landscape.on_cube else 3)
+    if landscape.on_cube:
+        return ADAM_STEPS // 3
+    return _USUAL_STEPS_IF_WIDE if form.is_wide else _USUAL_STEPS
 
 
 def _minibatch_destinations(landscape: Landscape, w: Array, a: Array) -> Array:

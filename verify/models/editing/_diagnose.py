@@ -11,7 +11,17 @@ from torch import nn
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.rank import DEFAULT_EPS, count_above
-from condensation.core import Indices, Result, Seed, Summary, check_positive, generator, progress, some_of
+from condensation.core import (
+    Indices,
+    Result,
+    Seed,
+    Summary,
+    check_positive,
+    generator,
+    progress,
+    shows_progress,
+    some_of,
+)
 from condensation.verify.models._processes import Meeting
 from condensation.verify.models._spectra import read_spectra
 from condensation.verify.models.editing._fresh_neurons import Slope
@@ -67,6 +77,7 @@ class Diagnosis(Result):
         return Summary(f"Diagnosis: {title.get(self.cause, otherwise)}", facts, table, notes)
 
 
+@shows_progress("diagnosing")
 def diagnose(
     model: nn.Module,
     data: DataLike,

@@ -9,7 +9,16 @@ from torch import nn
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import check_angle
 from condensation.analysis.rank import DEFAULT_EPS
-from condensation.core import DataError, SettingError, check_choice, check_positive, progress, warned, without_warnings
+from condensation.core import (
+    DataError,
+    SettingError,
+    check_choice,
+    check_positive,
+    progress,
+    shows_progress,
+    warned,
+    without_warnings,
+)
 from condensation.verify.models.editing._prune_error import OutputError, output_error
 from condensation.verify.models.editing._prune_job import Goal, Job
 from condensation.verify.models.editing._pruning import Pruning
@@ -25,6 +34,7 @@ _SEARCH_RANGE = (-20.0, 4.0)  # of log₁₀ ε
 _LARGE_ERROR = 0.01  # of the output's variance, which is a tenth of its standard deviation
 
 
+@shows_progress("pruning")
 def prune(
     model: nn.Module,
     data: DataLike,

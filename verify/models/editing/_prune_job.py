@@ -97,7 +97,7 @@ class Job:
         widths = self._widths(goal)
         cuts: dict[str, LayerCut] = {}
         notes = [*self.batches.notes, *self.original.notes]
-        for k in progress(len(names), "pruning", "layer"):
+        for k in progress(len(names), "cutting", "layer"):
             name = names[k]
             inherits_error = any(len(done.kept) < done.width for done in cuts.values())
             try:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
-from condensation.core import Indices, Result, Seed, SettingError, Summary, counted, generator, progress
+from condensation.core import Indices, Result, Seed, SettingError, Summary, counted, generator, progress, shows_progress
 from condensation.verify.models._processes import Processes
 from condensation.verify.models.editing._fresh_neurons import Slope
 from condensation.verify.models.editing._live_state import (
@@ -84,6 +84,7 @@ class _Candidate:
         return self.loss * self.optimism
 
 
+@shows_progress("reviving")
 def revive_(
     model: nn.Module,
     data: DataLike,

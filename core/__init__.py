@@ -29,7 +29,7 @@ from condensation.core._errors import (
 from condensation.core._files import check_writable, written
 from condensation.core._progress import Progress, progress, shows_progress
 from condensation.core._result import Result, Summary, counted, plain, some_of, summary_of
-from condensation.core._threads import interruptible, rewound
+from condensation.core._threads import interruptible, one_blas_thread, rewound
 
 __all__ = [
     "BLOCK",
@@ -59,6 +59,7 @@ __all__ = [
     "generator",
     "in_float64",
     "interruptible",
+    "one_blas_thread",
     "plain",
     "precision_of",
     "progress",

@@ -1,13 +1,16 @@
-"""Live beside other threads: put global random generators back, and let Ctrl-C through during a long call."""
+"""Live beside other threads: put random generators back, let Ctrl-C through, and leave the cores to torch."""
 
 import contextlib
 import contextvars
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from types import FrameType
 from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 _QUICK_OPERATIONS = 5e8  # rows × columns × the lesser of them; any factorisation of such a matrix takes under a second
 _Returned = TypeVar("_Returned")
@@ -60,3 +63,34 @@ def interruptible(function: Callable[..., _Returned], matrix: Any, *others: Any,
     # The context carries numpy's settings for overflow.
     threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
     return answer.result()
+
+
+class _OneBlasThread:
+    """A ``with`` block in which numpy's products use one thread. Such blocks may overlap, in any threads.
+
+    After a product, numpy's other threads spin for a tenth of a second. Where small products take turns with torch,
+    that keeps torch's own threads from the cores, and can make training five times slower.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._n_inside = 0
+
+    @functools.cached_property
+    def _pools(self) -> ThreadpoolController:
+        return ThreadpoolController().select(threading_layer="pthreads")  # torch's pool is OpenMP's
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._n_inside:
+                self._limit = self._pools.limit(limits=1)
+            self._n_inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._n_inside -= 1
+            if not self._n_inside:
+                self._limit.restore_original_limits()
+
+
+one_blas_thread = _OneBlasThread()

@@ -23,6 +23,7 @@ _LOGARITHM = Series((), Fraction(-1, 10**6))  # log t grows more slowly than any
 _BOUNDED = Series((), Fraction(0))
 _MOST_EXACT_DEPTH = 4
 _PARTS_PER_TERM = 150  # of an exact coefficient
+_MOST_BITS = 14_000  # of an exact fraction; Python refuses to print a longer whole number
 _U = sp.Dummy("u", real=True)
 
 
@@ -61,10 +62,16 @@ class Expander:
 
     def __call__(self, expr: sp.Expr) -> Series:
         if expr not in self.known:
-            self.known[expr] = series = self._expand(expr).cut(self.count)
-            if self.exact and any(has_more_parts(c, _PARTS_PER_TERM * self.count**2) for _, c in series.terms):
-                raise Swollen
+            series = self._expand(expr).cut(self.count)
+            self.known[expr] = Series(tuple((e, self._kept_small(c)) for e, c in series.terms), series.error)
         return self.known[expr]
+
+    def _kept_small(self, coefficient: sp.Expr) -> sp.Expr:
+        """Round a fraction that has grown too long, as each level of nested products doubles its digits."""
+        is_long = coefficient.is_Rational and max(abs(coefficient.p), coefficient.q).bit_length() > _MOST_BITS
+        if self.exact and (is_long or has_more_parts(coefficient, _PARTS_PER_TERM * self.count**2)):
+            raise Swollen
+        return coefficient.evalf(DIGITS) if is_long else coefficient
 
     def _expand(self, expr: sp.Expr) -> Series:
         if not expr.has(X):

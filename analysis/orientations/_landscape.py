@@ -124,7 +124,7 @@ class Landscape:
 class Destinations(NamedTuple):
     """Where simulated neurons went."""
 
-    ends: Array  # (m, D), of those that grew
+    ends: Array  # (m, D), of those that grew; in the coordinates of the span, if the landscape has one
     n_neurons: int  # that set out
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.geometry import angles_between, length, representatives, unit, upright
-from condensation.analysis.orientations._landscape import Destinations, Landscape, Maxima
+from condensation.analysis.orientations._landscape import Landscape, Maxima
 from condensation.analysis.orientations._notes import doubts, race_doubts, remarks, unused_setting_doubts
 from condensation.analysis.orientations._outlook import outlook, thinned, unfitted_mean
 from condensation.analysis.orientations._prediction import Prediction, ready_to_print
@@ -195,8 +195,7 @@ def _solve(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     if landscape.span is not None:
         inner, axes = landscape.span
         found = _solve(inner, rng)
-        neurons = found.neurons and Destinations(found.neurons.ends @ axes, found.neurons.n_neurons)
-        return replace(found, points=found.points @ axes, neurons=neurons)
+        return replace(found, points=found.points @ axes)
     if landscape.batch_noise:
         return minibatch_lines(landscape, rng)
     if form.order == 1 and not form.kink and (not landscape.on_cube or form.outputs <= MOST_LISTED_OUTPUTS):

@@ -36,7 +36,13 @@ def counted_tally(
     A line that one neuron alone has found would not be listed without it. That neuron counts as unlisted, which is
     Good and Turing's estimate of the share of all the lines that were missed.
     """
-    ends, count = destinations(landscape, np.random.default_rng(neurons)) if isinstance(neurons, int) else neurons
+    if landscape.span is not None:
+        inner, axes = landscape.span
+        return counted_tally(inner, lines @ axes.T, orientations @ axes.T, complete, neurons)
+    if isinstance(neurons, int):
+        ends, count = destinations(landscape, np.random.default_rng(neurons), roughly=complete)
+    else:
+        ends, count = neurons
     if not len(lines):
         return Tally(np.zeros(0), len(ends) / count, count)
     form = landscape.compact.form

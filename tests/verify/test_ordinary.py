@@ -12,7 +12,7 @@ import condensation as c
 from condensation._cli import main
 from condensation.analysis.run import Approach, read_setup
 from condensation.verify.checks._verify import predict_and_plan
-from condensation.verify.training import train_networks
+from condensation.verify.training import _networks, train_networks
 
 X = np.linspace(-1, 1.5, 40)
 Y = np.sin(3 * X) + np.sin(6 * X) / 2 + 0.3
@@ -217,3 +217,18 @@ def test_the_commands_take_the_settings(capsys):
     assert "batches of 32" in capsys.readouterr().out
     assert main(["verify", *flags, "--dtype", "float32", "--steps", "30"]) == 3
     assert "adamw (lr 0.001, batch size 32" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("act", "settings"), [("gelu", {}), ("sigmoid", {}), ("tanh", {"optimizer": "adam", "batch_size": 8, "lr": 1e-3})]
+)
+def test_rows_in_blocks_train_as_all_rows_at_once(monkeypatch, act, settings):
+    rng = np.random.default_rng(0)
+    setup = read_setup(act, (X, Y), width=5, init_std=1e-3, steps=20, n_networks=2, **settings)
+    plan = predict_and_plan(setup, rng)[1]
+    w, a = 1e-3 * rng.standard_normal((2, 5, 2)), 1e-3 * rng.standard_normal((2, 5, 1))
+    whole = train_networks(plan, w, a, torch.device("cpu"))
+    monkeypatch.setattr(_networks, "_row_blocks", lambda *_: [slice(0, 7), slice(7, 33), slice(33, 59)])
+    in_blocks = train_networks(plan, w, a, torch.device("cpu"))
+    assert in_blocks.loss == pytest.approx(whole.loss, rel=1e-9)
+    assert in_blocks.layers["hidden"].final == pytest.approx(whole.layers["hidden"].final, rel=1e-7)

@@ -98,7 +98,7 @@ def test_a_side_that_stays_empty_is_refuted(fig5):
 @pytest.mark.parametrize("protocol", ["clock", "plain"])
 def test_wrong_shares_are_refuted(monkeypatch, fig5, protocol):
     weakest = c.predict_orientations("x^2 tanh x", fig5).lines[-1:]
-    monkeypatch.setattr(_shares, "destinations", lambda *_: (np.repeat(weakest, 2000, axis=0), 2000))
+    monkeypatch.setattr(_shares, "destinations", lambda *_, **_options: (np.repeat(weakest, 2000, axis=0), 2000))
     check = c.verify_orientations("x^2 tanh x", fig5, protocol=protocol)
     assert check.predicted.shares.tolist() == [0, 0, 1]
     assert (check.verdict, check.coverage) == ("refuted", 1)

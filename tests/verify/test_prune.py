@@ -229,3 +229,10 @@ def test_a_width_near_the_numerical_rank_is_fitted_without_a_warning():
         torch.manual_seed(seed)
         model = nn.Sequential(nn.Linear(1, 40), nn.Tanh(), nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 1))
         assert (prune(model, x, width=8).model(x) - model(x)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("max_error", [1e-2, 1e-5, 1e-9])
+def test_a_searched_eps_gives_what_that_eps_gives_alone(max_error):
+    searched = prune(mlp(), X, max_error=max_error)
+    direct = prune(mlp(), X, eps=searched.eps)
+    assert (searched.removed, searched.error) == (direct.removed, pytest.approx(direct.error, rel=1e-6))

@@ -168,7 +168,7 @@ class _Applied(nn.Module):
 def _accuracy(model: nn.Module, images: Images, context: Context) -> float:
     x, y = (part[: _QUICK_TEST if context.quick else None] for part in images.test)
     model.eval()
-    batches = torch.tensor(x, device="cpu").split(500)
+    batches = torch.split(torch.tensor(x, device="cpu"), 500)
     guesses = [model(batch.to(context.device) / 255).argmax(dim=1).cpu() for batch in batches]
     model.train()
     return float(np.mean(torch.cat(guesses).numpy() == y))

@@ -1,5 +1,6 @@
 """Record ε-ranks and condensed lines from inside a user's training loop."""
 
+import contextlib
 import math
 import os
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import check_angle, line_sizes
 from condensation.analysis.rank import DEFAULT_EPS, count_above, rank_doubts
 from condensation.analysis.run import residual_drift, stage_is_over
-from condensation.core import SettingError, check_count, check_positive, warned
+from condensation.core import SettingError, check_count, check_positive, one_blas_thread, warned
 from condensation.verify.models._history import MonitorHistory, build_history
 from condensation.verify.models._history_file import FORMAT, VERSION, as_line, read_file, start_file
 from condensation.verify.models._losses import PendingLosses
@@ -27,6 +28,7 @@ from condensation.verify.models.tracing._layers import Layer
 from condensation.verify.models.tracing._selection import Selection, select
 from condensation.verify.models.tracing._traced_model import Reading, TracedModel
 
+_SMALL_WIDTH = 512  # up to here, more threads gain less in a record than they cost the training after it
 _STUCK_FOR = 0.25  # of the steps so far: a plateau this long is worth acting on
 
 
@@ -197,7 +199,11 @@ class Monitor:
         return repr(self.history)
 
     def _record(self) -> None:
-        with self._processes.meeting("record", self._every, self._count) as meeting:
+        is_small = max((layer.width for layer in self._layers.values()), default=0) <= _SMALL_WIDTH
+        with (
+            one_blas_thread if is_small else contextlib.nullcontext(),
+            self._processes.meeting("record", self._every, self._count) as meeting,
+        ):
             record = self._new_record(meeting)
         if meeting.doubt:
             self._warn_once("", "alone", f"At step {self._count}: {meeting.doubt}")

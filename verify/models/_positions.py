@@ -58,7 +58,7 @@ def pooling_matrix(layer: Layer, activation: Reading, last_input: Reading) -> Ar
         return None
     rows = []
     places = torch.arange(read.shape[1], device=read.device)
-    for chosen in places.split(n_samples):  # each sample gives one row of the matrix
+    for chosen in torch.split(places, n_samples):  # each sample gives one row of the matrix
         picks = torch.zeros_like(read)
         picks[places[: len(chosen)], chosen, 0] = 1
         gradient = torch.autograd.grad(read, activation.tensor, picks, retain_graph=True)[0]

@@ -78,9 +78,10 @@ class Processes:
     def __init__(self, model: nn.Module) -> None:
         self._model = getattr(model, "_orig_mod", model)
         is_distributed = isinstance(self._model, nn.parallel.DistributedDataParallel)
-        self._group: Any = self._model.process_group if is_distributed else None
-        self.count: int = self._group.size() if is_distributed else 1
-        self.is_first = not is_distributed or self._group.rank() == 0
+        group: Any = self._model.process_group if is_distributed else None
+        self._group = group
+        self.count: int = group.size() if is_distributed else 1
+        self.is_first = not is_distributed or group.rank() == 0
         self._missed: str | None = None  # the last meeting, if it did not take place
 
     @contextlib.contextmanager
@@ -107,7 +108,7 @@ class Processes:
         return [entry for parameter in real for entry in parameter.flatten()[:_COMPARED].tolist()]
 
     def _have_all_come(self, purpose: str) -> bool:
-        store = torch.distributed.PrefixStore("condensation", self._group.get_group_store())
+        store: Any = torch.distributed.PrefixStore("condensation", self._group.get_group_store())  # type: ignore[attr-defined]
         wait = min(_MOST_WAIT, _PART_OF_TIMEOUT * store.timeout.total_seconds())
         if self._missed is not None and store.add(f"{self._missed}/visits", 0) % self.count:
             wait = 0.0  # one never came to the last meeting, not even late, so it is not expected at this one
@@ -120,7 +121,7 @@ class Processes:
             time.sleep(_POLL)
             n_here = store.add(arrivals, 0)
         # The first to write the outcome settles it for all.
-        have_met = store.compare_set(outcome, "", "met" if n_here == self.count else "missed") == b"met"
+        have_met: bool = store.compare_set(outcome, "", "met" if n_here == self.count else "missed") == b"met"
         store.compare_set(f"{purpose}/round", number, str(int(number) + 1))
         self._missed = None if have_met else purpose
         return have_met

@@ -1,6 +1,7 @@
 """Where a sweep's runs are done: in local processes, on a Dask cluster, or by the user's executor."""
 
 import contextlib
+import functools
 import queue
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
@@ -59,7 +60,7 @@ class _LocalWorkers:
         import loky  # unlike the standard pool, it needs no `if __name__ == "__main__"` in the user's script
 
         environment = _ONE_THREAD | {"TQDM_DISABLE": "1"}
-        self._new_pool = lambda: loky.ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, env=environment)
+        self._new_pool = functools.partial(loky.ProcessPoolExecutor, 1, timeout=_IDLE_SECONDS, env=environment)
         self._pools = [self._new_pool() for _ in range(min(n_runs, loky.cpu_count()))]
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
         for place in range(len(self._pools)):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from condensation.analysis.run import Ending, Trajectory
-from condensation.core import progress
+from condensation.core import one_blas_thread, progress
 
 
 class RunSoFar:
@@ -47,7 +47,8 @@ def train(
     """
     run = RunSoFar()
     try:
-        ending = _take_steps(run, objective, rule, steps, observers)
+        with one_blas_thread:
+            ending = _take_steps(run, objective, rule, steps, observers)
     except FloatingPointError:
         ending = "diverged"
     except KeyboardInterrupt:

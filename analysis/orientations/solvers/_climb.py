@@ -32,8 +32,8 @@ def affordable(form: Form, least: int, most: int, *, cost: float = 1) -> int:
     return int(np.clip(_BUDGET / (cost * len(form.x) * max(form.dim, form.outputs) + newton_step), least, most))
 
 
-def settle(landscape: Landscape, w: Array) -> Array:
-    """Move neurons that have all but arrived onto their maxima.
+def settle(landscape: Landscape, w: Array, *, roughly: bool = False) -> Array:
+    """Move neurons that have all but arrived onto their maxima, or ``roughly`` so near that it is clear which.
 
     On sharp kinks Newton's method follows a kink that is rounded off less and less. Adam is left where it
     is there: its moments average over both sides of a kink, so it rests beside the cube's maximum.
@@ -42,7 +42,7 @@ def settle(landscape: Landscape, w: Array) -> Array:
     if form.order == 1 and not form.kink and landscape.on_cube:
         return _alternate(landscape.compact, w)
     if not form.sharp_kink:
-        return _settle_wide(landscape, w) if form.is_wide else climb(landscape, w, radius=0.03)[0]
+        return _settle_wide(landscape, w, roughly) if form.is_wide else climb(landscape, w, radius=0.03)[0]
     w = landscape.place(w)
     if landscape.on_cube or form.dim > _NEWTON_DIM:
         return w
@@ -66,7 +66,7 @@ def _alternate(landscape: Landscape, w: Array) -> Array:
     return w
 
 
-def _settle_wide(landscape: Landscape, w: Array) -> Array:
+def _settle_wide(landscape: Landscape, w: Array, roughly: bool) -> Array:
     """Climb on the rough form until neurons have met, and finish one of each group on the exact one."""
     w, which = landscape.place(w), np.arange(len(w))
     if landscape.on_cube:
@@ -76,7 +76,7 @@ def _settle_wide(landscape: Landscape, w: Array) -> Array:
         twins = representatives(landscape.form.fingerprint(w), angle, signed=not landscape.symmetric)
         kept, inverse = np.unique(twins, return_inverse=True)
         w, which = w[kept], inverse[which]
-    return newton(landscape, w, radius=_WIDE_RADIUS)[0][which]
+    return (w if roughly else newton(landscape, w, radius=_WIDE_RADIUS)[0])[which]
 
 
 def _follow_signs(landscape: Landscape, w: Array) -> Array:
@@ -130,9 +130,8 @@ def _ascend(landscape: Landscape, w: Array, radius: float, steps: int, tolerance
         if not going.all():
             ends[moving] = w
             kept = np.flatnonzero(going)
-            moving, w, a, height, slope, size, step = (
-                part.take(kept, axis=0) for part in (moving, w, a, height, slope, size, step)
-            )
+            moving = moving[kept]
+            w, a, height, slope, size, step = (part.take(kept, axis=0) for part in (w, a, height, slope, size, step))
         if not len(moving):
             break
         trial = landscape.retract(w + step[:, None] * slope)

@@ -39,11 +39,8 @@ _TRIAL_GROWTH = 4.0  # three quarters of a neuron's weight are then new
 _STAYED = 0.7  # degrees; Adam rests this close beside a maximum on a kink
 
 
-def destinations(landscape: Landscape, rng: np.random.Generator) -> Destinations:
+def destinations(landscape: Landscape, rng: np.random.Generator, *, roughly: bool = False) -> Destinations:
     """Return the maxima that the growing neurons reach, a row per neuron, and how many neurons set out."""
-    if landscape.span is not None:
-        ends, count = destinations(landscape.span[0], rng)
-        return Destinations(ends @ landscape.span[1], count)
     rough, count = landscape.rough, _n_neurons(landscape)
     form = rough.form
     w, a = rng.standard_normal((count, form.dim)), rng.standard_normal((count, form.outputs))
@@ -60,7 +57,7 @@ def destinations(landscape: Landscape, rng: np.random.Generator) -> Destinations
             w, grew = _gradient_flow(rough, w, rough.readout(form.values(w)), growth, pace=pace)
     else:
         w, grew = _gradient_flow(rough, w, a, _GROWN_ON_KINKS if form.sharp_kink else _GROWN)
-    return Destinations(settle(landscape if form.is_wide else landscape.compact, w[grew]), count)
+    return Destinations(settle(landscape if form.is_wide else landscape.compact, w[grew], roughly=roughly), count)
 
 
 def simulation_is_long(landscape: Landscape) -> bool:

@@ -100,7 +100,8 @@ def _applied(reader: ReadingLayer, weight: Tensor, inputs: Tensor) -> Tensor:
 
     def stand_in(value: Value) -> Tensor:
         if value is reader.use.input:
-            return in_float64(inputs.detach())
+            exact: Tensor = in_float64(inputs.detach())
+            return exact
         return weight if value is reader.use.weight else weight.new_zeros(value.shape)
 
     output: Tensor = reader.use.op.replay(stand_in)

@@ -5,7 +5,7 @@ BIN := .venv/bin
 # The editable install links files one by one, so it is redone whenever a source folder changes.
 FOLDERS := $(shell find api core multiplicity analysis verify -type d -not -name __pycache__)
 
-.PHONY: demo test lint install benchmarks
+.PHONY: demo test lint docs install benchmarks
 
 demo: install
 	$(BIN)/condensation verify "x^2 tanh(x)" sample:fig5 --plot out/demo.png
@@ -18,6 +18,9 @@ lint: .venv/.dev install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev install
+	$(BIN)/sphinx-build -q --fail-on-warning --fresh-env docs out/manual
 
 benchmarks: install
 	$(BIN)/pip install -c constraints.txt --no-build-isolation -e ".[benchmarks]"

@@ -13,7 +13,8 @@ def build_parser() -> argparse.ArgumentParser:
     """Build the parser. Each option is the keyword of the same name, and keeps its default if left out."""
     parser = argparse.ArgumentParser(
         prog="condensation",
-        description="Predict where a network's neurons condense early in training, and check it by training.",
+        description="From small initial weights, a network's neurons turn onto a few lines, so that their input "
+        "weights are parallel. Predict those lines and the plateaus of the loss, and check both by training.",
         epilog="Try: condensation verify 'x^2 tanh(x)' sample:fig5 --plot fig5.png",
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("condensation"))
@@ -27,56 +28,68 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--plot", type=Path, metavar="FILE", help="draw it (.png, .pdf, .svg)")
         return sub
 
-    activation = command("activation", "leading_term", "Find an activation's multiplicity and leading term.")
+    activation = command(
+        "activation", "leading_term", "Find an activation's multiplicity: its lowest power of x near 0."
+    )
     activation.add_argument("act", metavar="ACT", help=_ACT_HELP)
-    predict = command("predict", "predict_orientations", "Predict the lines that neurons condense on.")
-    verify = command("verify", "verify_orientations", "Predict, train real networks, and compare.")
+    predict = command("predict", "predict_orientations", "Predict which way the neurons will point, without training.")
+    verify = command("verify", "verify_orientations", "Predict, then train small networks, and say whether they agree.")
     forecast = command("forecast", "forecast", "Forecast when each plateau of the loss ends, without training.")
     for sub in (predict, verify, forecast):
         sub.add_argument("act", metavar="ACT", help=_ACT_HELP)
-        sub.add_argument("data", metavar="FILE", help=f"a table in a file, or sample:NAME ({', '.join(SAMPLES)})")
-        sub.add_argument("--optimizer", help="gd (default), adam, sgd or adamw")
-        sub.add_argument("--momentum", type=float, help="of gd or sgd")
-        sub.add_argument("--weight-decay", type=float, help="as in torch's optimisers")
-        sub.add_argument("--adam-eps", type=float, help="Adam's eps")
+        sub.add_argument(
+            "data", metavar="FILE", help=f"a table (CSV, Excel and more), or sample:NAME ({', '.join(SAMPLES)})"
+        )
+        sub.add_argument("--optimizer", help="gd (gradient descent, the default), adam, sgd or adamw")
+        sub.add_argument("--momentum", type=float, help="momentum of gd or sgd (default: 0)")
+        sub.add_argument("--weight-decay", type=float, help="weight decay, as torch's optimisers take it (default: 0)")
+        sub.add_argument("--adam-eps", type=float, help="the small number that Adam adds to each step's divisor")
         sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
     for sub in (predict, verify):
         sub.add_argument("--batch-size", type=int, help="rows in a minibatch (default: all)")
-        sub.add_argument("--keep-last", dest="drop_last", action="store_false", help="use a smaller last batch too")
+        sub.add_argument("--keep-last", dest="drop_last", action="store_false", help="also train on the rows left over")
 
     forecast.add_argument("--lr", type=float, required=True, help="the learning rate, as torch.optim takes it")
     forecast.add_argument("--steps", type=float, help="how far to go (default: until no further drop is in sight)")
-    forecast.add_argument("--n-runs", type=int, help="random starts for the ranges (default: 9); 1 is quickest")
+    forecast.add_argument("--n-runs", type=int, help="random starts to follow, for the range of each drop (default: 9)")
     forecast.add_argument("--check", action="store_true", help="also train from the same weights, and compare")
-    predict.add_argument("--lr", type=float, help="your learning rate, for the angle expected from --init-std")
-    verify.add_argument("--dtype", help="float64 (default) or float32")
-    verify.add_argument("--protocol", help="auto (default), plain, clock or flow")
-    verify.add_argument("--n-networks", type=int, help="networks to train as one batch")
+    predict.add_argument("--lr", type=float, help="your learning rate; with --init-std, tells how close neurons come")
+    verify.add_argument("--dtype", help="the number type to train in: float64 (default) or float32")
+    verify.add_argument(
+        "--protocol",
+        help="how gradient descent steps: plain (one rate), clock (a rate for each neuron, so that all grow), "
+        "flow (the targets' mean is fitted at each step), or auto (default)",
+    )
+    verify.add_argument("--n-networks", type=int, help="networks to train side by side (default: to make 256 neurons)")
 
-    stairs = command("staircase", "staircase", "Train a network, and follow its loss and ε-rank.")
+    stairs = command("staircase", "staircase", "Train a network, and count its independent neurons (ε-rank).")
     stairs.add_argument(
         "data", metavar="FILE", nargs="?", default="sample:three-cosines", help="a table, or sample:NAME (also poisson)"
     )
     stairs.add_argument("--act", default="tanh", help=f"{_ACT_HELP} (default: tanh)")
     stairs.add_argument("--depth", type=int, help="hidden layers (default: 2)")
-    stairs.add_argument("--residual", action="store_true", help="add shortcuts")
-    stairs.add_argument("--init", help="default, small, grid or uniform_density")
-    stairs.add_argument("--gamma", type=float, help="slope of the uniform-density neurons")
+    stairs.add_argument("--residual", action="store_true", help="add skip connections between the hidden layers")
+    stairs.add_argument(
+        "--init",
+        help="initial weights: default (torch's), small, grid (neurons spread evenly over one input), or "
+        "uniform_density (spread at random over the inputs' range)",
+    )
+    stairs.add_argument("--gamma", type=float, help="how steep the neurons of --init uniform_density are")
     stairs.add_argument("--optimizer", help="adam (default) or gd")
     stairs.add_argument("--every", type=int, help="steps between records")
     for sub in (forecast, stairs):
-        sub.add_argument("--eps", type=float, help="the ε of the rank (default: 1e-6)")
+        sub.add_argument("--eps", type=float, help="the least eigenvalue that counts for the ε-rank (default: 1e-6)")
     for sub in (predict, verify, forecast, stairs):
-        sub.add_argument("--target", action="append", metavar="COLUMN", help="y (default: the last column)")
+        sub.add_argument("--target", action="append", metavar="COLUMN", help="to predict (default: the last one)")
         sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
-        sub.add_argument("--loss", help="mse (default) or cross_entropy")
+        sub.add_argument("--loss", help="mse (squared error, the default), or cross_entropy for class labels")
         _add_reading_flags(sub)
         needed = sub is forecast
         sub.add_argument("--width", type=int, required=needed, help="neurons in a hidden layer")
         sub.add_argument("--init-std", type=float, required=needed, help="standard deviation of small initial weights")
         sub.add_argument("--rng", "--seed", type=int, metavar="SEED", help="random seed (default: 0)")
     for sub in (verify, stairs):
-        sub.add_argument("--lr", type=float, help="a fixed learning rate")
+        sub.add_argument("--lr", type=float, help="a fixed learning rate (default: chosen for you)")
         sub.add_argument("--steps", type=int, help="run this many steps")
     reproduce = command("reproduce", "reproduce", "Run the experiments of both papers, and write a report.")
     reproduce.add_argument("names", nargs="*", default=[], metavar="NAME", help="experiments (default: all)")
@@ -85,13 +98,13 @@ def build_parser() -> argparse.ArgumentParser:
     reproduce.add_argument("--seeds", type=int, help="how many seeds (default: 3)")
     reproduce.add_argument("--images", metavar="DIR", help="a folder of MNIST-style IDX or binary CIFAR files")
     reproduce.add_argument("--out", type=Path, metavar="DIR", help="for the report (default: out/reproduce)")
-    sweep = command("sweep", "sweep", "Check a grid of settings by training. A second call resumes it.")
-    sweep.add_argument("config", type=Path, metavar="FILE", help="a TOML file of the keywords of `sweep`")
+    sweep = command("sweep", "sweep", "Run verify on a grid of settings. A second call resumes it.")
+    sweep.add_argument("config", type=Path, metavar="FILE", help="a TOML file that lists activations, data and more")
     sweep.add_argument("--out", type=Path, metavar="DIR", help="for finished runs (default: out/ and FILE's name)")
     sweep.add_argument("--csv", type=Path, metavar="FILE", help="for the table (default: sweep.csv among the runs)")
-    sweep.add_argument("--scheduler", dest="executor", metavar="ADDRESS", help="of a Dask cluster")
+    sweep.add_argument("--scheduler", dest="executor", metavar="ADDRESS", help="run on this Dask cluster")
     for sub in (verify, stairs, reproduce, sweep):
-        sub.add_argument("--device", help="a torch device (default: cpu)")
+        sub.add_argument("--device", help="where torch trains, such as cuda (default: cpu)")
     return parser
 
 
@@ -104,10 +117,14 @@ def _add_reading_flags(command: argparse.ArgumentParser) -> None:
     ):
         reading.add_argument(flag, nargs=count, action="extend", metavar="COLUMN", help=purpose)
     reading.add_argument("--drop-incomplete", action="store_true", help="leave out rows with a missing value")
-    reading.add_argument("--standardize", "--standardise", action="store_true", help="inputs to mean 0, variance 1")
-    reading.add_argument("--standardize-target", "--standardise-target", action="store_true", help="the target too")
-    reading.add_argument("--delimiter", help="one character, tab or space")
+    reading.add_argument(
+        "--standardize", "--standardise", action="store_true", help="give each input mean 0, variance 1"
+    )
+    reading.add_argument(
+        "--standardize-target", "--standardise-target", action="store_true", help="do the same to the target"
+    )
+    reading.add_argument("--delimiter", help="between the cells: one character, tab or space")
     reading.add_argument("--decimal", help="the decimal mark, . or ,")
     reading.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the columns have names")
-    reading.add_argument("--encoding", help="such as cp1251")
-    reading.add_argument("--sheet", help="of a workbook")
+    reading.add_argument("--encoding", help="the text encoding, such as cp1251 (default: detected)")
+    reading.add_argument("--sheet", help="the name of the sheet in a workbook")

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from condensation.core import (
     SettingError,
     check_choice,
     check_writable,
+    is_still_factorising,
     plain,
 )
 
@@ -34,7 +36,13 @@ _READING = [name for name in inspect.signature(read_data).parameters if name != 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 0, or 2 for bad input, 3 if inconclusive, 4 if refuted."""
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    status = _status_of(list(sys.argv[1:] if argv is None else argv))
+    if argv is None and status == _INTERRUPTED and is_still_factorising():
+        os._exit(status)  # all output is flushed, and an ordinary exit would wait for that work
+    return status
+
+
+def _status_of(arguments: list[str]) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -6,20 +6,23 @@ from typing import Any
 import condensation
 from condensation._report import write_picture, write_report
 from condensation._terminal import remark
-from condensation.core import Summary, check_writable
+from condensation.core import Summary, check_writable, counted
 
 
 def as_text(result: Any) -> str:
     if isinstance(result, list):
-        return "\n".join(f"{row['name']:<15}{row['source']:<40}{row['claim']}" for row in result)
+        table = {column: [row[column] for row in result] for column in ("name", "source", "claim")}
+        answer = "Run any of these experiments by its name, as in: condensation reproduce fig5"
+        return Summary(answer, "Experiments", table=table, most_rows=len(result)).text()
     if not hasattr(result, "columns"):
         return str(result)
     shown = ("activation", "data", "optimizer", "width", "init_std", "verdict", "predicted_lines", "observed_lines")
-    title = ", ".join(f"{count} {verdict}" for verdict, count in result.verdict.value_counts().items())
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in result.verdict.value_counts().items())
     return Summary(
-        f"Sweep: {title}",
+        f"Of {counted(len(result), 'check')} by training: {tally}. The CSV file gives the reason for each verdict.",
+        f"Sweep: {tally}",
         {"columns": "; ".join(result["columns"].dropna().unique())},
-        {name: result[name] for name in shown},
+        {name.replace("_", " "): result[name] for name in shown},
         [text for name in ("notes", "error") for text in result[name].dropna().unique() if text],
     ).text()
 

@@ -36,7 +36,13 @@ def write_picture(result: Any, path: Path) -> None:
 
 
 def write_report(results: Any, path: str | os.PathLike[str], *, title: str = "Condensation report") -> None:
-    """Write one result, or a list of them, as an HTML file that needs no other file and no network."""
+    """Write one result, or a list of them, as an HTML file that needs no other file and no network.
+
+    >>> import condensation as c
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     c.write_report(c.predict_orientations("tanh", "sample:fig5"), f"{folder}/report.html")
+    """
     from matplotlib.figure import Figure
 
     from condensation.plot._overview import PICTURES, overview

@@ -28,8 +28,10 @@ from condensation.core._errors import (
 )
 from condensation.core._files import check_writable, written
 from condensation.core._progress import Progress, progress, shows_progress
-from condensation.core._result import Result, Summary, counted, plain, some_of, summary_of
-from condensation.core._threads import interruptible, one_blas_thread, rewound
+from condensation.core._result import Result, as_frame, frame_of_lines, plain, summary_of
+from condensation.core._summary import Summary
+from condensation.core._threads import interruptible, is_still_factorising, one_blas_thread, rewound
+from condensation.core._words import counted, named_direction, percent, some_of
 
 __all__ = [
     "BLOCK",
@@ -50,16 +52,21 @@ __all__ = [
     "Summary",
     "TheoryError",
     "as_floats",
+    "as_frame",
     "as_inputs",
     "check_choice",
     "check_count",
     "check_positive",
     "check_writable",
     "counted",
+    "frame_of_lines",
     "generator",
     "in_float64",
     "interruptible",
+    "is_still_factorising",
+    "named_direction",
     "one_blas_thread",
+    "percent",
     "plain",
     "precision_of",
     "progress",

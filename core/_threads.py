@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from threadpoolctl import ThreadpoolController
 
 _QUICK_OPERATIONS = 5e8  # rows × columns × the lesser of them; any factorisation of such a matrix takes under a second
+_FACTORISING = "condensation-factorising"  # the name of such a thread
 _Returned = TypeVar("_Returned")
 _WAITING_IN = ("threading", "concurrent.futures.thread")  # a thread that is in these modules waits for another
 
@@ -61,8 +62,13 @@ def interruptible(function: Callable[..., _Returned], matrix: Any, *others: Any,
             answer.set_exception(error)
 
     # The context carries numpy's settings for overflow.
-    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[work], name=_FACTORISING).start()
     return answer.result()
+
+
+def is_still_factorising() -> bool:
+    """Tell whether work that Ctrl-C left behind still runs. Python waits for it at exit, or LAPACK would crash."""
+    return any(thread.name == _FACTORISING for thread in threading.enumerate())
 
 
 class _OneBlasThread:

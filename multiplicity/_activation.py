@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Activation:
-    """An exact expression in one real variable. Calling it on a tensor evaluates that same expression."""
+    """An exact expression in one real variable. Calling it on a tensor evaluates that same expression.
+
+    >>> as_activation("x tanh(x)").expression
+    x*tanh(x)
+    """
 
     name: str
     expression: sp.Expr

@@ -34,14 +34,23 @@ class LeadingTerm(Result):
     """How an activation leaves σ(0). Numbers are exact, or have 400 digits if they are too large to write out."""
 
     activation: str
-    kind: Literal["smooth", "kink", "flat"]  # smooth: both sides share one whole power
+    kind: Literal["smooth", "kink", "flat"]  #: smooth: both sides share one whole power
     multiplicity: int | None
-    coefficient: sp.Expr | None  # of x^p
-    value: sp.Expr  # σ(0)
-    left: Side | None  # None where σ is constant or follows no power law
+    coefficient: sp.Expr | None  #: of x^p
+    value: sp.Expr  #: σ(0)
+    left: Side | None  #: None where σ is constant or follows no power law
     right: Side | None
     explanation: str
     _function: Activation
+
+    def _answer(self) -> str:
+        if self.multiplicity is None:
+            return f"This activation has no multiplicity. {self.explanation}"
+        power = "x" if self.multiplicity == 1 else f"x^{self.multiplicity}"
+        return (
+            f"This activation has multiplicity {self.multiplicity}: for small inputs it changes like {power}. "
+            "That power decides which way small neurons turn early in training."
+        )
 
     def _summary(self) -> Summary:
         facts = {
@@ -49,9 +58,12 @@ class LeadingTerm(Result):
             "kind": self.kind,
             "multiplicity": self.multiplicity,
             "coefficient": self.coefficient,
+            "value at 0": self.value,
+            "left of 0": _term(self.left),
+            "right of 0": _term(self.right),
         }
-        facts |= {"σ(0)": self.value, "left of 0": _term(self.left), "right of 0": _term(self.right)}
-        return Summary(f"Leading term of {self.activation}", facts, notes=[self.explanation])
+        notes = [] if self.multiplicity is None else [self.explanation]
+        return Summary(self._answer(), f"Leading term of {self.activation}", facts, notes=notes)
 
 
 def activation_of(term: LeadingTerm) -> Activation:
@@ -218,7 +230,7 @@ def _same(a: sp.Expr, b: sp.Expr) -> bool:
 
 
 def _kink(left: Side | None, right: Side | None) -> str:
-    return f"It has a kink at 0: σ(x) − σ(0) goes as {_term(left)} on the left and {_term(right)} on the right."
+    return f"It has a kink at 0: it changes like {_term(left)} on the left and {_term(right)} on the right."
 
 
 def _side(rise: Series, side: int) -> Side | None:

@@ -1,5 +1,6 @@
 """Truncated series in t → 0⁺, with rational exponents and exact or 400-digit coefficients."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -32,7 +33,21 @@ def _total(parts: Sequence[sp.Expr]) -> sp.Expr:
     total = sum(parts, sp.S.Zero)
     if total.is_Float:
         return total if abs(total) > _CANCELLED * max(map(abs, parts)) else sp.S.Zero
-    return total if total.is_Rational else sp.S.Zero if is_zero(total) else sp.expand_mul(total, deep=False)
+    if total.is_Rational:
+        return total
+    return sp.S.Zero if _in_digits(total).is_zero else sp.expand_mul(total, deep=False)
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_digits(constant: sp.Expr) -> sp.Expr:
+    """Evaluate an exact constant. Its parts recur many times, and ``evalf`` would work each out anew."""
+    if constant.is_Rational:
+        return constant
+    if not constant.args:
+        return constant.evalf(DIGITS)
+    parts = [_in_digits(part) for part in constant.args]
+    is_real_sum = constant.is_Add and all(part.is_Number for part in parts)
+    return _total(parts) if is_real_sum else constant.func(*parts).evalf(DIGITS)
 
 
 @dataclass(frozen=True)

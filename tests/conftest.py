@@ -7,6 +7,7 @@ from sklearn.datasets import load_diabetes
 # These run in processes of their own.
 collect_ignore = ["verify/device_jobs.py", "verify/distributed_jobs.py", "verify/stand_in_device.py"]
 matplotlib.use("Agg")
+matplotlib.rcParams["figure.max_open_warning"] = 0  # the examples in docstrings leave their figures open
 settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

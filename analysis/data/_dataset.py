@@ -20,6 +20,7 @@ from condensation.core import (
     counted,
     precision_of,
     sample_stride,
+    some_of,
     to_numpy,
 )
 
@@ -33,15 +34,25 @@ _ILL_SCALED = 1000
 class Dataset(Result):
     """Checked inputs and targets, which every function takes as ``data``."""
 
-    x: Array  # (n, d); a large array keeps the number type that it came in
-    y: Array  # (n, K)
+    x: Array  #: (n, d); a large array keeps the number type that it came in
+    y: Array  #: (n, K)
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    precision: float  # relative rounding of the numbers as they arrived
-    notes: tuple[str, ...] = ()  # whatever was left out or changed in reading
+    precision: float  #: relative rounding of the numbers as they arrived
+    notes: tuple[str, ...] = ()  #: whatever was left out or changed in reading
+
+    def to_frame(self) -> Any:
+        """Return the inputs and then the targets as a pandas DataFrame."""
+        import pandas as pd
+
+        return pd.DataFrame(np.hstack([self.x, self.y]), columns=[*self.inputs, *self.outputs])
 
     def _summary(self) -> Summary:
-        return Summary(counted(len(self.x), "row"), {"inputs": self.inputs, "target": self.outputs}, notes=self.notes)
+        rows = counted(len(self.x), "row")
+        answer = (
+            f"The data has {rows}, with {counted(len(self.inputs), 'input')} to predict {some_of(self.outputs, 3)}."
+        )
+        return Summary(answer, rows, {"inputs": self.inputs, "target": self.outputs}, notes=self.notes)
 
     @functools.cached_property
     def _ranges(self) -> Array:

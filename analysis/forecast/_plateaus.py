@@ -23,16 +23,19 @@ class Plateau(Result):
 
     start: int
     end: int
-    level: float  # the loss at its middle
-    rank: int  # the hidden layer's ε-rank there
-    active: Indices  # the neurons that add to the output there; the others are dormant
-    lines: Array  # (k, D), on which the leading-order theory has a dormant neuron grow, for the residual there
-    drop_step: int | None  # at which the loss is halfway down to the next plateau; None if no drop follows
-    drop_loss: float | None  # the loss at that step
-    woken: Indices  # the neurons that become active in the drop
-    leader: int | None  # the neuron that leads the drop
-    direction: Array | None  # (D,), in which its input weights move, from the middle of the plateau to its end
-    angle: float | None  # degrees from that direction to the nearest of ``lines``
+    level: float  #: the loss at its middle
+    rank: int  #: the hidden layer's ε-rank there
+    active: Indices  #: the neurons that add to the output there; the others are dormant
+    lines: Array  #: (k, D), on which the leading-order theory has a dormant neuron grow, for the residual there
+    drop_step: int | None  #: at which the loss is halfway down to the next plateau; None if no drop follows
+    drop_loss: float | None  #: the loss at that step
+    woken: Indices  #: the neurons that become active in the drop
+    leader: int | None  #: the neuron that leads the drop
+    direction: Array | None  #: (D,), in which its input weights move, from the middle of the plateau to its end
+    angle: float | None  #: degrees from that direction to the nearest of ``lines``
+
+    def _answer(self) -> str:
+        return f"The loss stays near {self.level:.3g} from step {self.start:,} to step {self.end:,}."
 
 
 def rank_at(network: Network, point: Point, eps: float) -> int:

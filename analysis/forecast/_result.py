@@ -11,8 +11,8 @@ from condensation.analysis.forecast._initial import Weights
 from condensation.analysis.forecast._plateaus import Plateau
 from condensation.analysis.forecast._seeds import Spread
 from condensation.analysis.forecast._words import range_text, step_text
-from condensation.analysis.run import Setup
-from condensation.core import Array, Indices, Result, Summary, counted
+from condensation.analysis.run import Setup, method_in_words
+from condensation.core import Array, Indices, Result, Summary, as_frame, counted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,17 +24,17 @@ class Forecast(Result):
     lr: float
     width: int
     eps: float
-    coordinates: tuple[str, ...]  # (D,), names of the inputs, then the bias
-    steps: NDArray[Any]  # (t,), whole numbers, unevenly spaced; floats if they pass the range of int64
-    loss: Array  # (t,), torch's own, without weight decay
-    ranks: Indices  # (t,), of the hidden layer
-    escape_step: int | None  # at which the loss has fallen by 2%
+    coordinates: tuple[str, ...]  #: (D,), names of the inputs, then the bias
+    steps: NDArray[Any]  #: (t,), whole numbers, unevenly spaced; floats if they pass the range of int64
+    loss: Array  #: (t,), torch's own, without weight decay
+    ranks: Indices  #: (t,), of the hidden layer
+    escape_step: int | None  #: at which the loss has fallen by 2%
     plateaus: tuple[Plateau, ...]
-    spread: Spread | None  # over random starts; None for a single start
-    unstable_step: int | None  # from here on ``lr`` is too large for the forecast to hold
+    spread: Spread | None  #: over random starts; None for a single start
+    unstable_step: int | None  #: from here on ``lr`` is too large for the forecast to hold
     stop: Stop
-    reason: str  # for stopping, in words
-    n_stepped: int  # steps that were taken one by one; the others were integrated as a flow
+    reason: str  #: for stopping, in words
+    n_stepped: int  #: steps that were taken one by one; the others were integrated as a flow
     notes: tuple[str, ...]
     _setup: Setup
     _initial: Weights
@@ -46,19 +46,36 @@ class Forecast(Result):
 
     def to_frame(self) -> Any:
         """Return the loss and the ε-rank as a pandas DataFrame, indexed by the step."""
-        import pandas as pd
+        return as_frame({"step": self.steps, "loss": self.loss, "rank": self.ranks}, index="step")
 
-        return pd.DataFrame({"loss": self.loss, "rank": self.ranks}, pd.Index(self.steps, name="step"))
+    def _answer(self) -> str:
+        end = f"{self.loss[-1]:.3g} at step {step_text(self.steps[-1])}"
+        drops = [(one.level, one.drop_step) for one in self.plateaus if one.drop_step is not None]
+        if drops:
+            level, step = drops[0]
+            answer = f"The loss will stay near {level:.3g}, and then drop at about step {step_text(step)}."
+            later = f"After {counted(len(drops) - 1, 'more drop')} it" if len(drops) > 1 else "It"
+            answer += f" {later} reaches {end}, where this forecast ends."
+        elif self.escape_step is None:
+            answer = f"The loss will not fall: it is still {end}. The notes below say why, and what to change."
+        else:
+            answer = f"The loss will start to fall at about step {step_text(self.escape_step)}, and reach {end}."
+        if self.unstable_step is not None:
+            answer += f" Trust this only up to step {step_text(self.unstable_step)}, or lower `lr`."
+        return answer
 
     def _summary(self) -> Summary:
         setup = self._setup
         extras = {"momentum": setup.momentum, "weight decay": setup.decay}
-        training = [f"{self.optimizer} at lr {self.lr:g}", *(f"{k} {v:g}" for k, v in extras.items() if v), setup.loss]
+        training = [method_in_words(self.optimizer, setup.loss), f"lr {self.lr:g}"]
+        training += [f"{name} {value:g}" for name, value in extras.items() if value]
         facts = {
             "loss": f"from {self.loss[0]:.3g} to {self.loss[-1]:.3g} at step {step_text(self.steps[-1])}",
-            "2% down": self._escape_in_words(),
+            "first falls 2%": self._escape_in_words(),
             "network": f"{counted(self.width, 'neuron')}, {self._start_in_words()}",
             "training": ", ".join(training),
+            "active": "how many neurons add to the output",
+            "ε-rank": f"how many neurons act independently (ε = {self.eps:g})",
         }
         table = {
             "plateau": range(1, len(self.plateaus) + 1),
@@ -73,7 +90,7 @@ class Forecast(Result):
             table["80% of starts"] = [*ranges, "-"][: len(self.plateaus)]
         table["ended by"] = [_ending_text(one) for one in self.plateaus]
         title = f"Forecast for {self.activation}: {counted(len(self.plateaus), 'plateau')}"
-        return Summary(title, facts, table, (*self.notes, self.reason))
+        return Summary(self._answer(), title, facts, table, (*self.notes, self.reason))
 
     def _escape_in_words(self) -> str:
         escape = "not within these steps" if self.escape_step is None else f"at step {step_text(self.escape_step)}"
@@ -92,8 +109,8 @@ def _ending_text(plateau: Plateau) -> str | None:
         return None
     if plateau.leader in plateau.active:
         return "active neurons"
-    angle = "" if plateau.angle is None else f", {plateau.angle:.0f}° off a line"
-    return f"a new neuron{angle}" if len(plateau.woken) < 2 else f"{len(plateau.woken)} new{angle}"
+    who = "a new neuron" if len(plateau.woken) < 2 else f"{len(plateau.woken)} new neurons"
+    return who if plateau.angle is None else f"{who}, {plateau.angle:.0f}° off a line"
 
 
 def setup_of(result: Forecast) -> Setup:

@@ -24,8 +24,11 @@ class Spread(Result):
     """
 
     n_runs: int
-    escape_step: Array  # (2,), low and high
-    drop_steps: Array  # (j, 2), for each plateau with a drop: the step at which the loss passes its ``drop_loss``
+    escape_step: Array  #: (2,), low and high
+    drop_steps: Array  #: (j, 2), for each plateau with a drop: the step at which the loss passes its ``drop_loss``
+
+    def _answer(self) -> str:
+        return "In 80% of runs from random starts, the loss first falls, and then drops, between the steps below."
 
 
 def random_weights(network: Network, rng: np.random.Generator) -> Array:

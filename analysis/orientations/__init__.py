@@ -2,22 +2,25 @@
 
 from condensation.analysis.orientations._fixed_points import FixedPoints, fixed_point_polynomial, fixed_points
 from condensation.analysis.orientations._measure import (
+    MOST_PRINTED_LINES,
     Measurement,
     check_angle,
     line_sizes,
     measure_orientations,
     neuron_directions,
+    with_names,
 )
 from condensation.analysis.orientations._neuron_rows import ATTENTION_PARTS, WeightLayout, neuron_rows
 from condensation.analysis.orientations._notes import FULL_BATCHES
 from condensation.analysis.orientations._outlook import eps_stalls
 from condensation.analysis.orientations._predict import announced, predict_orientations, predict_quietly, with_outlook
-from condensation.analysis.orientations._prediction import Prediction, given_prediction, limit_strength
+from condensation.analysis.orientations._prediction import Prediction, given_prediction, limit_strength, printed_order
 from condensation.analysis.orientations._shares import Tally
 
 __all__ = [
     "ATTENTION_PARTS",
     "FULL_BATCHES",
+    "MOST_PRINTED_LINES",
     "FixedPoints",
     "Measurement",
     "Prediction",
@@ -36,5 +39,7 @@ __all__ = [
     "neuron_rows",
     "predict_orientations",
     "predict_quietly",
+    "printed_order",
+    "with_names",
     "with_outlook",
 ]

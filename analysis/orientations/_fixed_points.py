@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import sympy as sp
@@ -25,7 +26,9 @@ from condensation.core import (
     Summary,
     TheoryError,
     counted,
+    frame_of_lines,
     generator,
+    named_direction,
     shows_progress,
     warned,
 )
@@ -34,19 +37,35 @@ from condensation.multiplicity import ActivationLike
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FixedPoints(Result):
-    """The critical points of F on the sphere, one row per line, by falling |F|."""
+    """The critical points of F on the sphere, one row per line, by falling strength."""
 
-    directions: Array  # (k, D); for odd p, the side with F ≥ 0
-    values: Array  # (k,), F there
-    stability: tuple[str, ...]  # of F: "max", "min", "saddle", or "degenerate" if its Hessian is singular
-    attracting: Mask  # (k,), neurons condense there
+    directions: Array  #: (k, D); for odd p, the side with F ≥ 0
+    values: Array  #: (k,), F there
+    stability: tuple[str, ...]  #: of F: "max", "min", "saddle", or "degenerate" if its Hessian is singular
+    attracting: Mask  #: (k,), neurons condense there
     complete: bool
     notes: tuple[str, ...]
+    _coordinates: tuple[str, ...]
+
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each fixed line: its value, its kind and its coordinates."""
+        columns = {"value": self.values, "stability": self.stability, "attracting": self.attracting}
+        return frame_of_lines(columns, self.directions, self._coordinates)
 
     def _summary(self) -> Summary:
-        table = {"F": self.values, "stability": self.stability, "attracting": self.attracting}
-        title = counted(len(self.values), "fixed line")
-        return Summary(title, {"complete": self.complete}, table | {"direction": self.directions}, self.notes)
+        answer = (
+            f"A small neuron keeps its direction on {counted(len(self.values), 'line')}. Neurons condense on "
+            f"{self.attracting.sum()} of them, and leave any other at the least nudge."
+        )
+        if not self.complete:
+            answer += " The list may lack some; `predict_orientations` searches for those that attract."
+        table = {
+            "attracting": self.attracting,
+            "stability": self.stability,
+            "signed strength": self.values,
+            "direction": [named_direction(row, self._coordinates) for row in self.directions],
+        }
+        return Summary(answer, counted(len(self.values), "fixed line"), {"complete": self.complete}, table, self.notes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +104,7 @@ def fixed_points(
         count_paths(setup.order, len(setup.coordinates))
     landscape, log_factor = landscape_of(setup)
     form = landscape.form
-    roots = _roots(form, generator(rng))
+    roots = _roots(form, generator(rng)) if landscape.span is None else _roots_in_span(*landscape.span)
     u, values = roots.directions, form.values(roots.directions)[:, 0]
     values[np.abs(values) <= form.noise(u)] = 0
     # The landscape carries the sign of δ, and F does not.
@@ -104,6 +123,7 @@ def fixed_points(
         attracting[order],
         not roots.doubts,
         tuple(map(warned, roots.doubts)),
+        setup.coordinates,
     )
 
 
@@ -111,8 +131,7 @@ def _polynomial(setup: Setup) -> Setup:
     if setup.term.kind != "smooth" or setup.data.y.shape[1] > 1:
         cause = "several outputs" if setup.term.kind == "smooth" else "a kink"
         raise TheoryError(
-            f"With {cause} the fixed points are not the roots of one form. Use `predict_orientations` for "
-            "those that attract."
+            f"With {cause} the fixed points cannot all be listed. Use `predict_orientations` for those that attract."
         )
     return setup
 
@@ -138,6 +157,15 @@ def _roots(form: Form, rng: np.random.Generator) -> _Roots:
     w = unit(rng.standard_normal((16, form.dim)))
     _, _, slope = Landscape(form, one_sided=True).slope(w)
     return _continued(form, rng) if (length(slope) > form.order * form.noise(w)).any() else everywhere
+
+
+def _roots_in_span(inner: Landscape, axes: Array) -> _Roots:
+    """For p = 2 and fewer rows than coordinates. F is 0 across all the rows, and those directions are not listed."""
+    values, vectors, tied = eigenlines(inner.form)
+    peak = (values == values.max()) & (values > 0) & ~tied
+    pit = (values == values.min()) & (values < 0) & ~tied
+    doubt = "The problem is degenerate: every direction at right angles to all rows is fixed too. Those are not listed."
+    return _Roots(vectors @ axes, peak, pit, tied | (values == 0), (doubt,))
 
 
 def _continued(form: Form, rng: np.random.Generator) -> _Roots:

@@ -1,6 +1,6 @@
 """Count the lines that a layer's neurons lie on, with no sight of any prediction."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,12 @@ from condensation.core import (
     Summary,
     check_positive,
     counted,
+    frame_of_lines,
+    named_direction,
     shows_progress,
 )
 
+MOST_PRINTED_LINES = 10
 _CHANCE = 1e-3
 _COVERING_COSINE = 0.95  # Zhang and Xu's, for the effective ratio
 
@@ -29,16 +32,17 @@ _COVERING_COSINE = 0.95  # Zhang and Xu's, for the effective ratio
 class Measurement(Result):
     """The lines that neurons were found on, the fullest first."""
 
-    lines: Array  # (k, D), unit rows
-    counts: Indices  # (k,), neurons on each line
-    spreads: Array  # (k,), their root-mean-square angle to it, in degrees
-    orientations: Array  # (j, D), the sides of the lines that hold a neuron
-    labels: Indices  # (m,), each neuron's line, or −1
-    unassigned: Indices  # the neurons on no line, those that did not grow among them
+    lines: Array  #: (k, D), unit rows
+    counts: Indices  #: (k,), neurons on each line
+    spreads: Array  #: (k,), their root-mean-square angle to it, in degrees
+    orientations: Array  #: (j, D), the sides of the lines that hold a neuron
+    labels: Indices  #: (m,), each neuron's line, or −1
+    unassigned: Indices  #: the neurons on no line, those that did not grow among them
     angle: float
-    stable: bool  # the count of lines is the same at half and at twice the angle
+    stable: bool  #: the count of lines is the same at half and at twice the angle
     notes: tuple[str, ...]
     _directions: Array  # (m, D)
+    _coordinates: tuple[str, ...]  # (D,), names
 
     _derived = ("n_lines", "n_orientations")
 
@@ -68,15 +72,34 @@ class Measurement(Result):
             count += 1
         return (count + int(uncovered.sum())) / len(self._directions)
 
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each line: its neurons, their spread, and its coordinates."""
+        return frame_of_lines({"neurons": self.counts, "spread": self.spreads}, self.lines, self._coordinates)
+
+    def _answer(self) -> str:
+        n_neurons = len(self.labels)
+        if not self.n_lines:
+            return (
+                f"The {n_neurons} neurons have not condensed: no group of them points the same way to within "
+                f"{self.angle:.3g}°. A larger `angle` looks for looser groups."
+            )
+        answer = f"{self.counts.sum()} of the {n_neurons} neurons have condensed on {counted(self.n_lines, 'line')}."
+        return answer if self.stable else f"{answer} That count depends on `angle`, so look at `plot.cosine_map`."
+
     def _summary(self) -> Summary:
         facts = {
-            "orientations": self.n_orientations,
+            "orientations": f"{self.n_orientations}, counting the two sides of a line apart",
             "unassigned": f"{len(self.unassigned)} of {len(self.labels)} neurons",
-            "angle": f"{self.angle:.3g}°",
+            "angle": f"{self.angle:.3g}°, within which a neuron is on a line",
         }
-        table = {"line": range(1, self.n_lines + 1), "neurons": self.counts, "spread (°)": self.spreads}
+        table = {
+            "line": range(1, self.n_lines + 1),
+            "neurons": self.counts,
+            "spread (°)": self.spreads,
+            "direction": [named_direction(line, self._coordinates) for line in self.lines],
+        }
         title = f"Measured: {counted(self.n_lines, 'line')}"
-        return Summary(title, facts, table | {"direction": self.lines}, self.notes)
+        return Summary(self._answer(), title, facts, table, self.notes, most_rows=MOST_PRINTED_LINES)
 
 
 @shows_progress("grouping neurons")
@@ -133,7 +156,19 @@ def measure_orientations(
         stable,
         () if stable else (f"The count of lines is {counts[0]} at half the angle and {counts[1]} at twice it.",),
         u,
+        _coordinate_names(weights_or_layer, w.shape[1]),
     )
+
+
+def _coordinate_names(weights_or_layer: Any, dim: int) -> tuple[str, ...]:
+    has_bias = any(getattr(weights_or_layer, name, None) is not None for name in ("bias", "in_proj_bias"))
+    names = tuple(f"w{k + 1}" for k in range(dim))
+    return (*names[:-1], "bias") if has_bias else names
+
+
+def with_names(measurement: Measurement, coordinates: tuple[str, ...]) -> Measurement:
+    """Return a measurement that prints its lines with these names."""
+    return replace(measurement, _coordinates=coordinates)
 
 
 def neuron_directions(measurement: Measurement) -> Array:

@@ -6,7 +6,7 @@ from condensation.analysis.data import scale_doubts
 from condensation.analysis.orientations._landscape import Maxima
 from condensation.analysis.orientations._prediction import Prediction
 from condensation.analysis.run import ORDINARY_INIT_STD, Setup, is_one_sided, largest_start, readout_shift
-from condensation.core import some_of
+from condensation.core import counted, some_of
 
 FULL_BATCHES = "These lines are for full batches. With minibatches Adam takes others: give `batch_size`."
 _SLOW_GAP = 0.05
@@ -19,23 +19,26 @@ def doubts(setup: Setup, prediction: Prediction, maxima: Maxima, vanishes: bool)
     found = list(maxima.doubts)
     if vanishes:
         found.append(
-            "The problem is degenerate: F is zero up to rounding, so the leading term picks no direction. "
-            "Constant or symmetric data does this; try an activation of another multiplicity."
+            "The problem is degenerate: the data pulls small neurons in no direction, as constant or symmetric data "
+            "does. Try an activation of another multiplicity."
         )
     elif maxima.degenerate:
         found.append(
-            "The problem is degenerate: F has maxima that are not isolated (tied eigenvalues, or a circle of "
-            "maxima). Neurons spread over them, and they are not listed. A symmetry of the data does this."
+            "The problem is degenerate: a whole range of directions pulls equally hard, so neurons spread over it, "
+            "and it is not listed. A symmetry of the data does this; other data or another activation may break it."
         )
     elif not len(gap) and setup.batch_noise and not is_one_sided(setup):
         found.append("Simulated neurons came to rest on no line. Try larger batches, or another activation.")
     elif not len(gap):
-        found.append("No neuron grows: the offset gives all output weights a sign for which a·F is never positive.")
+        found.append(
+            "No neuron grows. The activation is not 0 at 0, so fitting the targets' mean gives all output weights "
+            "one sign, and with that sign no direction lowers the loss. Try an activation that is 0 at 0."
+        )
     if prediction.undetermined:
         names = [setup.coordinates[k] for k in prediction.undetermined]
         found.append(
-            f"F does not depend on {some_of(names, 5)}, so the leading order "
-            "does not decide how Adam moves there. Such coordinates are given as 0, and each line may split along them."
+            f"The early gradient does not depend on {some_of(names, 5)}, so the theory does not say how Adam moves "
+            "those weights. They are given as 0, and each line may split along them."
         )
     found += scale_doubts(setup.data)
     found += _decay_doubts(setup, prediction)
@@ -43,13 +46,14 @@ def doubts(setup: Setup, prediction: Prediction, maxima: Maxima, vanishes: bool)
     is_rehearsed = setup.batch_noise and setup.init_std  # which tells more exactly
     if len(gap) and gap.min() < slow_gap and not is_rehearsed:
         found.append(
-            f"Line {gap.argmin() + 1} has a small gap ({gap.min():.2g}), so neurons align with it slowly: "
-            "their angle to it falls only as growth^(−gap)."
+            f"Line {gap.argmin() + 1} has a small gap ({gap.min():.2g}), so neurons align with it slowly: a tenfold "
+            f"growth takes only {1 - 10 ** -gap.min():.0%} off their angle. Expect it only from tiny weights."
         )
     if readout_shift(setup).any() and setup.width is None and abs(setup.offset) < _SMALL_OFFSET * setup.size:
         found.append(
-            f"σ(0) = {setup.offset:.1g} is small but not 0. These lines assume that it fits the mean before the "
-            "neurons turn, which takes a very wide layer. If σ(0) was meant to be 0, write its constants exactly."
+            f"The activation's value at 0, {setup.offset:.1g}, is small but not 0. These lines assume that the network "
+            "uses it to fit the targets' mean before the neurons turn, which takes a very wide layer. If it was meant "
+            "to be 0, write the formula's constants exactly."
         )
     return found
 
@@ -107,18 +111,23 @@ def remarks(setup: Setup, maxima: Maxima, count: int) -> list[str]:
     if not maxima.complete and not maxima.doubts:
         found.append("These lines come from a search, so one that attracts very few neurons may be missing.")
     if setup.adam:
-        found.append("This holds for steps about as long as the initial scale, and Adam's `eps` below the gradients.")
+        found.append(
+            "This holds if `lr` is about the size of the initial weights, and the gradients exceed Adam's eps."
+        )
     found += _batch_remarks(setup)
     if setup.adam and setup.sharp_kink:
-        found.append("Adam can rest on a kink that is no maximum of F. Such lines are simulated, to about 1°.")
+        found.append("Adam can hold a neuron on the activation's kink, so these lines are simulated, to about 1°.")
     if setup.fits_mean and not np.any(setup.unfitted_mean):
-        found.append("The network fits the mean of the targets first, so the residuals are centred.")
+        found.append("The network fits the mean of the targets first, so the neurons see the targets less their mean.")
     if is_one_sided(setup):
-        found.append("σ(0) ≠ 0, so fitting the mean gives all output weights one sign, and only that side grows.")
+        found.append("As the activation is not 0 at 0, all output weights get one sign, which not every line suits.")
     elif readout_shift(setup).any():
-        found.append("At this width and initial scale, output weights of both signs occur in spite of σ(0) ≠ 0.")
+        found.append("At this width and start, output weights keep both signs, though the activation is not 0 at 0.")
     if count > setup.order and setup.term.kind == "smooth":
-        found.append("There are more lines than the 2p rule allows. That rule is no bound in this case.")
+        found.append(
+            f"Zhou et al. suggest at most {counted(setup.order, 'line')} for this multiplicity (their 2p rule), "
+            "but that holds only in special cases."
+        )
     return found
 
 

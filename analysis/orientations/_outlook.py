@@ -143,7 +143,7 @@ def _cause(setup: Setup, first: Moment, closest: Moment, last: Moment) -> str:
             f"At this rate the theory is far off by step {max(last.step, 1):.0f}. Lower `lr`, and `init_std` with it."
         )
     if adam_fits_mean_early(setup) and (setup.output_bias or setup.offset):
-        return "Adam fits the mean of the targets before they have turned, which changes F. Lower `init_std` and `lr`."
+        return "Adam fits the targets' mean before they have turned, which moves the lines. Lower `init_std` and `lr`."
     growth = length(closest.w).max() / length(first.w).max()
     remedy = "Lower `init_std` and `lr`." if setup.adam or (setup.lr and setup.has_minibatches) else "Lower `init_std`."
     return f"They are closest when they have grown {growth:.3g}-fold, which is too little for these lines. {remedy}"

@@ -8,9 +8,11 @@ import numpy as np
 
 from condensation.analysis.geometry import unit
 from condensation.analysis.orientations._landscape import Destinations, Landscape
+from condensation.analysis.orientations._measure import MOST_PRINTED_LINES
 from condensation.analysis.orientations._shares import Tally, counted_tally, exact_tally
 from condensation.analysis.orientations.solvers._simulation import simulation_is_long
-from condensation.core import Array, Result, Summary, counted
+from condensation.analysis.run import ALIGNED, method_in_words
+from condensation.core import Array, Indices, Result, Summary, counted, frame_of_lines, named_direction, percent
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,24 +23,24 @@ class Prediction(Result):
     multiplicity: int | None
     optimizer: str
     loss: str
-    coordinates: tuple[str, ...]  # (D,), names
+    coordinates: tuple[str, ...]  #: (D,), names
     outputs: tuple[str, ...]
-    lines: Array  # (k, D), unit rows, strongest first
-    orientations: Array  # (j, D), the signed directions that neurons take
-    strengths: Array  # (k,), the size of F on each line; under Adam, where the line meets the cube
-    gaps: Array  # (k,), a neuron's angle to the line falls as growth^(−gap); at most 1
-    residuals: Array  # (k,), the field across each line as a part of the field along it; NaN for sharp kinks
+    lines: Array  #: (k, D), unit rows, strongest first
+    orientations: Array  #: (j, D), the signed directions that neurons take
+    strengths: Array  #: (k,), the size of F on each line; under Adam, where the line meets the cube
+    gaps: Array  #: (k,), a neuron's angle to the line falls as growth^(−gap); at most 1
+    residuals: Array  #: (k,), the field across each line as a part of the field along it; NaN for sharp kinks
     status: Literal["exact", "search", "estimate", "degenerate", "given"]
     method: str
-    complete: bool  # no line can have been missed
-    undetermined: tuple[int, ...]  # coordinates that the leading order leaves open; they are 0 in the lines
+    complete: bool  #: no line can have been missed
+    undetermined: tuple[int, ...]  #: coordinates that the leading order leaves open; they are 0 in the lines
     notes: tuple[str, ...]
     _landscape: Landscape
     _neurons: Destinations | int  # those that found the lines, or else the seed of a simulation
     _given_tally: Tally | None = None  # stands in for the simulation
     _limit_strength: float = 0.0  # of the strongest line in the limit of small weights
     batch_size: int | None = None
-    expected_angle: float | None = None  # the least median angle to the lines, in degrees, from a given ``init_std``
+    expected_angle: float | None = None  #: the least median angle to the lines, in degrees, from a given ``init_std``
 
     _derived = (
         "shares",
@@ -96,9 +98,7 @@ class Prediction(Result):
 
     def to_frame(self) -> Any:
         """Return the lines as a pandas DataFrame, with a row for each line and a column for each coordinate."""
-        import pandas as pd
-
-        return pd.DataFrame(self.lines, pd.RangeIndex(1, self.n_lines + 1, name="line"), list(self.coordinates))
+        return frame_of_lines({}, self.lines, self.coordinates)
 
     @functools.cached_property
     def _tally(self) -> Tally:
@@ -107,28 +107,72 @@ class Prediction(Result):
         exact = exact_tally(self._landscape, self.n_lines, self.complete)
         return exact or counted_tally(self._landscape, self.lines, self.orientations, self.complete, self._neurons)
 
+    def _answer(self) -> str:
+        if self.status == "given":
+            return f"You claim that the neurons condense on {counted(self.n_lines, 'line')}."
+        if not self.n_lines:
+            return "No line is predicted, so expect no condensation. The notes below say why, and what to try."
+        on_lines = percent(float(self.shares.sum()))
+        if self.status != "degenerate" and self.unlisted_share > self.shares.sum():
+            return (
+                f"The neurons will scatter over more lines than can be listed, so expect little condensation. The "
+                f"{counted(self.n_lines, 'line')} below will take only {on_lines} of them."
+            )
+        who = {"100%": "all neurons", "0%": "a rare neuron"}.get(on_lines, f"{on_lines} of the neurons")
+        answer = (
+            f"Early in training from small weights, {who} will turn onto {counted(self.n_lines, 'line')}. "
+            "Neurons on one line have parallel input weights, so they all detect the same feature."
+        )
+        return f"{answer} {self._caution()}".rstrip()
+
+    def _caution(self) -> str:
+        """Say how sure the answer is, and what would make it surer."""
+        if self.expected_angle is not None and self.expected_angle > ALIGNED:
+            angle = f"{self.expected_angle:.0f}°"
+            return f"But from your start they will stay about {angle} away. The notes below say what to change."
+        if self.status == "degenerate":
+            return "But some neurons will spread out instead. The notes below say why."
+        if self.status == "estimate":
+            return "For this start the lines are only an estimate: `verify_orientations` tests them by training."
+        if not self.complete:
+            return "The list may lack a line: `verify_orientations` tests it by training."
+        return ""
+
     def _summary(self) -> Summary:
-        rule = f" (the paper's 2p rule allows {self.paper_max_orientations})" if self.multiplicity else ""
+        batches = f", batches of {self.batch_size}" if self.batch_size else ""
         facts = {
-            "multiplicity": self.multiplicity or "none (a kink)",
-            "training": f"{self.optimizer}, {self.loss}"
-            + (f", batches of {self.batch_size}" if self.batch_size else ""),
-            "orientations": f"{self.n_orientations}{rule}",
-            "other neurons": f"{self.dead_share:.0%} do not grow, {self.unlisted_share:.0%} end on no listed line",
-            "found by": f"{self.method} ({'complete' if self.complete else self.status})",
-            "coordinates": self.coordinates,
-            "target": ", ".join(self.outputs),
+            "target": self.outputs,
+            "training": method_in_words(self.optimizer, self.loss) + batches,
+            "multiplicity": (
+                f"{self.multiplicity}, the lowest power of x in the activation near 0"
+                if self.multiplicity
+                else "none, as the activation has a kink at 0"
+            ),
+            "orientations": f"{self.n_orientations}, counting the two sides of a line apart",
+            "found by": f"{self.method}, which can miss no line" if self.complete else self.method,
         }
+        if self.dead_share or self.unlisted_share:
+            dead, unlisted = percent(self.dead_share), percent(self.unlisted_share)
+            facts["other neurons"] = f"{dead} do not grow, {unlisted} end on no listed line"
         if self.expected_angle is not None:
             facts["from this start"] = f"neurons should come within about {self.expected_angle:.2g}° of the lines"
+        order = printed_order(self.shares)
+        if self.n_lines > MOST_PRINTED_LINES:
+            shown = percent(float(self.shares[order[:MOST_PRINTED_LINES]].sum()))
+            facts["shown below"] = f"the {MOST_PRINTED_LINES} fullest lines, which take {shown} of the neurons"
         table = {
-            "line": range(1, self.n_lines + 1),
-            "strength": self.strengths,
-            "share": [f"{share:.0%}" for share in self.shares],
-            "direction": self.lines,
+            "line": order + 1,
+            "share of neurons": [percent(share) for share in self.shares[order]],
+            "strength": self.strengths[order],
+            "direction of the input weights": [named_direction(line, self.coordinates) for line in self.lines[order]],
         }
         title = f"Prediction for {self.activation}: {counted(self.n_lines, 'line')}"
-        return Summary(title, facts, table, self.notes)
+        return Summary(self._answer(), title, facts, table, self.notes, most_rows=MOST_PRINTED_LINES)
+
+
+def printed_order(shares: Array) -> Indices:
+    """Keep the order of a short list of lines. Of a long one only the first are printed, so the fullest lead."""
+    return np.argsort(-shares, kind="stable") if len(shares) > MOST_PRINTED_LINES else np.arange(len(shares))
 
 
 def given_prediction(like: Prediction, lines: Array, orientations: Array, tally: Tally | None) -> Prediction:

@@ -41,7 +41,7 @@ def rescaled(values: Array, log_factor: float) -> Array:
         logs = np.log(np.abs(values)) + log_factor
     if (np.abs(logs[values != 0]) > _LARGEST_LOGARITHM).any():
         size = round(float(logs.max()) / math.log(10))
-        raise DataError(f"F is about 1e{size} on this data, outside float64. Standardise the inputs and targets.")
+        raise DataError(f"A line's strength is about 1e{size}, outside float64. Standardise the inputs and targets.")
     return np.asarray(np.sign(values) * np.exp(logs))
 
 

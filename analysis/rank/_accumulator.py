@@ -31,7 +31,7 @@ def as_features(features: Any) -> Any:
         features = to_numpy("`features`", features)
     shape = tuple(features.shape)
     if len(shape) != 2 or 0 in shape:
-        raise DataError(f"`features` needs a row for each node and a column for each neuron, not shape {shape}.")
+        raise DataError(f"`features` needs a row for each point and a column for each neuron, not shape {shape}.")
     check_width(shape[1])
     return features
 
@@ -169,7 +169,7 @@ def spectrum_of(gram: GramAccumulator, with_vectors: bool) -> Spectrum:
 def accumulated(gram: GramAccumulator) -> Array:
     """Return M or a factor of it. A precise accumulator always gives its triangular factor."""
     if gram._matrix is None or not gram._nodes:
-        raise DataError("There are no nodes with a positive weight. Add features, with weights above 0.")
+        raise DataError("There are no points with a positive weight. Add features, with weights above 0.")
     total = 1 if gram._weighted else gram._nodes
     return np.asarray(gram._matrix / (np.sqrt(total) if gram._is_factor(gram._matrix) else total))
 

@@ -18,6 +18,7 @@ from condensation.core import (
     Result,
     Summary,
     as_floats,
+    as_frame,
     check_positive,
     interruptible,
     precision_of,
@@ -25,7 +26,7 @@ from condensation.core import (
     warned,
 )
 
-_THESE_FEATURES = "these features, with any readout of at most this norm"
+_THESE_FEATURES = "these features, with any output weights of at most this norm"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,35 +34,52 @@ class Bound(Result):
     """One figure for the least loss, and what it is valid for."""
 
     name: str
-    value: float  # on the scale of the loss, a squared norm
+    value: float  #: on the scale of the loss, a squared norm
     kind: Literal["bound", "conditional", "estimate"]
     valid_for: str
+
+    def _answer(self) -> str:
+        claim = "is estimated to be at least" if self.kind == "estimate" else "cannot be below"
+        return f"The loss {claim} {self.value:.4g}. This is valid for {self.valid_for}."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LossBound(Result):
     """A loss beside its lower bounds. Eq. 10 reads √loss ≥ (distance − slack)/stability_constant."""
 
-    loss: float  # the squared norm of the misfit
-    lower: float  # the best bound on it that holds for these features
+    loss: float  #: the squared norm of the misfit
+    lower: float  #: the best bound on it that holds for these features
     bounds: tuple[Bound, ...]
-    rank: int  # p
-    width: int  # n
+    rank: int  #: p
+    width: int  #: n
     eps: float
-    beta_norm: float  # √C
-    slack: float  # √(C(p + 1)(n − p)²ε)
-    distance: float | None  # dist(u*, F_p), if it was given
+    beta_norm: float  #: √C
+    slack: float  #: √(C(p + 1)(n − p)²ε)
+    distance: float | None  #: dist(u*, F_p), if it was given
     stability_constant: float
     notes: tuple[str, ...]
 
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each bound."""
+        return as_frame(self._columns(), index="name")
+
+    def _columns(self) -> dict[str, list[Any]]:
+        return {name: [getattr(bound, name) for bound in self.bounds] for name in Bound.__annotations__}
+
     def _summary(self) -> Summary:
-        distance = "dist(u*, F_p)" if self.distance is None else f"{self.distance:.4g}"
+        answer = (
+            f"The loss is {self.loss:.4g}. With these neurons, no output weights of the present size can bring it "
+            f"below {self.lower:.4g}."
+        )
+        distance = "distance" if self.distance is None else f"{self.distance:.4g}"
         facts = {
-            "ε-rank": f"{self.rank} of {self.width} at ε = {self.eps:g}",
-            "Eq. 10": f"√loss ≥ ({distance} − {self.slack:.4g}) / {self.stability_constant:.4g}",
+            "ε-rank": f"{self.rank} of {self.width} neurons act independently, at ε = {self.eps:g}",
+            "Eq. 10": f"√loss ≥ ({distance} − {self.slack:.4g}) / {self.stability_constant:.4g}, the bound of Yang et "
+            "al. for any network of this rank",
         }
-        table = {name.replace("_", " "): [getattr(b, name) for b in self.bounds] for name in Bound.__annotations__}
-        return Summary(f"Loss {self.loss:.4g}, at least {self.lower:.4g} for these features", facts, table, self.notes)
+        table = {name.replace("_", " "): column for name, column in self._columns().items()}
+        title = f"Loss {self.loss:.4g}, at least {self.lower:.4g} for these features"
+        return Summary(answer, title, facts, table, self.notes)
 
 
 @shows_progress("bounding the loss")
@@ -118,14 +136,14 @@ def loss_bound(
     rank, notes = count_above(neurons, eps), list(warn_of_rank(neurons, eps))
     slack, gap = paper_slack(norm, rank, width, max(eps, neurons.precision_floor)), None
     if distance is None:
-        notes.append("Eq. 10 needs dist(u*, F_p). Pass `distance=rank_distances(act, data)`.")
+        notes.append("For a bound on every network of this rank (Eq. 10), pass `distance=rank_distances(act, data)`.")
     else:
         gap = distance(rank) if callable(distance) else distance
         check_positive("distance", gap, or_zero=True)
         bounds.append(_theorem(distance, (max(gap - slack, 0) / stability_constant) ** 2))
         if bounds[-1].value > loss * (1 + 1e-9):
             notes.append(
-                warned("Eq. 10 exceeds the loss, so `distance` is too large or `stability_constant` too small.")
+                warned("The bound of Eq. 10 exceeds the loss. Lower `distance`, or raise `stability_constant`.")
             )
     return LossBound(loss, lower, tuple(bounds), rank, width, eps, norm, slack, gap, stability_constant, tuple(notes))
 
@@ -153,7 +171,7 @@ def _ridge_bound(values: Array, along: Array, norm: float) -> float:
 def _theorem(distance: object, value: float) -> Bound:
     if isinstance(distance, Distances):
         return Bound("Eq. 10", value, "bound" if distance.rigorous else "estimate", distance.valid_for)
-    return Bound("Eq. 10", value, "conditional", "any network, if the given distance is at most dist(u*, F_p)")
+    return Bound("Eq. 10", value, "conditional", "any network of this rank, if none is closer than the given distance")
 
 
 def poisson_stability_constant(domain: Any) -> float:

@@ -16,6 +16,7 @@ from condensation.core import (
     Summary,
     as_floats,
     check_count,
+    counted,
     interruptible,
     shows_progress,
 )
@@ -25,19 +26,23 @@ from condensation.core import (
 class Compression(Result):
     """``features[:, kept] @ coefficients`` in place of ``features @ beta``. Errors are squared norms."""
 
-    kept: Indices  # (p,), ascending
+    kept: Indices  #: (p,), ascending
     dropped: Indices
-    coefficients: Array  # (p,), or (p, K) for several outputs
+    coefficients: Array  #: (p,), or (p, K) for several outputs
     error: float
-    bound: float  # Σ zᵢ²λₚ₊ᵢ, the error of the proof's own coefficients, plus rounding
-    paper_bound: float  # ‖β‖²(p + 1)(n − p)²ε
+    bound: float  #: Σ zᵢ²λₚ₊ᵢ, the error of the proof's own coefficients, plus rounding
+    paper_bound: float  #: ‖β‖²(p + 1)(n − p)²ε
     eps: float
     notes: tuple[str, ...]
 
     def _summary(self) -> Summary:
         facts = {"error": self.error, "bound": self.bound, "paper's bound": self.paper_bound, "kept": self.kept}
         title = f"{len(self.kept)} of {len(self.kept) + len(self.dropped)} neurons kept at ε = {self.eps:g}"
-        return Summary(title, facts, notes=self.notes)
+        answer = (
+            f"{counted(len(self.kept), 'neuron')} can stand in for all {len(self.kept) + len(self.dropped)}, with a "
+            f"squared error of {self.error:.3g}. Use those in `kept`, with the weights in `coefficients`."
+        )
+        return Summary(answer, title, facts, notes=self.notes)
 
 
 @shows_progress("choosing neurons")

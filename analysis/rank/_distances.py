@@ -3,13 +3,14 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import sympy as sp
 
 from condensation.analysis.rank._accumulator import GramAccumulator, accumulated, row_blocks
 from condensation.analysis.rank._spectrum import DEFAULT_EPS
-from condensation.core import Array, Result, SettingError, Summary, check_count, check_positive
+from condensation.core import Array, Result, SettingError, Summary, as_frame, check_count, check_positive, counted
 from condensation.multiplicity import Activation, X
 
 _MOST_CELLS = 1500
@@ -34,7 +35,8 @@ class RankNeeded(Result):
     def _summary(self) -> Summary:
         claim = "needs a rank of at least" if self.rigorous else "is estimated to need a rank of"
         more = "" if self.reached else " (no lower rank is enough, and higher ones were not computed)"
-        return Summary(f"A loss of {self.loss:g} {claim} {self.rank}{more}", {"valid for": self.valid_for})
+        answer = f"A loss of {self.loss:g} {claim} {self.rank}{more}: that many neurons must act independently."
+        return Summary(answer, f"Rank needed: {self.rank}", {"valid for": self.valid_for})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,16 +73,26 @@ class Distances(Result):
         check_positive("beta_norm", beta_norm, or_zero=True, optional=True)
         check_count("width", width, optional=True)
         if (width is None) != (beta_norm is None):
-            raise SettingError("Eq. 10's slack needs both `width` and `beta_norm`. Give both or neither.")
+            raise SettingError("The allowance for a finite ε needs both `width` and `beta_norm`. Give both or neither.")
         slack = [paper_slack(beta_norm or 0, p, width or 0, eps) for p in range(len(self.values))]
         allowed = np.r_[self.values - slack <= stability_constant * math.sqrt(loss), True]
         rank, scope = int(allowed.argmax()), f" (ε = {eps:g})" if width else " (in the limit ε → 0)"
         return RankNeeded(loss, rank, rank < len(self.values), self.rigorous, self.valid_for + scope)
 
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame of the distance at each rank."""
+        return as_frame({"rank": range(len(self.values)), "distance": self.values}, index="rank")
+
     def _summary(self) -> Summary:
-        title = f"dist(u*, F_p): {'lower bounds' if self.rigorous else 'estimates from above'}"
-        table = {"p": range(len(self.values)), "distance": self.values}
-        return Summary(title, {"method": self.method, "valid for": self.valid_for}, table)
+        last = len(self.values) - 1
+        claim = "cannot come within" if self.rigorous else "was fitted to within"
+        answer = (
+            f"A network with {counted(last, 'independent neuron')} {claim} {self.values[-1]:.3g} of the target, as "
+            "the root of the squared loss. `rank_needed(loss)` tells how many neurons a given loss takes."
+        )
+        title = f"Distance to the target by rank: {'lower bounds' if self.rigorous else 'estimates from above'}"
+        table = {"rank": range(last + 1), "distance": self.values}
+        return Summary(answer, title, {"method": self.method, "valid for": self.valid_for}, table)
 
 
 def rigorous_distances(act: Activation, x: Array, y: Array, weights: Array, depth: int, most: int) -> Distances | None:

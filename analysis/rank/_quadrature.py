@@ -26,12 +26,14 @@ MOST_COORDINATES = 100_000_000  # nodes × dimension
 class Quadrature(Result):
     """∫f ≈ Σ weights·f(nodes). Pass it as ``quadrature=`` with features evaluated at its nodes."""
 
-    nodes: Array  # (N, d)
-    weights: Array  # (N,), which sum to the volume
+    nodes: Array  #: (N, d)
+    weights: Array  #: (N,), which sum to the volume
     rule: str
 
     def _summary(self) -> Summary:
-        return Summary(f"Rule {self.rule!r} with {counted(len(self.nodes), 'node')}", {"volume": self.weights.sum()})
+        points = counted(len(self.nodes), "point")
+        answer = f"A weighted sum over {points} stands in for an integral. Evaluate your neurons at `nodes`."
+        return Summary(answer, f"Rule {self.rule!r} with {points}", {"volume": self.weights.sum()})
 
 
 def as_box(domain: Any) -> Array:
@@ -59,7 +61,7 @@ def quadrature_rule(domain: Any, n_nodes: int, *, rule: str = "gauss", rng: Seed
     dim, on_grid, sides = len(box), rule in ("gauss", "trapezoid"), box[:, 1] - box[:, 0]
     if int(n_nodes) ** (dim if on_grid else 1) * dim > MOST_COORDINATES or (rule == "gauss" and n_nodes > 10_000):
         raise SettingError(
-            f"This rule passes the limit of {MOST_COORDINATES:,} coordinates, or 10,000 Gauss nodes on an axis. "
+            f"This rule passes the limit of {MOST_COORDINATES:,} coordinates, or 10,000 Gauss points on an axis. "
             "Lower `n_nodes`, or use rule='sobol'."
         )
     if on_grid:
@@ -98,7 +100,7 @@ def node_weights(quadrature: Any, count: int) -> Array:
         return np.broadcast_to(1 / count, (count,))
     weights = as_floats("`quadrature`", getattr(quadrature, "weights", quadrature))
     if weights.shape not in ((count,), (count, 1)):
-        raise DataError(f"`quadrature` needs one weight for each node: shape ({count},), not {weights.shape}.")
+        raise DataError(f"`quadrature` needs one weight for each point: shape ({count},), not {weights.shape}.")
     if weights.min() < 0:
         raise DataError(
             f"`quadrature` has the negative weight {weights.min():g} in row {weights.argmin()}, so it is no measure. "

@@ -66,10 +66,15 @@ class Dependence(Result):
     """Whether some combination of the neurons all but vanishes."""
 
     dependent: bool
-    combination: Array  # (n,), the unit vector c that makes ‖Σ cⱼφⱼ‖ least
-    squared_norm: float  # ‖Σ cⱼφⱼ‖²
+    combination: Array  #: (n,), the unit vector c that makes ‖Σ cⱼφⱼ‖ least
+    squared_norm: float  #: ‖Σ cⱼφⱼ‖²
     eps: float
     notes: tuple[str, ...]
+
+    def _answer(self) -> str:
+        if self.dependent:
+            return "Some neurons are redundant: a weighted sum of them, `combination`, all but vanishes."
+        return "No neuron is redundant: every weighted sum of them stays above ε."
 
 
 @shows_progress("finding the spectrum")

@@ -1,10 +1,22 @@
 """The spectrum of a Gram matrix, and how far down it can be trusted."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from condensation.core import EPS, Array, DataError, Result, Summary, check_positive, counted, interruptible, warned
+from condensation.core import (
+    EPS,
+    Array,
+    DataError,
+    Result,
+    Summary,
+    as_frame,
+    check_positive,
+    counted,
+    interruptible,
+    warned,
+)
 
 DEFAULT_EPS = 1e-6
 _SRANK_PART = 0.99
@@ -14,11 +26,11 @@ _SRANK_PART = 0.99
 class Spectrum(Result):
     """The eigenvalues of Mᵢⱼ = ∫φᵢφⱼ, from which the rank at any ε can be read."""
 
-    eigenvalues: Array  # (n,), from the largest down
-    precision_floor: float  # below this the arithmetic cannot tell an eigenvalue from 0
-    noise_floor: float  # the features' own rounding can make eigenvalues up to this size
-    n_nodes: int  # with a positive weight
-    method: str  # "gram", or "svd" of a QR factor of the features
+    eigenvalues: Array  #: (n,), from the largest down
+    precision_floor: float  #: below this the arithmetic cannot tell an eigenvalue from 0
+    noise_floor: float  #: the features' own rounding can make eigenvalues up to this size
+    n_nodes: int  #: with a positive weight
+    method: str  #: "gram", or "svd" of a QR factor of the features
     _vectors: Array  # (n, k), in columns; the other eigenvalues are 0. Empty in the spectra of a model's layers
 
     def rank(self, eps: float = DEFAULT_EPS, *, relative: bool = False) -> int:
@@ -66,18 +78,28 @@ class Spectrum(Result):
         check_positive("eps", eps, or_zero=True)
         return float(eps * self.eigenvalues[0] if relative else eps)
 
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame of the eigenvalues, numbered from 1."""
+        return as_frame({"k": range(1, len(self.eigenvalues) + 1), "eigenvalue": self.eigenvalues}, index="k")
+
     def _summary(self) -> Summary:
+        width = len(self.eigenvalues)
+        answer = (
+            f"The number of neurons that act independently is {count_above(self, DEFAULT_EPS)} of {width}. That is "
+            f"the ε-rank: the count of eigenvalues above ε = {DEFAULT_EPS:g}."
+        )
         thresholds = [t for t in (1e-2, 1e-4, 1e-6, 1e-9, 1e-12, 1e-15) if t >= self.precision_floor]
         facts = {
             "largest eigenvalue": self.eigenvalues[0],
-            "srank": self.srank(),
+            "srank": f"{self.srank()}, the count of singular values that make up 99% of their sum",
             "entropy rank": self.effective_rank(),
             "stable rank": self.stable_rank(),
-            "precision floor": self.precision_floor,
-            "noise floor": self.noise_floor,
+            "precision floor": f"{self.precision_floor:.2g}, below which an eigenvalue cannot be told from 0",
+            "noise floor": f"{self.noise_floor:.2g}, up to which it may be due to rounding in the features",
         }
-        title = f"Spectrum of {counted(len(self.eigenvalues), 'neuron')} on {counted(self.n_nodes, 'node')}"
-        return Summary(title, facts, {"ε": thresholds, "rank": [count_above(self, t) for t in thresholds]})
+        table = {"ε": thresholds, "ε-rank": [count_above(self, t) for t in thresholds]}
+        title = f"Spectrum of {counted(width, 'neuron')} on {counted(self.n_nodes, 'point')}"
+        return Summary(answer, title, facts, table)
 
 
 def count_above(spectrum: Spectrum, threshold: float) -> int:
@@ -101,7 +123,8 @@ def rank_doubts(spectrum: Spectrum, threshold: float) -> dict[str, str]:
     if threshold < spectrum.precision_floor and rank < min(width, spectrum.n_nodes):
         remedy = "Raise ε, or accumulate with precise=True" if spectrum.method == "gram" else "Raise ε"
         doubts["precision"] = (
-            f"ε is below the precision floor, so only eigenvalues above {spectrum.precision_floor:.1g} count. {remedy}."
+            f"ε is below the precision floor, so only eigenvalues above {spectrum.precision_floor:.1g} count: "
+            f"smaller ones may be rounding errors. {remedy}."
         )
     if rank > count_above(spectrum, max(threshold, spectrum.noise_floor)):
         doubts["noise"] = (
@@ -109,7 +132,8 @@ def rank_doubts(spectrum: Spectrum, threshold: float) -> dict[str, str]:
             "high. Compute the features in a wider number type, or raise ε."
         )
     if spectrum.n_nodes <= rank < width:
-        doubts["nodes"] = f"The rank is capped by the {counted(spectrum.n_nodes, 'node')}. Use more nodes than neurons."
+        points = counted(spectrum.n_nodes, "point")
+        doubts["nodes"] = f"The rank is capped by the data's {points}. Use more points than neurons."
     return doubts
 
 

@@ -25,6 +25,12 @@ class Stretch(Result):
     rank_before: int
     rank_after: int
 
+    def _answer(self) -> str:
+        return (
+            f"From step {self.start:,} to {self.end:,} the loss went from {self.loss_before:.3g} to "
+            f"{self.loss_after:.3g}, and the ε-rank from {self.rank_before} to {self.rank_after}."
+        )
+
 
 def _stretch(steps: Indices, loss: Array, rank: Indices, i: int, j: int) -> Stretch:
     return Stretch(int(steps[i]), int(steps[j]), float(loss[i]), float(loss[j]), int(rank[i]), int(rank[j]))

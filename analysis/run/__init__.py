@@ -22,6 +22,7 @@ from condensation.analysis.run._setup import (
     PROTOCOLS,
     TORCH_OPTIMIZERS,
     Setup,
+    method_in_words,
     read_setup,
 )
 from condensation.analysis.run._stage import (
@@ -85,6 +86,7 @@ __all__ = [
     "leading_term_error",
     "least_mean",
     "median_angle",
+    "method_in_words",
     "minibatches",
     "races_mean",
     "read_setup",

@@ -28,6 +28,14 @@ ADAM_BETAS = 0.9, 0.999  # torch's defaults, as are the next two
 ADAM_EPS = 1e-8
 _ADAMW_DECAY = 0.01
 LOSSES = ("mse", "cross_entropy")
+_SPELT_OUT = {
+    "gd": "gradient descent",
+    "sgd": "SGD",
+    "adam": "Adam",
+    "adamw": "AdamW",
+    "mse": "the squared loss",
+    "cross_entropy": "the cross-entropy",
+}
 PROTOCOLS = ("auto", "plain", "clock", "flow")
 
 
@@ -65,12 +73,13 @@ class Setup:
         if self.term.kind == "flat" or not orders or not isinstance(min(orders), int) or min(orders) < 1:
             raise TheoryError(
                 f"There is no prediction for {self.term.activation}. {self.term.explanation} "
-                "Use an activation that leaves σ(0) as a whole power, such as tanh or ReLU."
+                "Use an activation that changes like a whole power of x near 0, such as tanh or ReLU."
             )
         if self.order > MOST_ORDER:
             raise TheoryError(f"Multiplicity {self.order} is past the limit of {MOST_ORDER}. Use a lower power.")
         if self.data.x.shape[1] > MOST_INPUTS and (self.order > 1 or self.term.kind == "kink"):
-            raise DataError(f"{self.data.x.shape[1]:,} inputs pass the limit of {MOST_INPUTS:,} for this σ. Use fewer.")
+            n_inputs = self.data.x.shape[1]
+            raise DataError(f"{n_inputs:,} inputs pass the limit of {MOST_INPUTS:,} for this activation. Use fewer.")
         if self.loss == "cross_entropy" and self.fits_mean and not self.data.y.any(axis=0).all():
             raise DataError("A class has no sample, so no finite output fits the mean. Remove its column.")
         if (
@@ -80,8 +89,9 @@ class Setup:
             and (self.order > 1 or self.mean.any() or self.batch_noise)
         ):
             raise TheoryError(
-                "The theory does not cover Adam with σ(0) ≠ 0 where an output's mean residual is zero: Adam's jitter "
-                "about that mean drowns F. Subtract σ(0) from the activation, or leave the targets uncentred."
+                "The theory does not cover Adam with centred targets (or balanced classes) and an activation that is "
+                "not 0 at 0: the output then jitters about the mean by more than the data pulls the neurons. Subtract "
+                "the activation's value at 0 from it, leave the targets uncentred, or use gradient descent."
             )
 
     @property
@@ -234,3 +244,8 @@ def _check_numbers(optimizer: str, numbers: dict[str, Any]) -> None:
         raise SettingError(f"`momentum` must be below 1, or the steps grow without end, but it is {momentum!r}.")
     if numbers.get("adam_eps") is not None and not adam:
         raise SettingError(f"`adam_eps` has no meaning for {optimizer!r}. Leave it out, or use optimizer 'adam'.")
+
+
+def method_in_words(optimizer: str, loss: str) -> str:
+    """Return 'gradient descent on the squared loss', or the like."""
+    return f"{_SPELT_OUT[optimizer]} on {_SPELT_OUT[loss]}"

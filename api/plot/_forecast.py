@@ -9,23 +9,27 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from condensation.analysis.forecast import Forecast
-from condensation.plot._style import axes, colour, require
+from condensation.plot._style import WIDE_RANGE, axes, colour, legend_columns, require
 
 if TYPE_CHECKING:
     from condensation.verify import ForecastVerification
 
-_WIDE_RANGE = 30  # values that differ by more than this factor get a logarithmic axis
 _NARROWEST_LABELLED = 0.11  # of the axis; a narrower plateau gets only its number
 _TRAINED: dict[str, Any] = {"color": colour(4), "linewidth": 5, "alpha": 0.6, "label": "trained"}
 _FORECAST: dict[str, Any] = {"color": "black", "linewidth": 1.3, "label": "forecast"}
 
 
 def forecast_loss(result: Forecast | ForecastVerification, *, ax: Axes | None = None) -> Axes:
-    """Draw the forecast loss with its plateaus, the trained loss if there is one, and the range over starts."""
+    """Draw the forecast loss with its plateaus, the trained loss if there is one, and the range over starts.
+
+    >>> import condensation as c
+    >>> run = c.forecast("x^2", "sample:fig5", lr=0.1, width=4, init_std=0.03, steps=1000, n_runs=1)
+    >>> ax = c.plot.forecast_loss(run)
+    """
     forecast, check = _parts(result)
     ax = _frame(forecast, check, ax)
     shown = forecast.loss[forecast.steps <= ax.get_xlim()[1]]
-    if shown.min() > 0 and shown.max() > _WIDE_RANGE * shown.min():
+    if shown.min() > 0 and shown.max() > WIDE_RANGE * shown.min():
         ax.set_yscale("log")
     if check is not None:
         ax.plot(check.steps, check.loss, **_TRAINED)
@@ -41,12 +45,17 @@ def forecast_loss(result: Forecast | ForecastVerification, *, ax: Axes | None = 
             ax.plot(within, np.full(2, plateau.drop_loss), "|-", color=colour(0), label=label)
     _label_plateaus(forecast, ax)
     ax.set(ylabel="loss")
-    ax.legend(fontsize="small", loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
+    ax.legend(fontsize="small", loc="lower center", bbox_to_anchor=(0.5, 1), ncols=legend_columns(ax), frameon=False)
     return ax
 
 
 def forecast_rank(result: Forecast | ForecastVerification, *, ax: Axes | None = None) -> Axes:
-    """Draw the hidden layer's forecast ε-rank, and the trained one if there is one."""
+    """Draw the hidden layer's forecast ε-rank, and the trained one if there is one.
+
+    >>> import condensation as c
+    >>> run = c.forecast("x^2", "sample:fig5", lr=0.1, width=4, init_std=0.03, steps=1000, n_runs=1)
+    >>> ax = c.plot.forecast_rank(run)
+    """
     forecast, check = _parts(result)
     ax = _frame(forecast, check, ax)
     highest = forecast.ranks[forecast.steps <= ax.get_xlim()[1]].max()
@@ -71,7 +80,7 @@ def _frame(forecast: Forecast, check: ForecastVerification | None, ax: Axes | No
     ax = axes(ax)
     last = max(float((check or forecast).steps[-1]), 1.0)
     first_end = float(forecast.plateaus[0].end) if forecast.plateaus else 10.0
-    if last > _WIDE_RANGE * first_end:
+    if last > WIDE_RANGE * first_end:
         ax.set_xscale("log")
     ax.set(xlabel="step", xlim=(max(1.0, first_end / 10) if ax.get_xscale() == "log" else 0, last))
     for plateau in forecast.plateaus:

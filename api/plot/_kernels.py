@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from condensation.analysis.orientations import neuron_directions
 from condensation.core import Array, SettingError
-from condensation.plot._style import axes, literal, require
+from condensation.plot._style import axes, explain, require, short_label
 
 if TYPE_CHECKING:
     from condensation.verify import LayerPredictions, LayerVerification
@@ -23,6 +23,14 @@ def kernels(result: LayerPredictions | LayerVerification, layer: str | None = No
 
     ``layer`` is the first convolution by default. The first three input channels stand one above the other.
     Trained kernels are turned to the line's sign, and each is scaled to its largest entry.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> import condensation as c
+    >>> model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 1))
+    >>> images = torch.randn(50, 1, 6, 6)
+    >>> predicted = c.predict_layers(c.init_small_(model, std=1e-8), (images, images[:, 0, 0, 0]))
+    >>> ax = c.plot.kernels(predicted)
     """
     require(result, "LayerPredictions", "LayerVerification")
     predicted: Any = getattr(result, "predicted", result)
@@ -36,6 +44,8 @@ def kernels(result: LayerPredictions | LayerVerification, layer: str | None = No
     trained = trained[trained.any(axis=1)]
     nearest = np.abs(trained @ predicted[name].lines.T).argmax(axis=1) if len(lines) else np.zeros(0)
     ax = axes(ax)
+    if not len(lines):
+        return explain(ax, f"No kernel is predicted for layer {name}.")
     height, width = _tile(np.ones(math.prod(shapes[name])), shapes[name]).shape
     n_channels = shapes[name][0]
     row_height = height + (1 if n_channels == 1 else 2)
@@ -47,7 +57,7 @@ def kernels(result: LayerPredictions | LayerVerification, layer: str | None = No
             tile = _tile(w * np.copysign(1, w @ line), shapes[name])
             left, top = column * (width + 1), row * row_height
             ax.imshow(tile, cmap="RdBu_r", vmin=-1, vmax=1, extent=(left, left + width, top + height, top))
-    ax.set(xlim=(-0.5, n_columns * (width + 1) - 0.5), ylim=(max(len(lines), 1) * row_height - 0.5, -0.5))
+    ax.set(xlim=(-0.5, n_columns * (width + 1) - 0.5), ylim=(len(lines) * row_height - 0.5, -0.5))
     ax.set_xticks(np.arange(n_columns) * (width + 1) + width / 2, ["predicted", *["trained"] * (n_columns - 1)])
     ax.set_yticks(np.arange(len(lines)) * row_height + height / 2, [f"line {k + 1}" for k in range(len(lines))])
     if n_channels > 1:
@@ -55,7 +65,7 @@ def kernels(result: LayerPredictions | LayerVerification, layer: str | None = No
     ax.tick_params(length=0, labelsize="small")
     ax.set_frame_on(False)
     moment = "" if check is None else f" at step {check.observed_step}"
-    ax.set(title=literal(f"Kernels of layer {name}{moment}"), xlabel="red: positive, blue: negative")
+    ax.set(title=f"Kernels of layer {short_label(name)}{moment}", xlabel="red: positive, blue: negative")
     return ax
 
 

@@ -6,35 +6,45 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from condensation.analysis import Measurement, Prediction
 from condensation.analysis.orientations import neuron_directions
-from condensation.core import SettingError
+from condensation.core import Array, SettingError
 from condensation.multiplicity import LeadingTerm, activation_of, leading_part
-from condensation.plot._style import COLOURS, GREY, axes, colour, literal, require
+from condensation.plot._style import COLOURS, GREY, axes, colour, explain, legend_outside, require, short_label, typeset
 
 if TYPE_CHECKING:
     from condensation.verify import LayerCheck, Verification
 
 _MOST_NEURONS = 600
+_MOST_NAMED = 16  # coordinates along an axis
 
 
 def activation(term: LeadingTerm, *, ax: Axes | None = None) -> Axes:
-    """Draw an activation beside its leading term on each side of 0."""
+    """Draw an activation beside its leading term on each side of 0.
+
+    >>> import condensation as c
+    >>> ax = c.plot.activation(c.leading_term("x tanh(x)"))
+    """
     import torch
 
     require(term, "LeadingTerm")
     ax, z = axes(ax), np.linspace(-2, 2, 401)
-    ax.plot(z, activation_of(term)(torch.from_numpy(z)).numpy(), color=colour(0), label=literal(term.activation))
+    ax.plot(z, activation_of(term)(torch.from_numpy(z)).numpy(), color=colour(0), label=typeset(term.activation))
     limits = ax.get_ylim()
     ax.plot(z, float(term.value) + leading_part(term, z), "--", color=colour(1), label="leading term")
-    ax.set(xlabel="x", ylim=limits, title="Activation and leading term")
-    ax.legend()
+    ax.set(xlabel="$x$", ylim=limits, title="Activation and leading term")
+    legend_outside(ax)
     return ax
 
 
 def cosine_map(result: Measurement | Verification | LayerCheck, *, ax: Axes | None = None) -> Axes:
-    """Draw the cosines between neurons, sorted by line and side. Unassigned neurons come last."""
+    """Draw the cosines between neurons, sorted by line and side. Unassigned neurons come last.
+
+    >>> import condensation as c
+    >>> ax = c.plot.cosine_map(c.measure_orientations([[1, 2], [-2, -4], [1, 0], [5, 0]]))
+    """
     require(result, "Measurement", "Verification", "LayerCheck")
     found = result if isinstance(result, Measurement) else result.observed
     u, labels = neuron_directions(found), np.where(found.labels < 0, found.n_lines, found.labels)
@@ -44,8 +54,10 @@ def cosine_map(result: Measurement | Verification | LayerCheck, *, ax: Axes | No
     ax = axes(ax)
     image = ax.imshow(u[order] @ u[order].T, cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label="cosine", shrink=0.8)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator("auto", integer=True))
     moment = "" if isinstance(result, Measurement) else f" at step {result.observed_step}"
-    ax.set(xlabel="neuron", ylabel="neuron", title=f"Cosines between neurons{moment}")
+    ax.set(xlabel="neuron, sorted by line", ylabel="neuron", title=f"Cosines{moment}")
     return ax
 
 
@@ -55,7 +67,11 @@ def _sides(result: Prediction | Verification) -> tuple[Prediction, Measurement |
 
 
 def direction_field(result: Prediction | Verification, *, ax: Axes | None = None) -> Axes:
-    """For one input, draw the field that moves growing neurons, the predicted lines, and trained neurons."""
+    """For one input, draw the field that moves growing neurons, the predicted lines, and trained neurons.
+
+    >>> import condensation as c
+    >>> ax = c.plot.direction_field(c.predict_orientations("x tanh(x)", "sample:fig5"))
+    """
     predicted, observed = _sides(result)
     if len(predicted.coordinates) != 2:
         raise SettingError("The direction field needs weights with two coordinates. Use `plot.lines`.")
@@ -71,45 +87,80 @@ def direction_field(result: Prediction | Verification, *, ax: Axes | None = None
         points = neuron_directions(observed) * np.linspace(0.25, 1.1, len(observed.labels))[:, None]
         ax.plot(*points[observed.labels >= 0].T, ".", color="black", label="neurons")
         if len(rest := points[(observed.labels < 0) & points.any(axis=1)]):
-            ax.plot(*rest.T, ".", color=GREY, label="unassigned")
-    names = [literal(name if name == "bias" else f"weight of {name}") for name in predicted.coordinates]
+            ax.plot(*rest.T, ".", color=GREY, label="on no line")
+    names = [short_label(name if name == "bias" else f"weight of {name}") for name in predicted.coordinates]
     ax.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2), aspect="equal", xlabel=names[0], ylabel=names[1])
-    ax.set_title("Direction field and predicted lines")
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    ax.set_title("Where neurons are pulled")
+    legend_outside(ax)
     return ax
 
 
 def lines(result: Prediction | Verification, *, ax: Axes | None = None) -> Axes:
-    """Draw the coordinates of the strongest predicted lines, with the trained lines as rings."""
+    """Draw the coordinates of the strongest predicted lines, with the trained lines as rings.
+
+    With many coordinates, each line is a strip of colours instead, with the trained one below it.
+
+    >>> import condensation as c
+    >>> ax = c.plot.lines(c.predict_orientations("x tanh(x)", "sample:fig3"))
+    """
     predicted, observed = _sides(result)
-    ax, at = axes(ax), np.arange(len(predicted.coordinates))
-    for k, line in enumerate(predicted.lines[: len(COLOURS)]):
-        ax.plot(at, line, ".-", color=colour(k), linewidth=1, label=f"line {k + 1}")
-        if observed is not None and observed.n_lines:
-            nearest = observed.lines[np.abs(observed.lines @ line).argmax()]
-            ring = "trained" if k == 0 else None
-            ax.plot(at, nearest * np.sign(nearest @ line), "o", color="black", fillstyle="none", label=ring)
-    if len(at) <= 25:
-        ax.set_xticks(at, [literal(name[:14]) for name in predicted.coordinates], rotation=45, ha="right")
-    ax.axhline(0, color=GREY, linewidth=0.5)
-    title = "Predicted lines" if predicted.n_lines else "No lines"
-    if predicted.n_lines > len(COLOURS):
-        title = f"The {len(COLOURS)} strongest of {predicted.n_lines} predicted lines"
-    ax.set(ylabel="coordinate of the unit direction", title=title)
-    if predicted.n_lines:
-        ax.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    ax = axes(ax)
+    if not predicted.n_lines:
+        return explain(ax, "No line is predicted. Print the result to see why.")
+    shown = predicted.lines[: len(COLOURS)]
+    trained = []
+    if observed is not None and observed.n_lines:
+        nearest = observed.lines[np.abs(shown @ observed.lines.T).argmax(axis=1)]
+        trained = list(nearest * np.sign((nearest * shown).sum(axis=1, keepdims=True)))
+    if len(predicted.coordinates) <= _MOST_NAMED:
+        _lines_as_curves(ax, shown, trained, predicted.coordinates)
+    else:
+        _lines_as_strips(ax, shown, trained)
+    is_all = len(shown) == predicted.n_lines
+    ax.set_title("Predicted lines" if is_all else f"The {len(shown)} strongest of {predicted.n_lines} lines")
     return ax
 
 
+def _lines_as_curves(ax: Axes, shown: Array, trained: list[Array], coordinates: tuple[str, ...]) -> None:
+    for k, line in enumerate(shown):
+        ax.plot(line, ".-", color=colour(k), linewidth=1, label=f"line {k + 1}")
+    for k, line in enumerate(trained):
+        ax.plot(line, "o", color="black", fillstyle="none", label=None if k else "trained")
+    ax.axhline(0, color=GREY, linewidth=0.5)
+    names = [short_label(name) for name in coordinates]
+    ax.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor", fontsize="small")
+    ax.set_ylabel("weight")
+    ax.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+
+
+def _lines_as_strips(ax: Axes, shown: Array, trained: list[Array]) -> None:
+    strips = []
+    for k, line in enumerate(shown):
+        strips.append((f"line {k + 1}", line))
+        if trained:
+            strips.append(("trained", trained[k]))
+    names, rows = zip(*strips, strict=True)
+    largest = np.abs(rows).max()
+    image = ax.imshow(rows, cmap="RdBu_r", vmin=-largest, vmax=largest, aspect="auto", interpolation="nearest")
+    ax.figure.colorbar(image, ax=ax, label="weight")
+    ax.set_yticks(range(len(names)), names)
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.set_xlabel("number of the input")
+
+
 def output_fit(result: Verification, *, ax: Axes | None = None) -> Axes:
-    """For one input, draw a trained network's output beside its best polynomial of degree p."""
+    """For one input, draw a trained network's output beside its best polynomial of degree p.
+
+    >>> import condensation as c
+    >>> check = c.verify_orientations("x tanh(x)", "sample:fig5")
+    >>> ax = c.plot.output_fit(check)
+    """
     require(result, "Verification")
     if result.curve is None:
         raise SettingError("The output curve needs a finite run on one input. Use `plot.lines`.")
     ax = axes(ax)
     ax.plot(result.curve.x, result.curve.output, color=colour(0), linewidth=3, label="network")
     ax.plot(result.curve.x, result.curve.fit, "--", color=colour(1), label=f"degree-{result.curve.degree} fit")
-    ax.set(xlabel=literal(result.predicted.coordinates[0]), title="Output at the end of the stage")
-    ax.legend(fontsize="small")
+    ax.set(xlabel=short_label(result.predicted.coordinates[0]), ylabel="output", title="The network's early output")
+    legend_outside(ax)
     return ax

@@ -16,7 +16,7 @@ from condensation.plot._alignment import alignment
 from condensation.plot._forecast import forecast_loss, forecast_rank
 from condensation.plot._kernels import kernels
 from condensation.plot._studies import draw_panel, phase_diagram
-from condensation.plot._style import literal, require
+from condensation.plot._style import explain, require, short_label, with_formula
 
 _Picture = Callable[..., Axes]
 _MOST_LAYERS = 7
@@ -43,7 +43,9 @@ def _check_pictures(check: Any) -> list[_Picture]:
 def _history_pictures(history: Any) -> list[_Picture]:
     if not len(history.steps):
         return []
-    pictures: list[_Picture] = [rank.loss_and_rank, rank.layer_ranks, rank.spectrum_history]
+    pictures: list[_Picture] = [rank.layer_ranks, rank.spectrum_history]
+    if np.isfinite(history.loss).any():
+        pictures.insert(0, rank.loss_and_rank)
     return [*pictures, alignment] if np.isfinite(history.angles).any() else pictures
 
 
@@ -54,7 +56,7 @@ def _layer_pictures(result: Any) -> list[_Picture]:
         if name in predicted.kernel_shapes:
             return kernels(result, name, ax=ax)
         picture = _directions(predicted[name]) if predicted is result else orientations.cosine_map
-        picture(result.layers[name], ax=ax).set_title(literal(f"Layer {name}\n{ax.get_title()}"))
+        picture(result.layers[name], ax=ax).set_title(f"Layer {short_label(name)}\n{ax.get_title()}")
         return ax
 
     return [functools.partial(draw, name) for name in list(predicted)[:_MOST_LAYERS]]
@@ -82,7 +84,11 @@ PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
 
 
 def overview(result: Any, *, figure: Figure | None = None) -> Figure:
-    """Draw all the pictures of a result on one figure, and return it."""
+    """Draw all the pictures of a result on one figure, and return it.
+
+    >>> import condensation as c
+    >>> figure = c.plot.overview(c.predict_orientations("x tanh(x)", "sample:fig5"))
+    """
     require(result, *PICTURES)
     pictures = PICTURES[type(result).__name__](result)
     if figure is None:
@@ -95,8 +101,13 @@ def overview(result: Any, *, figure: Figure | None = None) -> Figure:
     else:
         _in_a_grid(result, pictures, figure)
     if not hasattr(result, "columns"):
-        figure.suptitle(literal(summary_of(result).title))
+        figure.suptitle(with_formula(summary_of(result).title, _activation(result)))
     return figure
+
+
+def _activation(result: Any) -> str:
+    subject = getattr(result, "predicted", None) or getattr(result, "forecast", result)
+    return str(getattr(subject, "activation", ""))
 
 
 def _one_above_the_other(result: Any, pictures: list[_Picture], figure: Figure) -> None:
@@ -106,9 +117,10 @@ def _one_above_the_other(result: Any, pictures: list[_Picture], figure: Figure) 
 
 
 def _in_a_grid(result: Any, pictures: list[_Picture], figure: Figure) -> None:
-    count = max(len(pictures), 1)
+    pictures = pictures or [lambda _, ax: explain(ax, "There is nothing to draw. Print the result to see why.")]
+    count = len(pictures)
     columns = 2 if count == 4 else count if count <= 3 else next((k for k in (4, 5, 3) if count % k == 0), 4)
     rows, scale = -(-count // columns), 1.0 if count <= 4 else 0.7
-    figure.set_size_inches(0.6 + 5 * scale * columns, 0.3 + 3.9 * scale * rows)
+    figure.set_size_inches(0.6 + 5 * scale * columns, 0.3 + 4.3 * scale * rows)
     for k, picture in enumerate(pictures):
         picture(result, ax=figure.add_subplot(rows, columns, k + 1))

@@ -11,40 +11,51 @@ from matplotlib.ticker import MaxNLocator
 
 from condensation.analysis import Spectrum
 from condensation.analysis.rank import DEFAULT_EPS
-from condensation.plot._style import GREY, axes, colour, literal, require
+from condensation.plot._style import GREY, WIDE_RANGE, axes, colour, layer_styles, legend_outside, require
 
 if TYPE_CHECKING:
     from condensation.verify import MonitorHistory, Staircase
 
 
 def spectrum(result: Spectrum, *, eps: float = DEFAULT_EPS, ax: Axes | None = None) -> Axes:
-    """Draw the eigenvalues of a Gram matrix against ε and the floor below which they mean nothing."""
+    """Draw the eigenvalues of a Gram matrix against ε and the floor below which they mean nothing.
+
+    >>> import condensation as c
+    >>> ax = c.plot.spectrum(c.gram_spectrum([[1, 2], [2, 4], [3, 6.001]]))
+    """
     require(result, "Spectrum")
     ax, floor = axes(ax), max(result.precision_floor, result.noise_floor, 1e-300)
     ax.semilogy(np.arange(1, len(result.eigenvalues) + 1), np.maximum(result.eigenvalues, floor / 10), ".-")
     ax.axhline(eps, color=colour(1), linestyle="--", label=f"ε = {eps:g}")
     ax.axhline(floor, color=GREY, linestyle=":", label="rounding")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="k", ylabel="eigenvalue", title="Gram spectrum")
-    ax.legend(fontsize="small")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.set(xlabel="number of the eigenvalue", ylabel="eigenvalue", title="Spectrum of the neurons")
+    legend_outside(ax)
     return ax
 
 
 def loss_and_rank(result: Staircase | MonitorHistory, *, ax: Axes | None = None) -> Axes:
-    """Draw the loss with its bound and its plateaus, and the last hidden layer's ε-rank on a second axis."""
+    """Draw the loss with its bound and its plateaus, and the last hidden layer's ε-rank on a second axis.
+
+    >>> import condensation as c
+    >>> run = c.staircase("tanh", "sample:three-cosines", steps=50)
+    >>> ax = c.plot.loss_and_rank(run)
+    """
     from condensation.verify import Staircase
 
     require(result, "Staircase", "MonitorHistory")
     ax = axes(ax)
     ax.plot(result.steps, result.loss, color="black", label="loss")
-    ax.set_yscale("log" if (result.loss > 0).any() and not (result.loss < 0).any() else "linear")
+    positive = result.loss[result.loss > 0]
+    if len(positive) and positive.max() > WIDE_RANGE * positive.min() and not (result.loss < 0).any():
+        ax.set_yscale("log")
     limits = ax.get_ylim()
     if isinstance(result, Staircase):
         if np.isfinite(result.lower).any():
             bound = np.where(result.lower > 0, result.lower, np.nan)
-            ax.plot(result.steps, bound, "--", color=colour(1), label="bound")
+            ax.plot(result.steps, bound, "--", color=colour(1), label="lower bound")
     elif result.stage_end:
-        ax.axvline(result.stage_end, color=colour(2), linestyle=":", label="stage ends")
+        ax.axvline(result.stage_end, color=colour(2), linestyle=":", label="initial stage ends")
     for k, plateau in enumerate(result.plateaus):
         ax.axvspan(plateau.start, plateau.end, color="0.92", label=None if k else "plateau")
     ax.plot([], [], color=colour(0), label="ε-rank")
@@ -53,28 +64,39 @@ def loss_and_rank(result: Staircase | MonitorHistory, *, ax: Axes | None = None)
     second.step(result.steps, result.ranks[:, -1], where="post", color=colour(0))
     second.set_ylabel("ε-rank", color=colour(0))
     second.set_ylim(bottom=0)
-    second.yaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=4, frameon=False)
+    second.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    legend_outside(ax)
     return ax
 
 
 def layer_ranks(result: Staircase | MonitorHistory, *, ax: Axes | None = None) -> Axes:
-    """Draw the ε-rank of every hidden layer over the steps."""
+    """Draw the ε-rank of every hidden layer over the steps.
+
+    >>> import condensation as c
+    >>> run = c.staircase("tanh", "sample:three-cosines", steps=50)
+    >>> ax = c.plot.layer_ranks(run)
+    """
     from condensation.verify import Staircase
 
     require(result, "Staircase", "MonitorHistory")
     ax = axes(ax)
     names = range(1, result.ranks.shape[1] + 1) if isinstance(result, Staircase) else result.layers
-    for k, ranks in enumerate(result.ranks.T):
-        ax.step(result.steps, ranks, where="post", color=colour(k), label=literal(f"layer {names[k]}"))
-    ax.yaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="step", ylabel="ε-rank", ylim=(0, None), title="Ranks by layer")
-    ax.legend(fontsize="small")
+    styles = layer_styles(names)
+    for ranks, style in zip(result.ranks.T, styles, strict=True):
+        ax.step(result.steps, np.where(ranks < 0, np.nan, ranks), where="post", **style)
+    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.set(xlabel="step", ylabel="ε-rank", ylim=(0, 1.08 * max(result.ranks.max(), 1)), title="ε-rank by layer")
+    legend_outside(ax)
     return ax
 
 
 def spectrum_history(result: Staircase | MonitorHistory, *, ax: Axes | None = None) -> Axes:
-    """Draw the last hidden layer's eigenvalues over the steps, with the ε-rank as a line."""
+    """Draw the last hidden layer's eigenvalues over the steps, with the ε-rank as a line.
+
+    >>> import condensation as c
+    >>> run = c.staircase("tanh", "sample:three-cosines", steps=50)
+    >>> ax = c.plot.spectrum_history(run)
+    """
     require(result, "Staircase", "MonitorHistory")
     ax, top = axes(ax), max(np.nan_to_num(result.eigenvalues).max(), result.eps * 10, 1e-290)
     bottom = max(result.eps * 1e-4, top * 1e-16)
@@ -82,5 +104,6 @@ def spectrum_history(result: Staircase | MonitorHistory, *, ax: Axes | None = No
     mesh = ax.pcolormesh(result.steps, k, values, norm=LogNorm(bottom, top), shading="nearest", rasterized=True)
     ax.step(result.steps, result.ranks[:, -1] + 0.5, where="mid", color="white", linewidth=1)
     ax.figure.colorbar(mesh, ax=ax, label="eigenvalue")
-    ax.set(xlabel="step", ylabel="k", title="Spectrum (white: ε-rank)")
+    ax.set(xlabel="step", ylabel="number of the eigenvalue", title="Spectrum (white: ε-rank)")
+    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
     return ax

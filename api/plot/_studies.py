@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from matplotlib.axes import Axes
 
 from condensation.core import SettingError
 from condensation.plot import _orientations, _rank
-from condensation.plot._style import axes, colour, literal
+from condensation.plot._style import axes, colour, explain, legend_outside, literal, typeset, with_formula
 
 if TYPE_CHECKING:
     from condensation.verify.experiments import Panel
 
 
 def phase_diagram(frame: Any, *, value: str = "share_on_lines", ax: Axes | None = None) -> Axes:
-    """Draw the mean of a column of a sweep's table over width and initial scale. Select the rows first."""
+    """Draw the mean of a column of a sweep's table over width and initial scale. Select the rows first.
+
+    >>> import condensation as c
+    >>> from concurrent.futures import ThreadPoolExecutor
+    >>> with ThreadPoolExecutor(1) as pool:
+    ...     table = c.sweep(activations="tanh", data="sample:fig5", init_stds=[1e-10, 1e-8], executor=pool)
+    >>> ax = c.plot.phase_diagram(table)
+    """
     if not {"trained_width", "trained_init_std", value} <= set(getattr(frame, "columns", ())):
         raise SettingError(f"The phase diagram needs the table of a sweep, with the column {value!r}.")
     ax, done = axes(ax), frame[frame.verdict != "error"]
-    names = [", ".join(map(str, frame[column].unique())) for column in ("activation", "optimizer")]
-    ax.set(xlabel="width", ylabel="initial scale", title=literal(" under ".join(names)))
-    if len(done):
+    activations = ", ".join(typeset(str(name)) for name in frame.activation.unique())
+    optimizers = literal(", ".join(map(str, frame.optimizer.unique())))
+    ax.set(xlabel="width", ylabel="size of the initial weights", title=f"{activations} under {optimizers}")
+    if not len(done):
+        explain(ax, "No run was finished. The column 'error' says why.")
+    else:
         grid = done.pivot_table(value, "trained_init_std", "trained_width")
         limits = (0, 1) if value.endswith("on_lines") else (None, None)
         image = ax.imshow(grid.to_numpy(float), origin="lower", aspect="auto", vmin=limits[0], vmax=limits[1])
@@ -36,9 +47,21 @@ def draw_panel(panel: Panel, ax: Axes) -> Axes:
         (getattr(_orientations, panel.picture, None) or getattr(_rank, panel.picture))(panel.subject, ax=ax)
     else:
         for k, (name, (x, y)) in enumerate(panel.curves.items()):
-            ax.plot(x, y, {"data": ".", "fit": "--"}.get(name, "-"), color=colour(k), label=name)
+            ax.plot(
+                x,
+                y,
+                {"data": ".", "fit": "--"}.get(name, "-"),
+                color=colour(k),
+                label=with_formula(name, _formula_in(name)),
+            )
         ax.set(xlabel=panel.labels[0], ylabel=panel.labels[1], xscale=panel.scales[0], yscale=panel.scales[1])
         if len(panel.curves) > 1:
-            ax.legend(fontsize="small")
-    ax.set_title(literal(panel.title))
+            legend_outside(ax)
+    ax.set_title(with_formula(panel.title, _formula_in(panel.title)))
     return ax
+
+
+def _formula_in(title: str) -> str:
+    """An experiment's titles begin with the activation, up to a comma. Return it if it is a formula in x."""
+    start = title.partition(",")[0]
+    return start if re.search(r"\bx\b", start) else ""

@@ -122,7 +122,7 @@ def test_what_is_not_covered_is_refused(act, y, keywords, error, words):
 def test_fixed_points_need_one_smooth_form():
     x = load_iris().data
     for act, y in (("relu", x[:, 0]), ("x^3", x[:, :2])):
-        with pytest.raises(TheoryError, match="one form"):
+        with pytest.raises(TheoryError, match="cannot all be listed"):
             fixed_points(act, (x, y))
 
 

@@ -99,3 +99,14 @@ def test_few_rows_can_be_compressed_to_any_rank(rank):
     assert error <= found.bound + 1e-25
     combination = c.linear_dependence(features).combination
     assert (np.linalg.norm(combination), np.linalg.norm(features @ combination)) == pytest.approx((1, 0))
+
+
+@pytest.mark.parametrize("signs", [[1, -1], [1], [-1]])
+def test_the_fixed_points_of_few_rows_are_the_eigenvectors_in_their_span(same_lines, signs):
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((6, 200)), np.resize(signs, 6) * rng.uniform(1, 2, 6)
+    points = c.fixed_points("x^2", (x, y), bias=False)
+    values, vectors = np.linalg.eigh(x.T @ (y[:, None] * x) / 6)
+    same_lines(points.directions, vectors.T[np.abs(values) > 1e-9])
+    same_lines(points.directions[points.attracting], [vectors.T[-1 if sign > 0 else 0] for sign in signs])
+    assert not points.complete

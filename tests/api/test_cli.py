@@ -27,7 +27,7 @@ def test_predict_reads_a_file_and_its_target(run, tmp_path, same_lines):
 @pytest.mark.parametrize("data", ["sample:fig5", "sample:fig3"])
 def test_verify_prints_and_draws(run, tmp_path, data):
     status, out, _ = run("verify", "x tanh x", data, "--plot", tmp_path / "new" / "v.png")
-    assert (status, out.splitlines()[0]) == (0, "x tanh x: confirmed")
+    assert (status, out.split(":")[0]) == (0, "Confirmed")
     assert [path.read_bytes()[1:4] for path in (tmp_path / "new").iterdir()] == [b"PNG"]
 
 

@@ -1,6 +1,8 @@
 """Long work shows itself, lets Ctrl-C through, and leaves the thread pools as they were."""
 
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -73,3 +75,26 @@ def test_overlapping_blocks_give_the_threads_back():
                 pass
             assert not before or 1 in counts()
         assert counts() == before
+
+
+STUCK_IN_LAPACK = """
+import signal, sys, threading, time, numpy as np, condensation
+from condensation import _cli, core
+
+def factorise(_):
+    time.sleep(0.1)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    time.sleep(1)
+    print("finished", flush=True)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+condensation.leading_term = lambda act: core.interruptible(factorise, np.broadcast_to(0.0, (2000, 2000)))
+sys.argv[1:] = ["activation", "tanh"]
+sys.exit(_cli.main({}))
+"""
+
+
+@pytest.mark.parametrize(("argv", "printed"), [("", ""), ("sys.argv[1:]", "finished\n")], ids=["command", "library"])
+def test_python_is_never_torn_down_under_a_factorisation(argv, printed):
+    run = subprocess.run([sys.executable, "-c", STUCK_IN_LAPACK.format(argv)], capture_output=True, text=True)
+    assert (run.returncode, run.stdout, run.stderr) == (130, printed, "interrupted\n")

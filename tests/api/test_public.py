@@ -1,18 +1,14 @@
-"""The public API is a promise, and the manual's code has to run."""
+"""The public API is a promise."""
 
 import dataclasses
 import inspect
 import re
 from pathlib import Path
 
-import matplotlib.pyplot as plt
-import pytest
-
 import condensation
 from condensation._arguments import build_parser
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def arguments(name, function):
@@ -49,13 +45,7 @@ def test_the_api_page_names_everything():
     assert {*condensation.__all__, *condensation.plot.__all__} <= words
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_prints_what_it_says_and_its_links_resolve(page, tmp_path, monkeypatch, capsys):
-    text = page.read_text(encoding="utf-8")
-    assert [link for link in re.findall(r"\]\(([^)#]+)\)", text) if not (page.parent / link).exists()] == []
-    monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
-    exec(code, {})
-    printed = capsys.readouterr().out
-    assert [promise for promise in re.findall(r"# → (.*)", code) if promise not in printed] == []
-    plt.close("all")
+def test_every_public_function_has_an_example():
+    items = [getattr(module, name) for module in (condensation, condensation.plot) for name in module.__all__]
+    is_called = [item for item in items if inspect.isfunction(item)] + [condensation.Monitor, condensation.Poisson]
+    assert [item.__name__ for item in is_called if ">>>" not in item.__doc__] == []

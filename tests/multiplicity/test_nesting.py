@@ -1,9 +1,11 @@
 """Functions that name their argument twice, nested as deep as the limit allows."""
 
+import math
 import pickle
 
 import numpy as np
 import pytest
+import sympy
 import torch
 
 import condensation as c
@@ -40,3 +42,12 @@ def test_values_and_slopes_are_those_of_torch(name, depth):
     assert torch.allclose(act(z), expected)
     found = ArrayActivation(c.leading_term(act)).by_formula(z.detach().numpy())
     assert np.array(found) == pytest.approx(np.array([expected.detach(), slopes]))
+
+
+def test_taylor_coefficients_of_nested_gelu_are_autograds_derivatives():
+    polynomial = c.taylor(nested("gelu", 5), 3).as_poly(sympy.Symbol("x"))
+    z = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    derivative = repeated("gelu", 5, z)
+    for order in (1, 2, 3):
+        derivative = torch.autograd.grad(derivative, z, create_graph=True)[0]
+        assert float(polynomial.nth(order)) * math.factorial(order) == pytest.approx(derivative.item())

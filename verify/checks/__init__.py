@@ -1,7 +1,13 @@
 """Check predicted orientations by training."""
 
 from condensation.verify.checks._claim import Claim
-from condensation.verify.checks._closest import WhatHappened, angles_by_step, closest_in_words, what_happened
+from condensation.verify.checks._closest import (
+    WhatHappened,
+    angles_by_step,
+    closest_in_words,
+    verdict_in_words,
+    what_happened,
+)
 from condensation.verify.checks._criteria import CRITERIA
 from condensation.verify.checks._further_runs import FurtherRuns, decide
 from condensation.verify.checks._judge import Judgement, Verdict
@@ -26,6 +32,7 @@ __all__ = [
     "followed_neurons",
     "median_alignment",
     "read_claim",
+    "verdict_in_words",
     "verify_forecast",
     "verify_orientations",
     "what_happened",

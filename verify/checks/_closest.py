@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condensation.analysis.orientations import Measurement, measure_orientations
+from condensation.analysis.orientations import Measurement, measure_orientations, with_names
 from condensation.analysis.run import ALIGNED, Approach, NeuronPaths, leading_neurons
 from condensation.core import Array, Result, counted
 from condensation.verify.checks._judge import Verdict
 from condensation.verify.checks._observed import observed_lines
 
 _LEAST_ANGLE = 1e-6  # degrees; a cosine in float64 tells no smaller one from 0
+_NOTICEABLE_CHANGE = 1e-3  # of the loss
 _WIDEST_GROUP = 15.0  # degrees; about the most that the eye takes for one block of a cosine map
 
 
@@ -21,13 +22,13 @@ class WhatHappened(Result):
     Those are the neurons at least a tenth as long as the longest, and in any case the longest eight.
     """
 
-    closest_angle: float  # the least angle to the nearest predicted line over the run, in degrees
+    closest_angle: float  #: the least angle to the nearest predicted line over the run, in degrees
     closest_step: int
-    closest_loss_ratio: float  # the loss at that step, over the initial loss
-    closest_lines: Measurement  # the lines that the leading neurons formed at that step
-    aligned_steps: tuple[int, int] | None  # the first and last step of the stretch within 5° around it, if any
-    observed: Measurement  # the trained lines that the pictures show
-    observed_step: int  # the end of the initial stage; or the closest step, if inconclusive and that shows more
+    closest_loss_ratio: float  #: the loss at that step, over the initial loss
+    closest_lines: Measurement  #: the lines that the leading neurons formed at that step
+    aligned_steps: tuple[int, int] | None  #: the first and last step of the stretch within 5° around it, if any
+    observed: Measurement  #: the trained lines that the pictures show
+    observed_step: int  #: the end of the initial stage; or the closest step, if inconclusive and that shows more
     _approach: Approach
 
 
@@ -42,18 +43,28 @@ def what_happened(approach: Approach, paths: NeuronPaths, loss: Array, verdict: 
         closest_angle=approach.closest_angle,
         closest_step=approach.closest_step,
         closest_loss_ratio=float(loss[approach.closest_step] / loss[0]) if loss[0] > 0 else 1.0,
-        closest_lines=closest_lines,
+        closest_lines=with_names(closest_lines, paths.setup.coordinates),
         aligned_steps=approach.aligned_steps,
-        observed=observed,
+        observed=with_names(observed, paths.setup.coordinates),
         observed_step=observed_step,
         _approach=approach,
     )
 
 
+def verdict_in_words(verdict: Verdict, reason: str, claim: str = "prediction") -> str:
+    """Return the sentences that a printed check opens with."""
+    meaning = {
+        "confirmed": f"Confirmed: training did what the {claim} says.",
+        "refuted": f"Refuted: training contradicts the {claim}.",
+        "inconclusive": f"Inconclusive: this run neither confirms nor refutes the {claim}.",
+    }
+    return f"{meaning[verdict]} {reason}"
+
+
 def closest_in_words(check: WhatHappened) -> str:
     words = (
         f"{max(check.closest_angle, _LEAST_ANGLE):.2g}° from the prediction at step {check.closest_step}, "
-        f"with the loss at {check.closest_loss_ratio:.1%} of its start. "
+        f"{loss_in_words(check.closest_loss_ratio)}. "
         f"Neurons then formed {counted(check.closest_lines.n_lines, 'line')}."
     )
     if check.aligned_steps is None:
@@ -61,6 +72,13 @@ def closest_in_words(check: WhatHappened) -> str:
     first, last = check.aligned_steps
     until = "to the end of the run" if last == check._approach.steps[-1] else f"to step {last}"
     return f"{words} They were within {ALIGNED:g}° from step {first} {until}."
+
+
+def loss_in_words(ratio: float) -> str:
+    """Say how far the loss had come, given as a part of its first value."""
+    if abs(ratio - 1) < _NOTICEABLE_CHANGE:
+        return "before the loss began to fall"
+    return f"when the loss had {'fallen' if ratio < 1 else 'risen'} by {abs(ratio - 1):.1%}"
 
 
 def angles_by_step(check: WhatHappened) -> tuple[list[int], list[float]]:

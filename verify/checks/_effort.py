@@ -58,7 +58,8 @@ def choose_plan(setup: Setup, own: Prediction, *, may_race_mean: bool = True) ->
         )
     if setup.protocol == "clock" and setup.offset:
         raise TheoryError(
-            "σ(0) ≠ 0 couples the neurons, so they cannot run on clocks of their own. Use protocol 'auto'."
+            "Protocol 'clock' gives each neuron its own rate, which fails if the activation is not 0 at 0: fitting "
+            "the targets' mean then couples the neurons. Use protocol 'auto'."
         )
     if setup.adam and setup.protocol not in ("auto", "plain"):
         raise TheoryError(f"Protocol {setup.protocol!r} is a form of gradient descent. With Adam, use 'auto'.")

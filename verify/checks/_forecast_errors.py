@@ -120,7 +120,9 @@ def judge_forecast(forecast: Forecast, errors: ForecastErrors, run: Trajectory) 
         )
     if not due:
         return "confirmed", f"The loss followed the forecast for all {last} steps of training."
-    reason = f"{counted(len(seen), 'drop')} came within {seen.max():.1%} of the forecast step, from the forecast loss."
+    reason = (
+        f"{counted(len(seen), 'drop')} came within {seen.max():.1%} of the forecast step, and at the forecast loss."
+    )
     if len(seen) < len(due):
         reason += f" Training ended at step {last}, too soon for the other {len(due) - len(seen)}."
     return "confirmed", reason

@@ -68,8 +68,8 @@ def judge(claim: Claim, trajectory: Trajectory, layer: str, criteria: Criteria =
 def _untestable(claim: Claim) -> str | None:
     if claim.left_out and len(claim.lines) and claim.lines.shape[1] - len(claim.left_out) < 2:
         return (
-            "The theory fixes only one coordinate here, so any neuron would seem to be on the line. Use targets "
-            "whose mean is not 0, or gradient descent."
+            "The theory predicts only one weight of each neuron here, so any neuron would seem to be on the line. "
+            "Use targets whose mean is not 0, or gradient descent."
         )
     return claim.contradiction
 
@@ -78,10 +78,14 @@ def _unusable_run(claim: Claim, trajectory: Trajectory, paths: NeuronPaths) -> J
     if trajectory.ending == "interrupted":
         return Judgement("inconclusive", "Training was interrupted.")
     if claim.degenerate:
-        reason = "The prediction calls the problem degenerate, so it has no full list of lines to test."
+        reason = (
+            "The problem is degenerate: it has no full list of lines to test. Try other data, or another activation."
+        )
         return Judgement("inconclusive", reason)
     if paths.init_std is not None and paths.init_std < paths.least_init_std / 2:
-        reason = f"Rounding spoils the leading term at this scale. Use an `init_std` above {paths.least_init_std:.1g}."
+        reason = (
+            f"Rounding spoils the activation at such small weights. Use an `init_std` above {paths.least_init_std:.1g}."
+        )
         return Judgement("inconclusive", reason)
     return None
 
@@ -163,7 +167,7 @@ def _too_few_on_lines(
     if unsettled > criteria.most_astray or not placement.decisive:
         reason += " " + shortfall(trajectory, paths, neurons, claim.gap, criteria)
     else:
-        reason += " The others hardly move, so the list may lack their lines."
+        reason += " The others hardly move, so the list may lack their lines. `observed` has those that they formed."
     return Judgement("inconclusive", reason)
 
 
@@ -180,7 +184,8 @@ def _unproven_lines(claim: Claim, evidence: Attraction) -> Judgement | None:
         directions = claim.directions[evidence.to_probe]
         reason += ", and it was not tested in full with neurons set beside it."
         return Judgement("inconclusive", reason, wanted_probes=directions, probe_round=evidence.next_round)
-    return Judgement("inconclusive", f"{reason}, and neurons set beside it neither clearly stayed nor clearly left.")
+    reason += ", and neurons set beside it neither clearly stayed nor clearly left. Try again with more neurons."
+    return Judgement("inconclusive", reason)
 
 
 def _missing_line(placement: Placement, criteria: Criteria) -> Judgement | None:
@@ -188,7 +193,8 @@ def _missing_line(placement: Placement, criteria: Criteria) -> Judgement | None:
     group = largest_group(placement, placement.unclaimed, criteria)
     if group < max(criteria.smallest_group, criteria.missing_line * placement.neurons.n_grown):
         return None
-    return Judgement("inconclusive", f"{group} growing neurons lie together on a line that is not listed.")
+    reason = f"{group} growing neurons lie together on a line that is not listed. Take that line from `observed`."
+    return Judgement("inconclusive", reason)
 
 
 def _too_little_approach(
@@ -235,7 +241,7 @@ def _by_shares(claim: Claim, counts: Counts, criteria: Criteria, agreement: str)
     if counts.open > criteria.most_astray * counts.total:
         reason = (
             f"The neurons that grew lie on the prediction, but {counts.open} of {counts.total} neurons had "
-            "neither arrived nor died, so the shares could not be tested."
+            "neither arrived nor died, so the shares could not be tested. Start smaller, or train longer."
         )
         return Judgement("inconclusive", reason, trained_shares=trained_shares)
     return Judgement("confirmed", agreement, trained_shares=trained_shares)

@@ -7,12 +7,29 @@ import numpy as np
 import torch
 
 from condensation.analysis.data import input_matrix
-from condensation.analysis.orientations import Prediction, eps_stalls
+from condensation.analysis.orientations import MOST_PRINTED_LINES, Prediction, eps_stalls, printed_order
 from condensation.analysis.run import ADAM_EPS, Approach, Trajectory, median_angle
-from condensation.core import Array, Indices, Result, Summary, counted, warned
+from condensation.core import (
+    Array,
+    Indices,
+    Mask,
+    Result,
+    Summary,
+    counted,
+    frame_of_lines,
+    named_direction,
+    percent,
+    warned,
+)
 from condensation.multiplicity import activation_of
 from condensation.verify.checks._claim import Claim
-from condensation.verify.checks._closest import WhatHappened, closest_in_words, what_happened
+from condensation.verify.checks._closest import (
+    WhatHappened,
+    closest_in_words,
+    loss_in_words,
+    verdict_in_words,
+    what_happened,
+)
 from condensation.verify.checks._criteria import CRITERIA
 from condensation.verify.checks._judge import Judgement, Verdict
 from condensation.verify.checks._neurons import neurons_of
@@ -20,6 +37,11 @@ from condensation.verify.checks._observed import followed_neurons, median_alignm
 from condensation.verify.training import HIDDEN, Plan
 
 _PAPER_STAGE_END = 0.7  # Zhou et al. end the initial stage when the loss is down to this part
+_PROTOCOL_WORDS = {
+    "plain": "with one rate",
+    "clock": "with a rate for each neuron",
+    "flow": "with the targets' mean fitted at each step",
+}
 _CURVE_POINTS = 200
 _MOST_DEGREE = 20  # of a polynomial that so many points still fit stably
 
@@ -51,22 +73,22 @@ class Verification(WhatHappened):
 
     verdict: Verdict
     reason: str
-    coverage: float  # the part of the grown neurons that lies within 1° of a listed line
-    untested: tuple[int, ...]  # rows of ``predicted.lines`` that were shown neither to attract nor to repel
+    coverage: float  #: the part of the grown neurons that lies within 1° of a listed line
+    untested: tuple[int, ...]  #: rows of ``predicted.lines`` that were shown neither to attract nor to repel
     predicted: Prediction
-    angles: Array  # (k,), degrees from each predicted line to the nearest observed one
+    angles: Array  #: (k,), degrees from each predicted line to the nearest observed one
     protocol: str
     width: int
     n_networks: int
     init_std: float
-    lr: float | None  # None if it was set anew at each step
-    steps: int  # that were run
-    stage_end: int  # the step at which the last neuron was judged
-    growth: float  # median over the neurons that grew
-    loss_ratio: float  # at the end of the stage, over the initial loss
-    seventy_percent_step: int | None  # where the paper's rule ends the stage: the loss is down to 70%
-    weights: Array  # (networks, width, D) at the end of the stage
-    output_weights: Array  # (networks, width, K), likewise
+    lr: float | None  #: None if it was set anew at each step
+    steps: int  #: that were run
+    stage_end: int  #: the step at which the last neuron was judged
+    growth: float  #: median over the neurons that grew
+    loss_ratio: float  #: at the end of the stage, over the initial loss
+    seventy_percent_step: int | None  #: where the paper's rule ends the stage: the loss is down to 70%
+    weights: Array  #: (networks, width, D) at the end of the stage
+    output_weights: Array  #: (networks, width, K), likewise
     history: History
     curve: OutputCurve | None
     notes: tuple[str, ...]
@@ -74,51 +96,59 @@ class Verification(WhatHappened):
     _trained_shares: Array | None  # (k,), if they were counted in a standard run
     _counted_in_second_run: bool
     _method: str  # of training, in words
+    _chose_start: bool  # the check chose ``init_std``, and not the user
+
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each predicted line: what training did, and its coordinates."""
+        columns = {"share": self._claimed_shares(), "trained_share": self._shares_found(), "angle": self.angles}
+        return frame_of_lines(columns, self.predicted.lines, self.predicted.coordinates)
 
     def _summary(self) -> Summary:
         predicted, observed = self.predicted, self.observed
-        rule = "not reached" if self.seventy_percent_step is None else f"reached at step {self.seventy_percent_step}"
+        answer = verdict_in_words(self.verdict, self.reason)
+        if self.verdict == "confirmed" and self._chose_start:
+            answer += " That was from tiny weights; give your own `init_std` and `lr` to test your run."
         facts = {
-            "reason": self.reason,
-            "closest": closest_in_words(self),
+            "target": predicted.outputs,
+            "networks": f"{self.n_networks} of width {self.width}, from weights of size {self.init_std:.2g}",
+            "training": f"{counted(self.steps, 'step')} of {self._method}",
+            "judged": f"after the weights grew {self.growth:.3g}-fold, {loss_in_words(self.loss_ratio)}",
             "lines": f"{predicted.n_lines} predicted, {observed.n_lines} trained at step {self.observed_step}",
-            "coverage": f"{self.coverage:.0%} of the neurons that grew lie on listed lines",
-            "orientations": f"{predicted.n_orientations} predicted, {observed.n_orientations} trained",
-            "training": f"{counted(self.n_networks, 'network')} of width {self.width}, {self._method}, "
-            f"std {self.init_std:.2g}, {self.steps} steps, growth {self.growth:.2g}",
-            "70% rule": f"{rule}; the stage ended with the loss at {self.loss_ratio:.2%}",
-            "coordinates": predicted.coordinates,
-            "target": ", ".join(predicted.outputs),
+            "coverage": f"{percent(self.coverage)} of the neurons that grew lie on predicted lines",
+            "closest": closest_in_words(self),
         }
-        return Summary(f"{predicted.activation}: {self.verdict}", facts, self._table(), self.notes)
+        title = f"{predicted.activation}: {self.verdict}"
+        return Summary(answer, title, facts, self._table(), self.notes, most_rows=MOST_PRINTED_LINES)
+
+    def _matches(self) -> Mask:
+        """Tell which trained lines, in rows, lie on which predicted ones."""
+        return self._claim.angles_to_lines(self.observed.lines) <= CRITERIA.off_line
+
+    def _claimed_shares(self) -> Array:
+        return np.full(len(self.angles), np.nan) if self._claim.shares is None else self._claim.shares.on_lines
+
+    def _shares_found(self) -> Array:
+        if self._trained_shares is not None:
+            return self._trained_shares
+        return np.asarray(self.observed.counts @ self._matches() / len(self.observed.labels))
 
     def _table(self) -> dict[str, Any]:
-        """Give each predicted line a row, and then each trained line that matches none."""
-        observed = self.observed
-        near = self._claim.angles_to_lines(observed.lines) <= CRITERIA.off_line
-        observed_shares = observed.counts / len(observed.labels)
+        """Give each predicted line a row, and each trained line that matches none."""
+        observed, names, matches = self.observed, self.predicted.coordinates, self._matches()
+        claimed, found = self._claimed_shares(), self._shares_found()
         rows: list[tuple[Any, ...]] = []
         for k, line in enumerate(self.predicted.lines):
-            trained = trained_share = None
-            if near[:, k].any():
-                closest = observed.lines[np.where(near[:, k], np.abs(observed.lines @ line), -1).argmax()]
-                trained = closest * np.sign(closest @ line)
-                trained_share = observed_shares[near[:, k]].sum()
-            if self._trained_shares is not None:
-                trained_share = self._trained_shares[k]
-            share = None if self._claim.shares is None else self._claim.shares.on_lines[k]
-            only_probed = trained is None and trained_share is not None and k not in self.untested
-            angle = None if only_probed else self.angles[k]
-            rows.append((k + 1, line, trained, angle, _percent(share), _percent(trained_share)))
-        for j in np.flatnonzero(~near.any(axis=1)):
-            rows.append((None, None, observed.lines[j], None, None, _percent(observed_shares[j])))
+            angle = f"{self.angles[k]:.2g}°" if matches[:, k].any() else None
+            share = None if np.isnan(claimed[k]) else percent(claimed[k])
+            rows.append((k + 1, share, percent(found[k]), angle, named_direction(line, names)))
+        unmatched = ~matches.any(axis=1)
+        unmatched_shares = observed.counts[unmatched] / len(observed.labels)
+        for line, trained in zip(observed.lines[unmatched], unmatched_shares, strict=True):
+            rows.append(("other", None, percent(trained), None, named_direction(line, names)))
+        rows = [rows[k] for k in printed_order(np.r_[np.fmax(claimed, found), unmatched_shares])]
         counted_in = "share in second run" if self._counted_in_second_run else "trained share"
-        names = ("line", "predicted", "trained", "angle (°)", "share", counted_in)
-        return dict(zip(names, zip(*rows, strict=True), strict=False))
-
-
-def _percent(share: float | None) -> str | None:
-    return None if share is None else f"{share:.0%}"
+        headings = ("line", "predicted share", counted_in, "off by", "direction of the input weights")
+        return dict(zip(headings, zip(*rows, strict=True), strict=False))
 
 
 def verification(
@@ -137,7 +167,7 @@ def verification(
     stage_end = int(paths.ended.max())
     notes = [*predicted.notes, *observed.notes]
     if plan.act != activation_of(plan.setup.term):
-        notes.append("σ cancels near 0, so there it was computed from its Taylor series.")
+        notes.append("The activation's formula loses its digits near 0, so its Taylor series was used there.")
     reason = judgement.reason
     if plan.races_mean and judgement.verdict != "confirmed":
         reason += (
@@ -179,13 +209,14 @@ def verification(
         _trained_shares=judgement.trained_shares,
         _counted_in_second_run=judgement.trained_shares is not None and paths.second_run is not None,
         _method=_method(plan),
+        _chose_start=plan.setup.init_std is None,
     )
 
 
 def _method(plan: Plan) -> str:
     setup = plan.setup
     if not (setup.is_ordinary or setup.adam):
-        return f"protocol {plan.protocol!r}"
+        return f"gradient descent {_PROTOCOL_WORDS[plan.protocol]}"
     settings = {
         "lr": plan.lr,
         "batch size": setup.batch_size,

@@ -1,6 +1,7 @@
 """Check a forecast against ordinary training from the same weights."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,8 +10,19 @@ from torch import Tensor, nn
 from condensation.analysis.forecast import Forecast, range_text, setup_of, step_text, thinned
 from condensation.analysis.rank import count_above, spectrum_for
 from condensation.analysis.run import ADAM_EPS, Setup, Trajectory
-from condensation.core import Array, Indices, Interrupted, Result, SettingError, Summary, check_count, shows_progress
+from condensation.core import (
+    Array,
+    Indices,
+    Interrupted,
+    Result,
+    SettingError,
+    Summary,
+    as_frame,
+    check_count,
+    shows_progress,
+)
 from condensation.multiplicity import activation_of
+from condensation.verify.checks._closest import verdict_in_words
 from condensation.verify.checks._forecast_errors import forecast_errors, judge_forecast, latest_allowed
 from condensation.verify.checks._judge import Verdict
 from condensation.verify.training import MOST_STEPS, AutogradLoss, RunSoFar, as_device, optimizer_rule, train
@@ -27,15 +39,28 @@ class ForecastVerification(Result):
     verdict: Verdict
     reason: str
     forecast: Forecast
-    steps: Indices  # (t,), unevenly spaced
-    loss: Array  # (t,)
-    ranks: Indices  # (t,)
-    escape_step: int | None  # at which the trained loss had fallen by 2%
-    drop_steps: Array  # (k,), at which it passed each plateau's ``drop_loss``; infinite if that was overdue
-    step_errors: Array  # (k,), forecast minus trained, as a part of the trained step
-    levels: Array  # (k,), the trained loss at the middle of each plateau
-    level_errors: Array  # (k,), forecast minus trained, as a part of the first loss
-    curve_error: float  # the largest gap between the curves, as a part of the first loss, allowing 3% in the step
+    steps: Indices  #: (t,), unevenly spaced
+    loss: Array  #: (t,)
+    ranks: Indices  #: (t,)
+    escape_step: int | None  #: at which the trained loss had fallen by 2%
+    drop_steps: Array  #: (k,), at which it passed each plateau's ``drop_loss``; infinite if that was overdue
+    step_errors: Array  #: (k,), forecast minus trained, as a part of the trained step
+    levels: Array  #: (k,), the trained loss at the middle of each plateau
+    level_errors: Array  #: (k,), forecast minus trained, as a part of the first loss
+    curve_error: float  #: the largest gap between the curves, as a part of the first loss, allowing 3% in the step
+
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each plateau: its loss and its drop, as forecast and as trained."""
+        plateaus = self.forecast.plateaus
+        columns = {
+            "plateau": range(1, len(plateaus) + 1),
+            "level": [one.level for one in plateaus],
+            "trained_level": self.levels,
+            "drop_step": np.array([one.drop_step for one in plateaus], dtype=float),
+            "trained_drop_step": self.drop_steps,
+            "step_error": self.step_errors,
+        }
+        return as_frame(columns, index="plateau")
 
     def _summary(self) -> Summary:
         plateaus = self.forecast.plateaus
@@ -49,9 +74,10 @@ class ForecastVerification(Result):
         }
         if self.forecast.spread is not None:
             table["80% of starts"] = [*map(range_text, self.forecast.spread.drop_steps), "-"][: len(plateaus)]
-        facts = {"why": self.reason, "trained": f"{step_text(self.steps[-1])} steps, to a loss of {self.loss[-1]:.3g}"}
+        facts = {"trained": f"{step_text(self.steps[-1])} steps, to a loss of {self.loss[-1]:.3g}"}
         notes = *self.forecast.notes, self.forecast.reason
-        return Summary(f"Forecast for {self.forecast.activation}: {self.verdict}", facts, table, notes)
+        answer = verdict_in_words(self.verdict, self.reason, "forecast")
+        return Summary(answer, f"Forecast for {self.forecast.activation}: {self.verdict}", facts, table, notes)
 
 
 @shows_progress("checking")

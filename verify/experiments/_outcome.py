@@ -1,5 +1,6 @@
 """What an experiment is, and what it gives."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from condensation.core import Mask, Result, Summary
+from condensation.core import Mask, Result, Summary, as_frame, counted
 
 NO_PREDICTION = "-"
 
@@ -25,6 +26,10 @@ class Finding(Result):
     @property
     def passed(self) -> bool:
         return sum(self.holds) > len(self.holds) / 2
+
+    def _answer(self) -> str:
+        holds = f"held for {sum(self.holds)} of {counted(len(self.holds), 'seed')}"
+        return f"The paper's statement on {self.case} {holds}."
 
 
 def finding(
@@ -95,13 +100,21 @@ class Outcome(Result):
     seconds: float
     _panels: tuple[Panel, ...]
 
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each finding."""
+        fields = ("case", "claimed", "predicted", "measured", "passed")
+        return as_frame({name: [getattr(finding, name) for finding in self.findings] for name in fields})
+
     def _summary(self) -> Summary:
+        n_passed = sum(finding.passed for finding in self.findings)
+        answer = f"{n_passed} of {counted(len(self.findings), 'statement')} from the paper held in our runs."
+        if self.outcome == "not run":
+            answer = "This experiment was not run. The notes below say what it needs."
         rows = [(f.case, f.claimed, f.predicted, "; ".join(f.measured), f.passed) for f in self.findings]
         names = ("case", "the paper", "our prediction", "measured, by seed", "holds")
         table = dict(zip(names, zip(*rows, strict=True), strict=False))
-        return Summary(
-            f"{self.name}: {self.outcome}", {"source": self.source, "claim": self.claim}, table, self.settings
-        )
+        facts = {"source": self.source, "claim": self.claim}
+        return Summary(answer, f"{self.name}: {self.outcome}", facts, table, self.settings)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -112,8 +125,15 @@ class Reproduction(Result):
     quick: bool
     seeds: int
 
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each experiment."""
+        fields = ("name", "outcome", "source", "claim", "seconds")
+        return as_frame({name: [getattr(one, name) for one in self.experiments] for name in fields}, index="name")
+
     def _summary(self) -> Summary:
         done = self.experiments
+        tally = ", ".join(f"{count} {outcome}" for outcome, count in Counter(one.outcome for one in done).items())
+        answer = f"Of {counted(len(done), 'experiment')} from the papers: {tally}."
         table = {
             "experiment": [one.name for one in done],
             "outcome": [one.outcome for one in done],
@@ -121,7 +141,7 @@ class Reproduction(Result):
             "source": [one.source for one in done],
         }
         facts = {"size": "reduced where stated" if self.quick else "as in the papers", "seeds": self.seeds}
-        return Summary("Reproduction of both papers", facts, table)
+        return Summary(answer, "Reproduction of both papers", facts, table)
 
 
 def first_step(steps: Any, reached: Mask) -> float:

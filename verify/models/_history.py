@@ -26,14 +26,14 @@ class MonitorHistory(Result):
     multiplicities: tuple[int | None, ...]
     skipped: dict[str, str]
     eps: float
-    steps: Indices  # (t,), calls of ``step`` so far
-    loss: Array  # (t,), that of the record's own step; NaN where none was given, or it was not finite
-    ranks: Indices  # (t, l)
-    n_lines: Indices  # (t, l)
-    angles: Array  # (t, l), the median angle to a given prediction, in degrees; NaN without one
-    plateaus: tuple[Stretch, ...]  # of all the losses that were given
-    jumps: dict[str, tuple[Stretch, ...]]  # of each layer's rank
-    stage_end: int | None  # the first record past the initial stage
+    steps: Indices  #: (t,), calls of ``step`` so far
+    loss: Array  #: (t,), that of the record's own step; NaN where none was given, or it was not finite
+    ranks: Indices  #: (t, l)
+    n_lines: Indices  #: (t, l)
+    angles: Array  #: (t, l), the median angle to a given prediction, in degrees; NaN without one
+    plateaus: tuple[Stretch, ...]  #: of all the losses that were given
+    jumps: dict[str, tuple[Stretch, ...]]  #: of each layer's rank
+    stage_end: int | None  #: the first record past the initial stage
     notes: tuple[str, ...]
     _header: dict[str, Any]
     _trajectory: Trajectory
@@ -89,7 +89,22 @@ class MonitorHistory(Result):
         if np.isfinite(self.angles).any():
             table["closest to the prediction"] = tuple(map(self._closest, self.angles.T))
         title = f"{counted(len(self.steps), 'record')} at ε = {self.eps:g}"
-        return Summary(title, facts, table, (*skipped_notes(self.skipped), *self.notes))
+        return Summary(self._answer(), title, facts, table, (*skipped_notes(self.skipped), *self.notes))
+
+    def _answer(self) -> str:
+        if not len(self.steps):
+            return "Nothing is recorded yet. Call the monitor's `step` after each step of training."
+        measured = np.flatnonzero((self.ranks[[0, -1]] >= 0).all(axis=0))
+        if not len(measured):
+            return "No layer could be measured at both ends of the run. The notes below say why."
+        k = measured[-1]
+        answer = (
+            f"By step {self.steps[-1]:,}, the number of neurons that act independently in layer {self.layers[k]!r} "
+            f"(its ε-rank) went from {self.ranks[0, k]} to {self.ranks[-1, k]}, of {self.widths[k]}."
+        )
+        if self.plateaus and self.plateaus[-1].end >= self.steps[-1]:
+            answer += f" The loss has been on a plateau since step {self.plateaus[-1].start:,}; `diagnose` says why."
+        return answer
 
     def _closest(self, angles: Array) -> str:
         if np.isnan(angles).all():

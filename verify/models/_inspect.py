@@ -11,7 +11,17 @@ from torch import nn
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import Measurement, check_angle, measure_orientations
 from condensation.analysis.rank import DEFAULT_EPS, Spectrum, count_above, warn_of_rank
-from condensation.core import DataError, Result, Summary, check_positive, counted, shows_progress, some_of, warned
+from condensation.core import (
+    DataError,
+    Result,
+    Summary,
+    as_frame,
+    check_positive,
+    counted,
+    shows_progress,
+    some_of,
+    warned,
+)
 from condensation.verify.models._processes import Processes
 from condensation.verify.models._spectra import LayerSpectra, read_spectra
 from condensation.verify.models.tracing._batches import Batches
@@ -21,6 +31,13 @@ from condensation.verify.models.tracing._selection import Selection, select, ski
 from condensation.verify.models.tracing._traced_model import TracedModel
 
 _RELATIVE_CUTS = (1e-2, 1e-3, 1e-4)  # as parts of the largest eigenvalue
+_LEGEND = {
+    "ε-rank": "how many neurons act independently: the eigenvalues above ε",
+    "relative ranks": f"the eigenvalues above {'/'.join(f'{cut:g}' for cut in _RELATIVE_CUTS)} of the largest",
+    "srank": "how many singular values make up 99% of their sum",
+    "dormant": "the neurons that hardly ever fire",
+    "lines": "groups of neurons with parallel input weights",
+}
 _MOST_NAMED = 4  # groups of layers in a note
 
 
@@ -28,18 +45,18 @@ _MOST_NAMED = 4  # groups of layers in a note
 class LayerReport(Result):
     """One layer of an inspected model. What could not be measured is ``None``, and ``note`` says why."""
 
-    layer: str  # the name of the module that holds its weight, or of the weight
+    layer: str  #: the name of the module that holds its weight, or of the weight
     kind: str
     width: int
     activation: str
     multiplicity: int | None
-    epsilon_rank: int | None  # of its neurons: after the activation, and after a gate
+    epsilon_rank: int | None  #: of its neurons: after the activation, and after a gate
     n_lines: int | None
     line_sizes: tuple[int, ...] | None
     spectrum: Spectrum | None
     measurement: Measurement | None
     dormant_ratio: float | None = None
-    role: str | None = None  # "query", "key" or "value"
+    role: str | None = None  #: "query", "key" or "value"
     heads: "tuple[LayerReport, ...]" = ()
     note: str | None = None
 
@@ -70,9 +87,16 @@ class LayerReport(Result):
     def effective_ratio(self) -> float | None:
         return self.measurement.effective_ratio() if self.measurement else None
 
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for this layer, and one for each of its heads."""
+        return _frame((self, *self.heads))
+
     def _summary(self) -> Summary:
-        reports = (self, *self.heads)
-        return Summary(f"Layer {self.layer!r}", {}, _printed_table(reports), [self.note] if self.note else ())
+        answer = f"{self.epsilon_rank} of this layer's {self.width} neurons act independently: that is its ε-rank."
+        if self.epsilon_rank is None:
+            answer = "This layer's neurons could not be counted. The note below says why."
+        table = _printed_table((self, *self.heads))
+        return Summary(answer, f"Layer {self.layer!r}", _LEGEND, table, [self.note] if self.note else ())
 
 
 _FIELDS = ("layer", "kind", "width", "activation", "multiplicity", "epsilon_rank", "n_lines", "line_sizes")
@@ -84,30 +108,42 @@ class Inspection(Result):
     """The layers of a model, in the order in which they run."""
 
     layers: dict[str, LayerReport]
-    skipped: dict[str, str]  # each with its reason
+    skipped: dict[str, str]  #: each with its reason
     eps: float
     notes: tuple[str, ...]
 
     def to_frame(self) -> Any:
         """Return a pandas DataFrame with a row for each layer."""
-        import pandas as pd
+        return _frame(tuple(self.layers.values()))
 
-        reports = self.layers.values()
-        table = {column: [getattr(report, column) for report in reports] for column in _FIELDS}
-        for cut in _RELATIVE_CUTS:
-            table[f"relative_rank_{cut:g}"] = [(report.relative_ranks or {}).get(cut) for report in reports]
-        table |= {column: [getattr(report, column) for report in reports] for column in _MEASURES}
-        table["head_ranks"] = [tuple(head.epsilon_rank for head in report.heads) for report in reports]
-        table["note"] = [report.note for report in reports]
-        return pd.DataFrame(table)
+    def _answer(self) -> str:
+        ranks = {name: report.epsilon_rank for name, report in self.layers.items() if report.epsilon_rank is not None}
+        if not ranks:
+            return "No layer's neurons could be counted. The notes below say why."
+        widths = {name: self.layers[name].width for name in ranks}
+        n_independent, n_neurons = sum(ranks.values()), sum(widths.values())
+        if n_independent == n_neurons:
+            return f"All {n_neurons:,} neurons act independently on this data, so none is redundant at this ε."
+        answer = f"{n_independent:,} of {n_neurons:,} neurons act independently on this data"
+        if len(ranks) > 1:
+            sparsest = min(ranks, key=lambda name: ranks[name] / widths[name])
+            answer += f", and in layer {sparsest!r} only {ranks[sparsest]:,} of {widths[sparsest]:,}"
+        return f"{answer}. The others add next to nothing there; `prune` tries to remove them."
 
     def _summary(self) -> Summary:
         title = f"{counted(len(self.layers), 'layer')} at ε = {self.eps:g}"
-        facts = {
-            "relative ranks": f"eigenvalues above {', '.join(f'{cut:g}' for cut in _RELATIVE_CUTS)} of the largest"
-        }
         table = _printed_table(tuple(self.layers.values()))
-        return Summary(title, facts, table, (*skipped_notes(self.skipped), *self.notes))
+        return Summary(self._answer(), title, _LEGEND, table, (*skipped_notes(self.skipped), *self.notes))
+
+
+def _frame(reports: tuple[LayerReport, ...]) -> Any:
+    table = {column: [getattr(report, column) for report in reports] for column in _FIELDS}
+    for cut in _RELATIVE_CUTS:
+        table[f"relative_rank_{cut:g}"] = [(report.relative_ranks or {}).get(cut) for report in reports]
+    table |= {column: [getattr(report, column) for report in reports] for column in _MEASURES}
+    table["head_ranks"] = [tuple(head.epsilon_rank for head in report.heads) for report in reports]
+    table["note"] = [report.note for report in reports]
+    return as_frame(table)
 
 
 def _printed_table(reports: tuple[LayerReport, ...]) -> dict[str, list[Any]]:
@@ -119,17 +155,19 @@ def _printed_table(reports: tuple[LayerReport, ...]) -> dict[str, list[Any]]:
         "activation": [report.role or report.activation for report in reports],
         "width": column("width"),
         "ε-rank": column("epsilon_rank"),
-        "relative ranks": [report.relative_ranks and tuple(report.relative_ranks.values()) for report in reports],
+        "relative ranks": ["/".join(map(str, (report.relative_ranks or {}).values())) or None for report in reports],
         "srank": column("srank"),
-        "entropy": column("effective_rank", ".1f"),
-        "stable": column("stable_rank", ".1f"),
         "dormant": column("dormant_ratio", ".0%"),
-        "eff. ratio": column("effective_ratio", ".0%"),
         "lines": column("n_lines"),
     }
     if any(report.heads for report in reports):
-        table["ε-rank by head"] = [tuple(head.epsilon_rank for head in report.heads) or None for report in reports]
+        table["ε-rank by head"] = [_range_of_ranks(report.heads) for report in reports]
     return table
+
+
+def _range_of_ranks(heads: tuple[LayerReport, ...]) -> str | None:
+    ranks = {head.epsilon_rank for head in heads if head.epsilon_rank is not None}
+    return " to ".join(map(str, sorted({min(ranks), max(ranks)}))) if ranks else None
 
 
 @shows_progress("inspecting")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +17,11 @@ from condensation.core import (
     Seed,
     Summary,
     TheoryError,
+    as_frame,
     counted,
     generator,
     shows_progress,
+    some_of,
     warned,
 )
 from condensation.verify.models._covered import why_uncovered
@@ -33,6 +36,10 @@ from condensation.verify.models.tracing._selection import Selection, select, ski
 
 _RANK_ONE = 0.99
 _NO_GRADIENT = "it runs without gradients. If it is inside a checkpoint, give that `use_reentrant=False`"
+_MIXED_SIGNAL = (
+    "Layer {!r}: later layers pull its neurons in different ways, and these lines account for only {:.0%} of that "
+    "signal. Predict again after some training, or test them with `verify_layers`."
+)
 _NO_CONSTANT = (
     "No constant from the last layer fits the targets best, as when they lie outside the range of a squashing "
     "function. The residuals will keep changing, which the theory does not cover. Rescale the targets."
@@ -49,8 +56,8 @@ class LayerPredictions(Result, Mapping[str, Prediction]):
     """A ``Prediction`` for each hidden layer, by its name."""
 
     layers: dict[str, Prediction]
-    signal_shares: dict[str, float]  # of the signal from above, the part that the prediction used
-    small: bool  # the weights are small enough for the theory
+    signal_shares: dict[str, float]  #: of the signal from above, the part that the prediction used
+    small: bool  #: the weights are small enough for the theory
     skipped: dict[str, str]
     notes: tuple[str, ...]
     # Of each convolution: its input channels, then its kernel's size. A line holds a kernel row by row, then the bias.
@@ -65,12 +72,27 @@ class LayerPredictions(Result, Mapping[str, Prediction]):
     def __len__(self) -> int:
         return len(self.layers)
 
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each layer."""
+        return as_frame(self._columns(), index="layer")
+
+    def _columns(self) -> dict[str, list[Any]]:
+        fields = ("activation", "n_lines", "status")
+        columns = {name: [getattr(prediction, name) for prediction in self.values()] for name in fields}
+        return {"layer": list(self), **columns, "signal_share": list(self.signal_shares.values())}
+
     def _summary(self) -> Summary:
-        found = self.layers.values()
-        table = {"layer": list(self), "activation": [p.activation for p in found], "lines": [p.n_lines for p in found]}
-        rest = {"found by": [p.status for p in found], "signal share": list(self.signal_shares.values())}
+        each = [f"{counted(found.n_lines, 'line')} in layer {name!r}" for name, found in self.items()]
+        answer = f"Early in training, the neurons will turn onto {some_of(each, 3)}."
+        if self.small:
+            answer += " Index this result by a layer's name to see its lines."
+        else:
+            answer += " But that needs smaller weights than this model has: `init_small_` gives them."
+        facts = {"signal share": "the part of the gradient from later layers that the prediction accounts for"}
+        headings = ("layer", "activation", "lines", "found by", "signal share")
+        table = dict(zip(headings, self._columns().values(), strict=True))
         title = f"Predictions for {counted(len(self), 'layer')}"
-        return Summary(title, {}, table | rest, (*skipped_notes(self.skipped), *self.notes))
+        return Summary(answer, title, facts, table, (*skipped_notes(self.skipped), *self.notes))
 
 
 def snapshot(
@@ -107,7 +129,7 @@ def snapshot(
         if small and not twin.fits_own_mean:
             centred.append(name)
         if twin.signal_share < _RANK_ONE:
-            notes.append(warned(f"Layer {name!r}: only {twin.signal_share:.0%} of the signal from above has rank one."))
+            notes.append(warned(_MIXED_SIGNAL.format(name, twin.signal_share)))
     if not predictions:
         raise TheoryError(" ".join(["No layer can be predicted.", *skipped_notes(skipped)]))
     notes += map(warned, shortcut_doubts(copy) + mean_race_doubts(copy, centred, last, signals))
@@ -116,7 +138,7 @@ def snapshot(
     if not last.is_fitted:
         notes.append(warned(_NO_CONSTANT))
     if not small:
-        notes.append(warned("The weights are too large for the leading-order theory. Start smaller: `init_small_`."))
+        notes.append(warned("The weights are too large for the theory. Start smaller: `init_small_`."))
     shapes = {name: kernel_shape(chosen[name].use) for name in predictions if chosen[name].use.is_convolution}
     return LayerPredictions(predictions, shares, small, skipped, (*notes, _SNAPSHOT), shapes), setups, stage
 

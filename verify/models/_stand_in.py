@@ -55,7 +55,7 @@ def stand_in(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals,
     if has_minibatches and copy.optimizer == "adam" and not problem.is_by_sample:
         raise TheoryError(
             "a minibatch draws all positions of a sample together, and Adam's lines for that are known only for "
-            "p = 1 with mean pooling. Leave out `batch_size`, or use gradient descent"
+            "multiplicity 1 with mean pooling. Leave out `batch_size`, or use gradient descent"
         )
     x, names = problem.x.copy(), [f"x{k}" for k in range(problem.x.shape[1] - layer.has_bias)]
     frozen = [] if any(copy.is_trained(layer.use.weight)) else list(range(len(names)))
@@ -137,7 +137,9 @@ def _pooled(
             return _Problem(x.mean(axis=1), targets, term, is_own=True)
         return _Problem(x.reshape(-1, dim), targets.repeat(n_positions, axis=0), term, is_own=True, is_by_sample=False)
     if term.value:
-        raise TheoryError("σ(0) ≠ 0 is covered only if the positions are averaged. Pool them, or subtract σ(0)")
+        raise TheoryError(
+            "its activation is not 0 at 0, which is covered only if the positions are averaged. Pool them"
+        )
     # Each pair of an output and one of the Q numbers has its own output weight, and so is an output of F.
     n_outputs = residual.shape[1] * len(pooling)
     n_rows = n_outputs if is_linear else n_samples * n_positions

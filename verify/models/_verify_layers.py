@@ -18,9 +18,11 @@ from condensation.core import (
     SettingError,
     Summary,
     TheoryError,
+    as_frame,
     check_count,
     check_positive,
     generator,
+    percent,
     shows_progress,
     without_warnings,
 )
@@ -35,6 +37,7 @@ from condensation.verify.checks import (
     followed_neurons,
     median_alignment,
     read_claim,
+    verdict_in_words,
     what_happened,
 )
 from condensation.verify.models._layer_stage import LayerStage
@@ -52,16 +55,24 @@ _OUTRUN = 1.1  # times the largest weight; Adam's lines have a bias of at most t
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LayerCheck(WhatHappened):
-    """One layer after training. Alignments are the median |cos| of the grown neurons to the nearest line."""
+    """One layer after training. Alignments are the median absolute cosine of the grown neurons to the nearest line."""
 
     verdict: Verdict
     reason: str
-    coverage: float  # the part of the grown neurons that lies within 1° of a listed line
-    untested: tuple[int, ...]  # rows of the prediction's lines that were shown neither to attract nor to repel
-    predicted_at: int  # the step at which the tested prediction was made
-    alignment: float  # with the tested prediction
-    initial_alignment: float  # with the package's prediction at step 0
-    growth: float  # median over the neurons
+    coverage: float  #: the part of the grown neurons that lies within 1° of a listed line
+    untested: tuple[int, ...]  #: rows of the prediction's lines that were shown neither to attract nor to repel
+    predicted_at: int  #: the step at which the tested prediction was made
+    alignment: float  #: with the tested prediction
+    initial_alignment: float  #: with the package's prediction at step 0
+    growth: float  #: median over the neurons
+
+    def _summary(self) -> Summary:
+        facts = {
+            "closest": closest_in_words(self),
+            "coverage": f"{percent(self.coverage)} of the neurons that grew lie on predicted lines",
+            "growth": f"{self.growth:.3g}-fold",
+        }
+        return Summary(verdict_in_words(self.verdict, self.reason), f"Layer check: {self.verdict}", facts)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,12 +81,20 @@ class LayerVerification(Result):
 
     verdict: Verdict
     layers: dict[str, LayerCheck]
-    predicted: LayerPredictions  # those that were tested
+    predicted: LayerPredictions  #: those that were tested
     steps: int
     notes: tuple[str, ...]
 
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each layer."""
+        fields = ("verdict", "coverage", "closest_angle", "closest_step", "growth", "predicted_at", "reason")
+        columns = {field: [getattr(check, field) for check in self.layers.values()] for field in fields}
+        return as_frame({"layer": list(self.layers), **columns}, index="layer")
+
     def _summary(self) -> Summary:
         checks = self.layers.values()
+        deciding = next(name for name, check in self.layers.items() if check.verdict == self.verdict)
+        answer = verdict_in_words(self.verdict, f"In layer {deciding!r}: {self.layers[deciding].reason}")
         table = {
             "layer": list(self.layers),
             "verdict": [check.verdict for check in checks],
@@ -83,15 +102,14 @@ class LayerVerification(Result):
                 f"{self.predicted[name].n_lines} predicted, {check.observed.n_lines} trained"
                 for name, check in self.layers.items()
             ],
-            "coverage": [f"{check.coverage:.0%}" for check in checks],
-            "alignment": [check.alignment for check in checks],
+            "neurons on them": [percent(check.coverage) for check in checks],
             "growth": [check.growth for check in checks],
             "predicted at step": [check.predicted_at for check in checks],
         }
         reasons = {
             f"layer {name}": f"{check.reason} Closest: {closest_in_words(check)}" for name, check in self.layers.items()
         }
-        return Summary(f"Layers after {self.steps} steps: {self.verdict}", reasons, table, self.notes)
+        return Summary(answer, f"Layers after {self.steps} steps: {self.verdict}", reasons, table, self.notes)
 
 
 @dataclass(frozen=True, eq=False)

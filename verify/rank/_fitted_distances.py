@@ -40,7 +40,7 @@ def rank_distances(
     """Return dist(u*, F_p), the distance in Theorem 3.2, for p = 0, …, ``max_rank``.
 
     ``data`` holds the nodes and u* at them. The distances are rigorous lower bounds for shallow one-input
-    networks of ReLU, leaky ReLU or |x|, and for polynomial activations (``max_rank`` 128 by default).
+    networks of ReLU, leaky ReLU or ``abs``, and for polynomial activations (``max_rank`` 128 by default).
     Otherwise they are the errors of trained fits, whose earlier layers have ``width`` neurons
     (``max_rank`` 24). A fit only estimates an infimum from above, and the result says so.
 

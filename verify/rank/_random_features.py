@@ -54,8 +54,8 @@ class RandomFeatures(Result):
     patches: int
     rank: int
     eps: float
-    relative_error: float  # at the nodes that were fitted
-    coefficients: Array  # (width, K)
+    relative_error: float  #: at the nodes that were fitted
+    coefficients: Array  #: (width, K)
     notes: tuple[str, ...]
     _basis: _Basis
 
@@ -68,8 +68,12 @@ class RandomFeatures(Result):
 
     def _summary(self) -> Summary:
         facts = {"ε-rank": f"{self.rank} at ε = {self.eps:g}", "relative error": self.relative_error}
-        title = f"{counted(len(self.coefficients), 'random feature')} in {self.patches} of the box's parts"
-        return Summary(title, facts, notes=self.notes)
+        title = f"{counted(len(self.coefficients), 'random feature')} on {counted(self.patches, 'part')} of the range"
+        answer = (
+            f"Fixed random neurons fit the data to a relative error of {self.relative_error:.3g}, and {self.rank} of "
+            f"the {len(self.coefficients)} act independently."
+        )
+        return Summary(answer, title, facts, notes=self.notes)
 
 
 @shows_progress("fitting random features")

@@ -28,9 +28,11 @@ from condensation.core import (
     Seed,
     SettingError,
     Summary,
+    as_frame,
     check_choice,
     check_count,
     check_positive,
+    counted,
     generator,
     shows_progress,
     warned,
@@ -62,14 +64,14 @@ class Staircase(Result):
 
     activation: str
     eps: float
-    steps: Indices  # (t,)
-    loss: Array  # (t,), the squared norm of the misfit, or the cross-entropy
-    lower: Array  # (t,), the bound on the loss for the neurons of that step; NaN for the cross-entropy
-    relative_error: Array  # (t,), ‖u − u*‖/‖u*‖ where u* is known
-    ranks: Indices  # (t, depth), the ε-rank of each hidden layer
-    eigenvalues: Array  # (t, width), of the last hidden layer
-    plateaus: tuple[Stretch, ...]  # of the loss
-    jumps: tuple[Stretch, ...]  # of the last hidden layer's rank
+    steps: Indices  #: (t,)
+    loss: Array  #: (t,), the squared norm of the misfit, or the cross-entropy
+    lower: Array  #: (t,), the bound on the loss for the neurons of that step; NaN for the cross-entropy
+    relative_error: Array  #: (t,), ‖u − u*‖/‖u*‖ where u* is known
+    ranks: Indices  #: (t, depth), the ε-rank of each hidden layer
+    eigenvalues: Array  #: (t, width), of the last hidden layer
+    plateaus: tuple[Stretch, ...]  #: of the loss
+    jumps: tuple[Stretch, ...]  #: of the last hidden layer's rank
     notes: tuple[str, ...]
     _model: MLP
 
@@ -78,7 +80,18 @@ class Staircase(Result):
         """The trained network, in float64."""
         return self._model
 
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each recorded step, and the ε-rank of each hidden layer."""
+        columns = {"step": self.steps, "loss": self.loss, "lower": self.lower, "relative_error": self.relative_error}
+        ranks = {f"rank_{k + 1}": column for k, column in enumerate(self.ranks.T)}
+        return as_frame(columns | ranks, index="step")
+
     def _summary(self) -> Summary:
+        answer = (
+            f"In {self.steps[-1]:,} steps the loss went from {self.loss[0]:.3g} to {self.loss[-1]:.3g}, with "
+            f"{counted(len(self.plateaus), 'plateau')}. Meanwhile the number of neurons that act independently in the "
+            f"last hidden layer (its ε-rank) went from {self.ranks[0, -1]} to {self.ranks[-1, -1]}."
+        )
         facts = {
             "loss": f"{self.loss[0]:.4g} → {self.loss[-1]:.4g}",
             "lower bound": self.lower[-1],
@@ -87,15 +100,16 @@ class Staircase(Result):
             "relative error": self.relative_error[-1],
         }
         events = sorted(
-            [*(("plateau", s) for s in self.plateaus), *(("jump", s) for s in self.jumps)], key=lambda e: e[1].start
+            [*(("plateau", s) for s in self.plateaus), *(("rank jump", s) for s in self.jumps)],
+            key=lambda e: e[1].start,
         )
         table = {
             "event": [name for name, _ in events],
             "steps": [f"{s.start} to {s.end}" for _, s in events],
             "loss": [f"{s.loss_before:.3g} → {s.loss_after:.3g}" for _, s in events],
-            "rank": [f"{s.rank_before} → {s.rank_after}" for _, s in events],
+            "ε-rank": [f"{s.rank_before} → {s.rank_after}" for _, s in events],
         }
-        return Summary(f"Staircase of {self.activation} over {self.steps[-1]} steps", facts, table, self.notes)
+        return Summary(answer, f"Staircase of {self.activation} over {self.steps[-1]} steps", facts, table, self.notes)
 
 
 @shows_progress("following the rank")

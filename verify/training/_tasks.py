@@ -33,6 +33,13 @@ class Poisson:
 
     ``source`` and the exact ``solution``, if known, map (N, d) arrays to (N,). The integrals use
     ``n_nodes`` Gauss–Legendre nodes on each axis. ``"sample:poisson"`` is the paper's Example 4.2.
+
+    >>> import numpy as np
+    >>> import condensation as c
+    >>> problem = c.Poisson(source=lambda x: np.sin(x[:, 0]), domain=(0, np.pi))
+    >>> run = c.staircase("tanh", problem, steps=20)
+    >>> bool(run.loss[-1] < run.loss[0])
+    True
     """
 
     domain: Any
@@ -93,11 +100,11 @@ def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.devic
             tensor(found.x), y, weights, len(y), box, exact=None if labels else y, classifies=labels, notes=notes
         )
     if target is not None or quadrature is not None or labels:
-        raise DataError("A Poisson problem brings its own nodes. Leave out `target`, `quadrature` and `loss`.")
+        raise DataError("A Poisson problem brings its own points. Leave out `target`, `quadrature` and `loss`.")
     check_count("n_nodes", data.n_nodes)
     box = as_box(data.domain)
     if int(data.n_nodes) ** len(box) > _MOST_NODES:
-        raise SettingError(f"{data.n_nodes}^{len(box)} nodes pass the limit of {_MOST_NODES:,}. Lower `n_nodes`.")
+        raise SettingError(f"{data.n_nodes}^{len(box)} points pass the limit of {_MOST_NODES:,}. Lower `n_nodes`.")
     rule = quadrature_rule(box, data.n_nodes)
     nodes, parts = [rule.nodes], [rule.weights]
     for axis, ends in enumerate(box):
@@ -128,7 +135,7 @@ def node_doubts(problem: DataLike, task: Task, model: MLP) -> list[str]:
     for name, (coarse, fine) in pairs.items():
         if abs(fine - coarse) > _RESOLVED[name] * min(coarse, fine) + rounding:
             return [
-                f"{problem.n_nodes} nodes on each axis do not resolve this problem: {name} is {coarse:.4g} on them, "
+                f"{problem.n_nodes} points on each axis do not resolve this problem: {name} is {coarse:.4g} on them, "
                 f"but {fine:.4g} on {n_finer}. Raise `n_nodes`."
             ]
     return []
@@ -158,7 +165,7 @@ def _evaluate(name: str, function: Callable[[Array], Any], nodes: Array) -> Arra
         ) from error
     values = as_floats(f"`{name}`", given)
     if values.ndim and values.size != len(nodes):
-        raise DataError(f"`{name}` must map (N, d) nodes to (N,) values, but gave shape {values.shape}.")
+        raise DataError(f"`{name}` must map (N, d) points to (N,) values, but gave shape {values.shape}.")
     return np.broadcast_to(values.reshape(-1, 1), (len(nodes), 1))
 
 

@@ -11,6 +11,7 @@ from condensation.analysis.orientations._landscape import Landscape, Maxima
 from condensation.core import EPS, Array, Mask
 
 MOST_LISTED_OUTPUTS = 12
+_BY_SIGNS = "the signs of the mean of target × input"
 _MOST_DIAGONALISED = 1500  # coordinates; above this, products with the matrix find the few lines that count sooner
 
 
@@ -20,11 +21,13 @@ def linear_maxima(landscape: Landscape) -> Maxima:
     matrix = form.moments
     if form.outputs == 1 or not matrix.any():
         points = landscape.place(matrix[length(matrix) > 0])
-        return Maxima(points, "the mean of r·x", complete=True, gaps=np.ones(len(points)))
+        return Maxima(points, "averaging target × input", complete=True, gaps=np.ones(len(points)))
     _, values, vectors = np.linalg.svd(matrix, full_matrices=False)
     gap = 1 - np.r_[values, 0][1:2] / values[0]
     isolated = gap > 4 * length(form.column_noise) / values[0]
-    return Maxima(vectors[:1][isolated], "the top singular vector", True, not isolated[0], gaps=gap[isolated])
+    return Maxima(
+        vectors[:1][isolated], "the top singular vector of target × input", True, not isolated[0], gaps=gap[isolated]
+    )
 
 
 def corner_maxima(landscape: Landscape) -> Maxima:
@@ -32,7 +35,7 @@ def corner_maxima(landscape: Landscape) -> Maxima:
     form = landscape.form
     matrix = form.moments[form.moments.any(axis=1)]
     if not len(matrix):
-        return Maxima(matrix, "the signs of the mean of r·x", complete=True)
+        return Maxima(matrix, _BY_SIGNS, complete=True)
     a = np.array([(1.0, *signs) for signs in itertools.product((1, -1), repeat=len(matrix) - 1)])
     pull = a @ matrix
     w = np.sign(pull) * (np.abs(pull) > form.column_noise)
@@ -42,7 +45,7 @@ def corner_maxima(landscape: Landscape) -> Maxima:
     points = w[holds & ~level.any(axis=1)]
     points = upright(points) if landscape.symmetric else points
     degenerate = bool((holds & level.any(axis=1)).any())
-    return Maxima(points, "the signs of the mean of r·x", True, degenerate, gaps=np.ones(len(points)))
+    return Maxima(points, _BY_SIGNS, True, degenerate, gaps=np.ones(len(points)))
 
 
 def eigenlines(form: Form, *, only_outer: bool = False) -> tuple[Array, Array, Mask]:

@@ -59,7 +59,7 @@ def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
         found, gap = found[held], gap[held]
     doubts = []
     if not (settled or degenerate) and len(found) > used / 16:
-        doubts = [f"The search was still finding new lines after {used} starts; see `unlisted_share`."]
+        doubts = [f"The search was still finding new lines after {used} starts, so some are missing."]
     return Maxima(found, f"a search from {used} starts", False, degenerate, doubts, gap, neurons=neurons)
 
 
@@ -72,7 +72,7 @@ def _wide_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     found, gap, degenerate = _isolated(landscape, found[length(slopes) < _AT_REST * heights])
     doubts = []
     if not degenerate and np.sum(counts == 1) > _MANY_ALONE * neurons.n_neurons:
-        doubts = [f"The search was still finding new lines after {neurons.n_neurons} starts; see `unlisted_share`."]
+        doubts = [f"The search was still finding new lines after {neurons.n_neurons} starts, so some are missing."]
     method = f"a search by {neurons.n_neurons} simulated neurons"
     return Maxima(found, method, False, degenerate, doubts, gap, neurons=neurons)
 
@@ -107,7 +107,11 @@ def minibatch_lines(landscape: Landscape, rng: np.random.Generator) -> Maxima:
         step = damped_step(form.moments, form.row_mean_squares(form.moments, np.ones((1, 1)))[1], landscape.batch_noise)
         points = landscape.place(step[step.any(axis=1)])
         return Maxima(
-            points, "the mean of r·x over its noise", True, gaps=np.ones(len(points)), residuals=0 * points[:, 0]
+            points,
+            "the mean of target × input, over its noise",
+            True,
+            gaps=np.ones(len(points)),
+            residuals=0 * points[:, 0],
         )
     ends, count = neurons = destinations(landscape, rng)
     found = _above_noise(landscape, _fullest(ends, 100 * SAME, landscape)[0][:MOST_LINES])

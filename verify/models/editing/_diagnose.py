@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from condensation.core import (
     Result,
     Seed,
     Summary,
+    as_frame,
     check_positive,
     generator,
     progress,
@@ -51,30 +52,31 @@ class Diagnosis(Result):
     explanation: str
     advice: str
     loss: float
-    floor: float  # the least loss that the present neurons allow, if the readout changes by at most ``reach``
-    floor_is_estimate: bool  # the loss is not a sum of squares linear in the readout, so the floor was searched for
+    floor: float  #: the least loss that the present neurons allow, if the readout changes by at most ``reach``
+    floor_is_estimate: bool  #: the loss is not a sum of squares linear in the readout, so the floor was searched for
     reach: float
-    fresh_floor: float  # with new, independent neurons beside the present ones; NaN if no layer can take any
-    layer: str | None  # that has too few independent neurons, if the cause is "rank"
-    ranks: dict[str, int]  # the ε-rank of each hidden layer
+    fresh_floor: float  #: with new, independent neurons beside the present ones; NaN if no layer can take any
+    layer: str | None  #: that has too few independent neurons, if the cause is "rank"
+    ranks: dict[str, int]  #: the ε-rank of each hidden layer
     widths: dict[str, int]
     eps: float
-    skipped: dict[str, str]  # layers that cannot be given new neurons, and why
+    skipped: dict[str, str]  #: layers that cannot be given new neurons, and why
     notes: tuple[str, ...]
+
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame of each hidden layer's width and ε-rank."""
+        columns = {"layer": list(self.ranks), "width": self.widths.values(), "epsilon_rank": self.ranks.values()}
+        return as_frame(columns, index="layer")
 
     def _summary(self) -> Summary:
         kind = "an estimate of the least loss" if self.floor_is_estimate else "the least loss"
-        facts = {
-            "why": self.explanation,
-            "next": self.advice,
-            "loss": self.loss,
-            "floor": f"{self.floor:.4g}, {kind} that these neurons allow",
-        }
+        facts = {"loss": self.loss, "floor": f"{self.floor:.4g}, {kind} that these neurons allow"}
         table = {"layer": list(self.ranks), "width": list(self.widths.values()), "ε-rank": list(self.ranks.values())}
         title = {"rank": "too few independent neurons", "readout": "the last layer is not fitted"}
         otherwise = "the rank could not be tested" if np.isnan(self.fresh_floor) else "rank is not the trouble"
         notes = *skipped_notes(self.skipped), *self.notes
-        return Summary(f"Diagnosis: {title.get(self.cause, otherwise)}", facts, table, notes)
+        answer = f"{self.explanation} {self.advice}"
+        return Summary(answer, f"Diagnosis: {title.get(self.cause, otherwise)}", facts, table, notes)
 
 
 @shows_progress("diagnosing")

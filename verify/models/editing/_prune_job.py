@@ -172,7 +172,7 @@ def _choose(
         if spectrum.n_nodes <= _NODES_PER_NEURON * width < _NODES_PER_NEURON * group.width:
             notes.append(
                 warned(
-                    f"Layer {group.members[0]!r} is fitted on only {spectrum.n_nodes} nodes, so the error on other "
+                    f"Layer {group.members[0]!r} is fitted on only {spectrum.n_nodes} points, so the error on other "
                     "data may be far larger. Give more data, and `validation`."
                 )
             )

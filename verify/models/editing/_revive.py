@@ -2,13 +2,25 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
-from condensation.core import Indices, Result, Seed, SettingError, Summary, counted, generator, progress, shows_progress
+from condensation.core import (
+    Indices,
+    Result,
+    Seed,
+    SettingError,
+    Summary,
+    as_frame,
+    counted,
+    generator,
+    progress,
+    shows_progress,
+)
 from condensation.verify.models._processes import Processes
 from condensation.verify.models.editing._fresh_neurons import Slope
 from condensation.verify.models.editing._live_state import (
@@ -42,12 +54,12 @@ class Revival(Result):
 
     loss_before: float
     loss_after: float
-    chosen: str  # a key of ``tried``
-    renewed: dict[str, Indices]  # for each layer that it covers, the neurons that have new directions
+    chosen: str  #: a key of ``tried``
+    renewed: dict[str, Indices]  #: for each layer that it covers, the neurons that have new directions
     widths: dict[str, int]
-    tried: dict[str, float]  # the loss of each candidate
-    after_trial: dict[str, float]  # that of the best ones, after a short trial of training
-    skipped: dict[str, str]  # layers that were left alone, and why
+    tried: dict[str, float]  #: the loss of each candidate
+    after_trial: dict[str, float]  #: that of the best ones, after a short trial of training
+    skipped: dict[str, str]  #: layers that were left alone, and why
     notes: tuple[str, ...]
 
     _derived = ("changed",)
@@ -56,11 +68,27 @@ class Revival(Result):
     def changed(self) -> bool:
         return self.chosen != _NOTHING
 
-    def _summary(self) -> Summary:
-        title = f"Revived: the loss went from {self.loss_before:.3g} to {self.loss_after:.3g}"
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each change that was tried."""
+        after_trial = [self.after_trial.get(name, np.nan) for name in self.tried]
+        columns = {"tried": list(self.tried), "loss": self.tried.values(), "after_trial": after_trial}
+        return as_frame(columns, index="tried")
+
+    def _answer(self) -> str:
         if not self.changed:
-            title = f"Not revived: nothing beat training on from a loss of {self.loss_before:.3g}"
-        facts = {"chosen": self.chosen}
+            return (
+                f"Not revived: nothing beat training on from a loss of {self.loss_before:.3g}, so the model is as it "
+                "was. `diagnose` says what else to try."
+            )
+        n_renewed = sum(len(slots) for slots in self.renewed.values())
+        renewed = f"renewing {counted(n_renewed, 'redundant neuron')} and " if n_renewed else ""
+        return (
+            f"Revived: the loss went from {self.loss_before:.3g} to {self.loss_after:.3g}, by {renewed}refitting the "
+            "last layer. Train on, and check the error on held-out points."
+        )
+
+    def _summary(self) -> Summary:
+        facts = {}
         for name, slots in self.renewed.items():
             facts[f"layer {name}"] = f"{len(slots)} of {counted(self.widths[name], 'neuron')} renewed"
         table = {
@@ -68,7 +96,8 @@ class Revival(Result):
             "loss": list(self.tried.values()),
             f"after {_TRIAL_STEPS} steps": [self.after_trial.get(name) for name in self.tried],
         }
-        return Summary(title, facts, table, (*skipped_notes(self.skipped), *self.notes))
+        notes = *skipped_notes(self.skipped), *self.notes
+        return Summary(self._answer(), f"Chosen: {self.chosen}", facts, table, notes)
 
 
 @dataclass(frozen=True, eq=False)

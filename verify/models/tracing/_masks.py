@@ -12,7 +12,7 @@ _HIDES_ZEROS = "attention_mask"  # Hugging Face's convention; torch's masks hide
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "src")
 _SIDE_INPUTS = ("token_type_ids", "position_ids")  # they share the positions of another input
 _OTHER_SEQUENCES = ("decoder", "tgt", "target", "label", "memory", "encoder")  # never those of a plain mask
-_SQUARE = "A batch has as many samples as positions, so some of its padding counts as nodes. Use another batch size."
+_SQUARE = "A batch has as many samples as positions, so some of its padding counts as data. Use another batch size."
 
 
 def is_padding_mask(name: str) -> bool:
@@ -48,9 +48,7 @@ def find_padding(named: Mapping[str, Any], sequence_first: bool | None) -> tuple
         if not owners and parts["prefix"] == "memory":  # a whole Transformer makes its own memory, from `src`
             continue
         if not owners:
-            doubts.append(
-                f"{name!r} has the shape of no input that it could belong to, so its padding counts as nodes."
-            )
+            doubts.append(f"{name!r} has the shape of no input that it could belong to, so its padding counts as data.")
         elif name == "key_padding_mask":  # attention's keys and values, and its queries if they are the same
             keys = inputs.get("key", inputs[owners[0][0]])
             found |= {owner: marks for owner, marks in owners if owner == "value" or inputs[owner].equal(keys)}

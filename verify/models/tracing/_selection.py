@@ -71,5 +71,5 @@ def _matches(traced: TracedModel, item: object) -> list[str]:
 def skipped_notes(skipped: Mapping[str, str], verb: str = "Skipped") -> list[str]:
     by_reason = defaultdict(list)
     for name, reason in skipped.items():
-        by_reason[reason].append(name or "the model")
+        by_reason[reason].append(f"layer {name}" if name.isdigit() else name or "the model")
     return [f"{verb} {some_of(names, _MOST_NAMES)}: {reason.rstrip('.')}." for reason, names in by_reason.items()]

@@ -1,0 +1,106 @@
+"""Results answer first, fit the terminal, and use the user's names."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import condensation as c
+from condensation.core import Summary, named_direction, percent, summary_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+
+RNG = np.random.default_rng(0)
+NAMES = [f"a rather long name of column number {k}" for k in range(8)]
+FRAME = pd.DataFrame(RNG.standard_normal((60, 8)), columns=NAMES).assign(price=lambda f: 5 * f[NAMES[6]] + 1)
+X = torch.linspace(-1, 1, 60)[:, None]
+Y = torch.cos(9 * X)
+FEATURES = np.tanh(X.numpy() * RNG.standard_normal(20) + RNG.standard_normal(20)).astype(float)
+
+
+def model(inputs=1):
+    torch.manual_seed(0)
+    layers = {"a_layer_with_a_very_long_name_" * 3: nn.Linear(inputs, 16), "act": nn.Tanh(), "out": nn.Linear(16, 1)}
+    net = nn.Sequential()
+    for name, layer in layers.items():
+        net.add_module(name, layer)
+    return net
+
+
+def short_forecast():
+    return c.forecast("x^2", "sample:fig5", lr=0.1, width=4, init_std=0.03, steps=900, n_runs=1)
+
+
+RESULTS = {
+    "term": lambda: c.leading_term("gelu(gelu(x + 1))"),
+    "data": lambda: c.read_data(FRAME),
+    "prediction": lambda: c.predict_orientations("x^2", FRAME),
+    "no line": lambda: c.predict_orientations("tanh", ([-1.0, 1.0], [1.0, 1.0]), bias=False),
+    "fixed points": lambda: c.fixed_points("x^2", FRAME),
+    "check": lambda: c.verify_orientations("tanh", FRAME),
+    "inconclusive": lambda: c.verify_orientations("tanh", FRAME, steps=3),
+    "measurement": lambda: c.measure_orientations(RNG.standard_normal((2, 30)).repeat(5, axis=0)),
+    "forecast": short_forecast,
+    "forecast check": lambda: c.verify_forecast(short_forecast()),
+    "spectrum": lambda: c.gram_spectrum(FEATURES),
+    "bound": lambda: c.loss_bound(FEATURES, np.ones(20), Y[:, 0]),
+    "distances": lambda: c.rank_distances("relu", (X, Y), max_rank=4),
+    "compression": lambda: c.compress(FEATURES, np.ones(20)),
+    "dependence": lambda: c.linear_dependence(FEATURES),
+    "staircase": lambda: c.staircase("tanh", (X, Y), steps=100),
+    "inspection": lambda: c.inspect_model(model(), X),
+    "pruning": lambda: c.prune(model(), X),
+    "diagnosis": lambda: c.diagnose(model(), (X, Y)),
+    "revival": lambda: c.revive_(model(), (X, Y)),
+    "layers": lambda: c.predict_layers(model(), (X, Y)),
+    "layer check": lambda: c.verify_layers(model(), (X, Y), steps=5),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_result_opens_with_a_sentence_fits_and_has_its_frame(name):
+    result = RESULTS[name]()
+    opening = " ".join(str(result).partition("\n\n")[0].split())
+    assert re.fullmatch(r"[A-Z\d]\S*( \S+){5,80}\.", opening)
+    assert max(map(len, str(result).splitlines())) <= 100
+    assert not re.search(r"σ|\bF\b|protocol|\bnodes?\b", opening)
+    if summary_of(result).table:
+        assert isinstance(result.to_frame(), pd.DataFrame)
+
+
+def test_the_column_that_matters_is_named_first():
+    check = c.verify_orientations("tanh", FRAME)
+    for result in (check, check.predicted, check.observed):
+        assert re.search(r"column number (\d) [-+]0\.9", str(result).partition("direction")[2])[1] == "6"
+    frame = check.to_frame()
+    assert frame.loc[1, NAMES[6]] == check.predicted.lines[0, 6]
+    assert frame.loc[1, ["share", "trained_share"]].tolist() == pytest.approx([1, 1], abs=0.05)
+
+
+def test_a_direction_keeps_its_order_only_while_it_is_short():
+    assert named_direction(np.array([-1e-9, 1]), ["a", "b"]).split() == ["a", "+0.000,", "b", "+1.000"]
+    long = named_direction(np.array([1, 2, -9, 4, 5, 6, 7]) / 10, list("abcdefg"))
+    assert " ".join(long.split()) == "c -0.900, g +0.700, f +0.600, e +0.500, d +0.400, and 2 more"
+
+
+def test_hundreds_of_lines_are_summarised_by_the_fullest():
+    data = RNG.standard_normal((60, 20)), RNG.standard_normal(60)
+    prediction = c.predict_orientations("x^3", data, optimizer="adam")
+    numbers = [int(number) for number in re.findall(r"^  (\d+) +<?\d+%", str(prediction), re.MULTILINE)]
+    assert prediction.n_lines > 50
+    assert prediction.shares[np.array(numbers) - 1].tolist() == sorted(prediction.shares, reverse=True)[:10]
+    assert f"and {prediction.n_lines - 10} more" in str(prediction)
+
+
+def test_a_wide_table_loses_no_word():
+    cells = [" ".join(f"w{column}{k}" for k in range(30)) for column in "abc"]
+    text = Summary("Answer.", "Title", table={name: [cell] for name, cell in zip("ABC", cells, strict=True)}).text()
+    assert sorted(text.split()) == sorted(["Answer.", "Title", *"ABC", *" ".join(cells).split()])
+    assert max(map(len, text.splitlines())) <= 100
+
+
+def test_only_all_or_none_is_said_to_be_so():
+    assert [percent(share) for share in (0, 0.001, 0.5, 0.999, 1)] == ["0%", "<1%", "50%", ">99%", "100%"]

@@ -11,8 +11,9 @@ from condensation.analysis.forecast._motion import Point
 from condensation.analysis.forecast._network import Network
 from condensation.analysis.geometry import angles_between, length, unit
 from condensation.analysis.orientations import predict_quietly
+from condensation.analysis.rank import count_above, spectrum_for
 from condensation.analysis.run import Setup
-from condensation.core import EPS, Array, CondensationError, Indices, Mask, Result
+from condensation.core import Array, CondensationError, Indices, Mask, Result
 
 _DORMANT = 0.01  # all dormant neurons together add less than this part of the targets' size to the output
 
@@ -40,11 +41,11 @@ class Plateau(Result):
 
 def rank_at(network: Network, point: Point, eps: float) -> int:
     """Return the ε-rank of the hidden layer, with the mean over the rows as the measure."""
-    neurons = (network.rises(point.weights) + network.setup.offset) / np.sqrt(len(network.x))
-    if eps < 1e3 * EPS * np.vdot(neurons, neurons):  # too fine for the Gram matrix's own rounding
-        return int(np.sum(np.linalg.svd(neurons, compute_uv=False) ** 2 > eps))
-    gram = neurons @ neurons.T if len(neurons) <= neurons.shape[1] else neurons.T @ neurons
-    return int(np.sum(np.linalg.eigvalsh(gram) > eps))
+    neurons = network.rises(point.weights) + network.setup.offset
+    width, n_rows = neurons.shape
+    # The transpose has the same singular values, and a layer may be too wide for a Gram matrix of its own.
+    features, threshold = (neurons.T, eps) if width <= n_rows else (neurons, eps * n_rows / width)
+    return count_above(spectrum_for(features, None, threshold), threshold)
 
 
 def point_near(course: Course, step: float) -> Point:

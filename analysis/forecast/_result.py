@@ -46,7 +46,7 @@ class Forecast(Result):
 
     def to_frame(self) -> Any:
         """Return the loss and the ε-rank as a pandas DataFrame, indexed by the step."""
-        return as_frame({"step": self.steps, "loss": self.loss, "rank": self.ranks}, index="step")
+        return as_frame({"step": self.steps, "loss": self.loss, "epsilon_rank": self.ranks}, index="step")
 
     def _answer(self) -> str:
         end = f"{self.loss[-1]:.3g} at step {step_text(self.steps[-1])}"

@@ -102,7 +102,7 @@ def typeset(activation: str) -> str:
         return short_label(activation, 60)
     text = activation.replace("**", "^").replace("²", "^2").replace("³", "^3").replace("−", "-")
     text, n_exponents = _EXPONENT.subn(lambda match: f"^{{{match[1] or match[2]}}}", text)
-    if n_exponents != text.count("^") or "}^" in text:  # a tower of powers
+    if n_exponents != text.count("^") or re.search(r"}\s*\^", text):  # a tower of powers
         return activation
     text = re.sub(r"(?<=[\w)}])(\s*[*·]\s*|\s+)(?=[\w(|])", "~", text)  # between factors
     text = re.sub(r"~(?=\d)|[*·]", "·", text)

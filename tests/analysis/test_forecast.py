@@ -200,3 +200,12 @@ def test_a_run_that_has_come_to_rest_says_so_however_long_its_plateaus_were(fig5
     assert (decayed.stop, decayed.steps[-1] < 10_000) == ("settled", True)
     even = forecast("x^2", (X, np.sin(3 * X)), lr=0.05, initial=start(1e-2, columns=1), bias=False)
     assert (even.stop, even.escape_step) == ("stuck", None)
+
+
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+@pytest.mark.parametrize("width", [6, 17_000])
+def test_the_first_rank_counts_singular_values_at_any_width(width):
+    x = np.linspace(-1, 1, 12)
+    run = forecast("tanh", (x, x**2), lr=1e-6, width=width, init_std=1.0, steps=1, n_runs=1, eps=1e-3)
+    features = np.tanh(np.column_stack([x, np.ones(12)]) @ run.initial[0].T)
+    assert run.ranks[0] == np.sum(np.linalg.svd(features, compute_uv=False) ** 2 / 12 > 1e-3)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from condensation.analysis.forecast import Forecast, range_text, setup_of, step_text, thinned
 from condensation.analysis.rank import count_above, spectrum_for
-from condensation.analysis.run import ADAM_EPS, Setup, Trajectory
+from condensation.analysis.run import ADAM_EPS, Trajectory
 from condensation.core import (
     Array,
     Indices,
@@ -25,7 +25,15 @@ from condensation.multiplicity import activation_of
 from condensation.verify.checks._closest import verdict_in_words
 from condensation.verify.checks._forecast_errors import forecast_errors, judge_forecast, latest_allowed
 from condensation.verify.checks._judge import Verdict
-from condensation.verify.training import MOST_STEPS, AutogradLoss, RunSoFar, as_device, optimizer_rule, train
+from condensation.verify.training import (
+    MOST_STEPS,
+    AutogradLoss,
+    RunSoFar,
+    as_device,
+    optimizer_rule,
+    torch_optimizer,
+    train,
+)
 
 _USUAL_MOST_STEPS = 300_000  # a few minutes of a small network
 _AFTER_LAST_DROP = 1.5  # times its step
@@ -158,13 +166,5 @@ def _trained(forecast: Forecast, steps: int, device: torch.device) -> Trajectory
                 run.record(rank=count_above(spectrum_for(neurons().detach(), None, forecast.eps), forecast.eps))
 
         loss = AutogradLoss(lambda _: criterion(nn.functional.linear(neurons(), *last), y))
-        rule = optimizer_rule(_optimizer([*first, *last], setup), loss)
+        rule = optimizer_rule(torch_optimizer([*first, *last], setup, setup.adam_eps or ADAM_EPS), loss)
         return train(loss, rule, steps, [measure_rank], keep_partial=True)
-
-
-def _optimizer(parameters: list[nn.Parameter], setup: Setup) -> torch.optim.Optimizer:
-    assert setup.lr is not None
-    if not setup.adam:
-        return torch.optim.SGD(parameters, setup.lr, momentum=setup.momentum or 0.0, weight_decay=setup.decay)
-    kind = torch.optim.AdamW if setup.optimizer == "adamw" else torch.optim.Adam
-    return kind(parameters, setup.lr, eps=setup.adam_eps or ADAM_EPS, weight_decay=setup.decay)

@@ -83,7 +83,7 @@ class Staircase(Result):
     def to_frame(self) -> Any:
         """Return a pandas DataFrame with a row for each recorded step, and the ε-rank of each hidden layer."""
         columns = {"step": self.steps, "loss": self.loss, "lower": self.lower, "relative_error": self.relative_error}
-        ranks = {f"rank_{k + 1}": column for k, column in enumerate(self.ranks.T)}
+        ranks = {f"epsilon_rank_{k + 1}": column for k, column in enumerate(self.ranks.T)}
         return as_frame(columns | ranks, index="step")
 
     def _summary(self) -> Summary:

@@ -6,7 +6,7 @@ from condensation.verify.training._loop import AutogradLoss, RunSoFar, train
 from condensation.verify.training._plan import Plan, is_race
 from condensation.verify.training._runtime import MOST_STEPS, as_device, check_size, dtype_name
 from condensation.verify.training._scales import Scales, usable_scales, without_cancellation
-from condensation.verify.training._step_rules import TINY_EPS, line_search_rule, optimizer_rule
+from condensation.verify.training._step_rules import TINY_EPS, line_search_rule, optimizer_rule, torch_optimizer
 from condensation.verify.training._tasks import Poisson, Task, as_task, node_doubts
 from condensation.verify.training._two_layer import HIDDEN, STANDARD_NEURONS, adam_reach, draw_weights, train_networks
 
@@ -36,6 +36,7 @@ __all__ = [
     "line_search_rule",
     "node_doubts",
     "optimizer_rule",
+    "torch_optimizer",
     "train",
     "train_networks",
     "usable_scales",

@@ -1,11 +1,12 @@
 """The ways in which the training loop takes a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from condensation.analysis.run import ADAM_BETAS, MEAN_PACE, Clock
+from condensation.analysis.run import ADAM_BETAS, MEAN_PACE, Clock, Setup
 from condensation.core import Array
 from condensation.verify.training._arrivals import Arrivals
 from condensation.verify.training._loop import AutogradLoss, StepRule
@@ -16,15 +17,17 @@ TINY_EPS = 1e-300  # Adam's eps; above the gradients, which scale as stdᵖ, it 
 _MEAN_TIMES = 10  # the mean residual falls e-fold this often before its fit counts as done
 
 
-def torch_optimizer(parameters: list[torch.Tensor], plan: Plan) -> torch.optim.Optimizer:
-    """Return torch's own optimiser with the plan's settings. Its rate is set before each step."""
-    setup = plan.setup
+def torch_optimizer(
+    parameters: Sequence[torch.Tensor], setup: Setup, adam_eps: float, *, adam_forgets: bool = False
+) -> torch.optim.Optimizer:
+    """Return torch's own optimiser with the setup's settings. Without a rate there, set one before each step."""
+    settings: dict[str, Any] = {"lr": setup.lr or 0.0, "weight_decay": setup.decay}
     if not setup.adam:
-        return torch.optim.SGD(parameters, momentum=setup.momentum or 0.0, weight_decay=setup.decay)
+        return torch.optim.SGD(parameters, momentum=setup.momentum or 0.0, **settings)
     kind = torch.optim.AdamW if setup.optimizer == "adamw" else torch.optim.Adam
-    betas = (0.0, 0.0) if plan.adam_forgets else ADAM_BETAS
-    eps = max(plan.adam_eps, TINY_EPS, torch.finfo(parameters[0].dtype).tiny)
-    return kind(parameters, betas=betas, eps=eps, weight_decay=setup.decay, fused=True)
+    betas = (0.0, 0.0) if adam_forgets else ADAM_BETAS
+    eps = max(adam_eps, TINY_EPS, torch.finfo(parameters[0].dtype).tiny)
+    return kind(parameters, betas=betas, eps=eps, fused=True, **settings)
 
 
 def optimizer_rule(

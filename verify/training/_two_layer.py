@@ -51,7 +51,8 @@ def train_networks(
     rule: StepRule
     if setup.adam or setup.is_ordinary:
         rates = _schedule(plan)
-        rule = optimizer_rule(torch_optimizer(networks.parameters, plan), rate=rates.item)
+        optimizer = torch_optimizer(networks.parameters, plan.setup, plan.adam_eps, adam_forgets=plan.adam_forgets)
+        rule = optimizer_rule(optimizer, rate=rates.item)
     else:
         rule = Descent(networks, plan, arrivals)
 

@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
     for sub in (predict, verify):
         sub.add_argument("--batch-size", type=int, help="rows in a minibatch (default: all)")
-        sub.add_argument("--keep-last", dest="drop_last", action="store_false", help="also train on the rows left over")
+        sub.add_argument("--keep-last", dest="drop_last", action="store_false", help="also use a smaller last batch")
 
     forecast.add_argument("--lr", type=float, required=True, help="the learning rate, as torch.optim takes it")
     forecast.add_argument("--steps", type=float, help="how far to go (default: until no further drop is in sight)")
@@ -64,7 +64,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     stairs = command("staircase", "staircase", "Train a network, and count its independent neurons (ε-rank).")
     stairs.add_argument(
-        "data", metavar="FILE", nargs="?", default="sample:three-cosines", help="a table, or sample:NAME (also poisson)"
+        "data",
+        metavar="FILE",
+        nargs="?",
+        default="sample:three-cosines",
+        help="a table, or sample:NAME, such as poisson (default: sample:three-cosines)",
     )
     stairs.add_argument("--act", default="tanh", help=f"{_ACT_HELP} (default: tanh)")
     stairs.add_argument("--depth", type=int, help="hidden layers (default: 2)")
@@ -78,7 +82,7 @@ def build_parser() -> argparse.ArgumentParser:
     stairs.add_argument("--optimizer", help="adam (default) or gd")
     stairs.add_argument("--every", type=int, help="steps between records")
     for sub in (forecast, stairs):
-        sub.add_argument("--eps", type=float, help="the least eigenvalue that counts for the ε-rank (default: 1e-6)")
+        sub.add_argument("--eps", type=float, help="how little a neuron may add and still count (default: 1e-6)")
     for sub in (predict, verify, forecast, stairs):
         sub.add_argument("--target", action="append", metavar="COLUMN", help="to predict (default: the last one)")
         sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
@@ -88,9 +92,9 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--width", type=int, required=needed, help="neurons in a hidden layer")
         sub.add_argument("--init-std", type=float, required=needed, help="standard deviation of small initial weights")
         sub.add_argument("--rng", "--seed", type=int, metavar="SEED", help="random seed (default: 0)")
-    for sub in (verify, stairs):
-        sub.add_argument("--lr", type=float, help="a fixed learning rate (default: chosen for you)")
-        sub.add_argument("--steps", type=int, help="run this many steps")
+    for sub, lr, steps in ((verify, "chosen for you", "until the neurons settle"), (stairs, "0.001", "10000")):
+        sub.add_argument("--lr", type=float, help=f"a fixed learning rate (default: {lr})")
+        sub.add_argument("--steps", type=int, help=f"run this many steps (default: {steps})")
     reproduce = command("reproduce", "reproduce", "Run the experiments of both papers, and write a report.")
     reproduce.add_argument("names", nargs="*", default=[], metavar="NAME", help="experiments (default: all)")
     reproduce.add_argument("--list", dest="listing", action="store_true", help="list the experiments")
@@ -99,7 +103,12 @@ def build_parser() -> argparse.ArgumentParser:
     reproduce.add_argument("--images", metavar="DIR", help="a folder of MNIST-style IDX or binary CIFAR files")
     reproduce.add_argument("--out", type=Path, metavar="DIR", help="for the report (default: out/reproduce)")
     sweep = command("sweep", "sweep", "Run verify on a grid of settings. A second call resumes it.")
-    sweep.add_argument("config", type=Path, metavar="FILE", help="a TOML file that lists activations, data and more")
+    sweep.add_argument(
+        "config",
+        type=Path,
+        metavar="FILE",
+        help="a TOML file with lines such as: activations = ['tanh', 'relu'], data = 'table.csv', widths = [16, 64]",
+    )
     sweep.add_argument("--out", type=Path, metavar="DIR", help="for finished runs (default: out/ and FILE's name)")
     sweep.add_argument("--csv", type=Path, metavar="FILE", help="for the table (default: sweep.csv among the runs)")
     sweep.add_argument("--scheduler", dest="executor", metavar="ADDRESS", help="run on this Dask cluster")

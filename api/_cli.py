@@ -95,7 +95,7 @@ def _run(options: dict[str, Any], flags: Flags) -> int:
     if as_json:
         text = json.dumps(plain(result.to_dict("records") if hasattr(result, "columns") else result))
     else:
-        text = flags.reworded(_commands.as_text(result))
+        text = _commands.printed_summary(result).reworded(flags.reworded).text()
     try:
         show(f"{text}\n")
     finally:

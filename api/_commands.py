@@ -6,16 +6,16 @@ from typing import Any
 import condensation
 from condensation._report import write_picture, write_report
 from condensation._terminal import remark
-from condensation.core import Summary, check_writable, counted
+from condensation.core import Summary, check_writable, counted, summary_of
 
 
-def as_text(result: Any) -> str:
+def printed_summary(result: Any) -> Summary:
     if isinstance(result, list):
         table = {column: [row[column] for row in result] for column in ("name", "source", "claim")}
         answer = "Run any of these experiments by its name, as in: condensation reproduce fig5"
-        return Summary(answer, "Experiments", table=table, most_rows=len(result)).text()
+        return Summary(answer, "Experiments", table=table, most_rows=len(result))
     if not hasattr(result, "columns"):
-        return str(result)
+        return summary_of(result)
     shown = ("activation", "data", "optimizer", "width", "init_std", "verdict", "predicted_lines", "observed_lines")
     tally = ", ".join(f"{count} {verdict}" for verdict, count in result.verdict.value_counts().items())
     return Summary(
@@ -24,7 +24,7 @@ def as_text(result: Any) -> str:
         {"columns": "; ".join(result["columns"].dropna().unique())},
         {name.replace("_", " "): result[name] for name in shown},
         [text for name in ("notes", "error") for text in result[name].dropna().unique() if text],
-    ).text()
+    )
 
 
 def forecast(*, check: bool = False, **options: Any) -> Any:

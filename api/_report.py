@@ -4,12 +4,17 @@ import base64
 import html
 import io
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from condensation.core import Result, SettingError, summary_of, written
+from condensation.core import Result, SettingError, summary_of, warned, written
 
+_NO_GLYPH = (
+    "The picture's font lacks some letters of your names, which show as boxes. Set font.family in a file "
+    "matplotlibrc to a font that has them."
+)
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -31,8 +36,11 @@ def write_picture(result: Any, path: Path) -> None:
     from condensation.plot import overview
 
     figure = overview(result, figure=Figure())
-    with written(path) as temporary:
+    with written(path) as temporary, warnings.catch_warnings(record=True) as caught:
         figure.savefig(temporary, dpi=110)
+    # Matplotlib warns of each missing letter on its own.
+    for message in dict.fromkeys(_NO_GLYPH if "Glyph" in str(one.message) else str(one.message) for one in caught):
+        warned(message)
 
 
 def write_report(results: Any, path: str | os.PathLike[str], *, title: str = "Condensation report") -> None:

@@ -15,6 +15,7 @@ from condensation.core import SettingError
 
 # Messages name a keyword as `name` or `name=value`, and may add whose it is.
 _KEYWORD = re.compile(r"`(\w+)(?:=([^`]+))?`(\s+of\s+`read_data`)?")
+_COMMANDS = {"leading_term": "activation", "verify_orientations": "verify", "staircase": "staircase"}
 
 
 def show(text: str) -> None:
@@ -49,7 +50,7 @@ class Flags:
         self._actions = {action.dest: action for action in command._actions if action.option_strings}
 
     def reworded(self, message: str) -> str:
-        """Put this command's flags in place of the keywords that a message names."""
+        """Put this command's flags in place of the keywords that a message names, and commands for functions."""
         return _KEYWORD.sub(self._replacement, message)
 
     def command_line(self, arguments: Sequence[str], keywords: Mapping[str, Any]) -> str:
@@ -61,6 +62,8 @@ class Flags:
 
     def _replacement(self, match: re.Match[str]) -> str:
         name, value = match[1], match[2]
+        if name in _COMMANDS:
+            return f"`condensation {_COMMANDS[name]}`"
         if name not in self._actions:
             return match[0]
         if value is None:

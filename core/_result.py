@@ -53,11 +53,15 @@ def as_frame(columns: Mapping[str, Any], *, index: str | None = None) -> Any:
 
 
 def frame_of_lines(columns: Mapping[str, Any], lines: Any, coordinates: tuple[str, ...]) -> Any:
-    """Return a DataFrame with a row for each line, numbered from 1: these columns, and then its coordinates."""
+    """Return a DataFrame with a row for each line, numbered from 1: these columns, and then its coordinates.
+
+    A column that has the name of one of the user's inputs gets an underscore.
+    """
     import pandas as pd
 
     numbers = pd.RangeIndex(1, len(lines) + 1, name="line")
-    return pd.concat([pd.DataFrame(columns, numbers), pd.DataFrame(lines, numbers, list(coordinates))], axis=1)
+    own = {f"{name}_" if name in coordinates else name: column for name, column in columns.items()}
+    return pd.concat([pd.DataFrame(own, numbers), pd.DataFrame(lines, numbers, list(coordinates))], axis=1)
 
 
 def plain(value: Any) -> Any:

@@ -4,13 +4,14 @@ import dataclasses
 import html
 import itertools
 import math
-import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import wcwidth
 
 from condensation.core._words import UNBREAKABLE_SPACE
 
-_WIDTH = 100  # characters in a printed line
+_WIDTH = 100  # columns of a terminal; a Chinese character takes two
 _MOST_ENTRIES = 12  # of a list in one cell
 _GAP = "  "  # before each column
 
@@ -35,6 +36,11 @@ class Summary:
         if self.notes:
             lines += ["", *(line for note in self.notes for line in _wrapped(note, f"{_GAP}- "))]
         return "\n".join(lines).replace(UNBREAKABLE_SPACE, " ")
+
+    def reworded(self, reword: Callable[[str], str]) -> "Summary":
+        """Return the summary with each of its sentences passed through a function."""
+        facts = {name: reword(value) if isinstance(value, str) else value for name, value in self.facts.items()}
+        return dataclasses.replace(self, answer=reword(self.answer), facts=facts, notes=[*map(reword, self.notes)])
 
     def html(self, *, whole: bool = False) -> str:
         def tags(name: str, texts: Sequence[str]) -> str:
@@ -62,7 +68,9 @@ class Summary:
 
 
 def _wrapped(text: str, lead: str = "", width: int = _WIDTH) -> list[str]:
-    return textwrap.wrap(text, width, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False)
+    return wcwidth.wrap(
+        text, width, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False, line_break="ascii"
+    )
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -72,15 +80,15 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     for row in rows:
         cells = [_wrapped(cell, width=width) for cell, width in zip(row, widths, strict=True)]
         for pieces in itertools.zip_longest(*cells, fillvalue=""):
-            lines.append((_GAP + _GAP.join(map(str.ljust, pieces, widths))).rstrip())
+            lines.append((_GAP + _GAP.join(map(wcwidth.ljust, pieces, widths))).rstrip())
     return lines
 
 
 def _column_widths(columns: Sequence[Sequence[str]]) -> list[int]:
     """Narrow the widest columns until all fit. A word is broken only if nothing else is left."""
     room = _WIDTH - len(_GAP) * len(columns)
-    widths = [min(max(1, *map(len, column)), room) for column in columns]
-    longest_words = [max(len(word) for cell in column for word in cell.split(" ")) for column in columns]
+    widths = [min(max(1, *map(wcwidth.width, column)), room) for column in columns]
+    longest_words = [max(wcwidth.width(word) for cell in column for word in cell.split(" ")) for column in columns]
     while sum(widths) > room:
         can_wrap = [k for k, width in enumerate(widths) if width > longest_words[k]]
         widths[max(can_wrap or range(len(widths)), key=widths.__getitem__)] -= 1

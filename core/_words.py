@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+import wcwidth
 
 from condensation.core._arrays import Array
 
 UNBREAKABLE_SPACE = "\N{NO-BREAK SPACE}"  # keeps words on one line, and is printed as a plain space
+_LONGEST_UNBROKEN = 40  # columns of a terminal
 _MOST_NAMED = 6  # coordinates of a direction
 
 
@@ -37,4 +39,9 @@ def named_direction(direction: Array, names: Sequence[str]) -> str:
     entries = [f"{names[k]} {direction[k]:+z.3f}" for k in places.tolist()]
     if len(places) < len(direction):
         entries.append(f"and {len(direction) - len(places):,} more")
-    return ", ".join(entry.replace(" ", UNBREAKABLE_SPACE) for entry in entries)
+    return ", ".join(map(_kept_together, entries))
+
+
+def _kept_together(entry: str) -> str:
+    """Keep a name on one line with its number, unless the line would then have to break inside one of them."""
+    return entry.replace(" ", UNBREAKABLE_SPACE) if wcwidth.width(entry) <= _LONGEST_UNBROKEN else entry

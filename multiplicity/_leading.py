@@ -230,6 +230,8 @@ def _same(a: sp.Expr, b: sp.Expr) -> bool:
 
 
 def _kink(left: Side | None, right: Side | None) -> str:
+    if left is not None and left == right:
+        return f"It has a kink at 0: it changes like {_term(left)}, which is no whole power."
     return f"It has a kink at 0: it changes like {_term(left)} on the left and {_term(right)} on the right."
 
 

@@ -161,7 +161,7 @@ def _forecast_of(network: Network, whole: Course, eps: float, rng: np.random.Gen
     doubts, notes = [*scale_doubts(setup.data), *doubts_of(network, course, stairs)], list(setup.data.notes)
     if doubt := float32_doubt(network, course, stairs):
         (doubts if is_coarse else notes).append(doubt)
-    if not stairs and course.stop != "interrupted":
+    if not stairs and course.stop != "interrupted" and course.unstable_step is None:
         notes.append("The loss has no plateau here. Plateaus come from small initial weights.")
     steps = np.unique(course.steps[thinned(course.steps, course.loss)].round())
     points = course.points[:: 1 + len(course.points) // _HASTY_RANKS] if course.stop == "interrupted" else course.points

@@ -49,20 +49,35 @@ class Forecast(Result):
         return as_frame({"step": self.steps, "loss": self.loss, "epsilon_rank": self.ranks}, index="step")
 
     def _answer(self) -> str:
+        if self.unstable_step == 0:
+            return (
+                "`lr` is too large from the first step, so training will oscillate or diverge, and this forecast does "
+                "not hold. Lower `lr`, or pass `standardize=True` and `standardize_target=True` of `read_data`."
+            )
+        if self.unstable_step is None:
+            return self._course_in_words()
+        return f"{self._course_in_words()} Trust this only up to step {step_text(self.unstable_step)}, or lower `lr`."
+
+    def _course_in_words(self) -> str:
         end = f"{self.loss[-1]:.3g} at step {step_text(self.steps[-1])}"
-        drops = [(one.level, one.drop_step) for one in self.plateaus if one.drop_step is not None]
-        if drops:
-            level, step = drops[0]
-            answer = f"The loss will stay near {level:.3g}, and then drop at about step {step_text(step)}."
-            later = f"After {counted(len(drops) - 1, 'more drop')} it" if len(drops) > 1 else "It"
-            answer += f" {later} reaches {end}, where this forecast ends."
-        elif self.escape_step is None:
-            answer = f"The loss will not fall: it is still {end}. The notes below say why, and what to change."
-        else:
-            answer = f"The loss will start to fall at about step {step_text(self.escape_step)}, and reach {end}."
-        if self.unstable_step is not None:
-            answer += f" Trust this only up to step {step_text(self.unstable_step)}, or lower `lr`."
-        return answer
+        if self.escape_step is None:
+            advice = "The notes below say why."
+            if self.stop == "steps":
+                advice = "Raise `steps`, or leave it out, to see whether it drops later."
+            return f"The loss will not have begun to fall, and is still {end}. {advice}"
+        if not self.plateaus or self.plateaus[0].drop_step is None:
+            start = f"{self.loss[0]:.3g} at step {step_text(self.escape_step)}"
+            return f"The loss will start to fall from {start}, and reach {end}."
+        first = self.plateaus[0]
+        stay = f"stay near {first.level:.3g}"
+        if self.escape_step < first.start:
+            stay = f"first fall from {self.loss[0]:.3g}, {stay}"
+        n_more = sum(one.drop_step is not None for one in self.plateaus[1:])
+        later = f"After {counted(n_more, 'more drop')} it" if n_more else "It"
+        return (
+            f"The loss will {stay}, and then drop at about step {step_text(first.drop_step or 0)}. {later} reaches "
+            f"{end}, where this forecast ends."
+        )
 
     def _summary(self) -> Summary:
         setup = self._setup
@@ -108,7 +123,7 @@ def _ending_text(plateau: Plateau) -> str | None:
     if plateau.drop_step is None:
         return None
     if plateau.leader in plateau.active:
-        return "active neurons"
+        return "neurons already active"
     who = "a new neuron" if len(plateau.woken) < 2 else f"{len(plateau.woken)} new neurons"
     return who if plateau.angle is None else f"{who}, {plateau.angle:.0f}° off a line"
 

@@ -39,7 +39,7 @@ def why_stopped(network: Network, course: Course) -> str:
     return {
         "steps": f"The forecast covers the {last} steps that were asked for.",
         "level": "For Adam the forecast stops at the end of the first plateau. Its later steps stay large, so only "
-        "training can tell the rest: follow it with `Monitor`.",
+        "training can tell the rest: `staircase` runs it.",
         "fitted": f"The forecast stops at step {last}, where the loss is down to {FITTED:g} of its first value.",
         "settled": f"No further drop is in sight: from step {step_text(course.last_drop)} to step "
         f"{last}, no doubling of the steps lowers the loss by {SETTLED:.0%}. Give `steps` to look further.",

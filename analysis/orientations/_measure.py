@@ -80,7 +80,7 @@ class Measurement(Result):
         n_neurons = len(self.labels)
         if not self.n_lines:
             return (
-                f"The {n_neurons} neurons have not condensed: no group of them points the same way to within "
+                f"The neurons have not condensed: no group of them points the same way to within "
                 f"{self.angle:.3g}°. A larger `angle` looks for looser groups."
             )
         answer = f"{self.counts.sum()} of the {n_neurons} neurons have condensed on {counted(self.n_lines, 'line')}."
@@ -145,6 +145,10 @@ def measure_orientations(
     sides = [
         side * line + 0.0 for line, c in zip(lines, cosines, strict=True) for side in (1, -1) if (side * c > 0).any()
     ]
+    looseness = (
+        f"The count of lines depends on the angle: {counts[0]} within {angle / 2:.2g}°, and {counts[1]} within "
+        f"{2 * angle:.2g}°."
+    )
     return Measurement(
         lines,
         np.array([len(c) for c in cosines], dtype=np.intp),
@@ -154,7 +158,7 @@ def measure_orientations(
         np.flatnonzero(labels < 0),
         float(angle),
         stable,
-        () if stable else (f"The count of lines is {counts[0]} at half the angle and {counts[1]} at twice it.",),
+        () if stable else (looseness,),
         u,
         _coordinate_names(weights_or_layer, w.shape[1]),
     )

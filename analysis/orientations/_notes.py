@@ -120,7 +120,7 @@ def remarks(setup: Setup, maxima: Maxima, count: int) -> list[str]:
     if setup.fits_mean and not np.any(setup.unfitted_mean):
         found.append("The network fits the mean of the targets first, so the neurons see the targets less their mean.")
     if is_one_sided(setup):
-        found.append("As the activation is not 0 at 0, all output weights get one sign, which not every line suits.")
+        found.append("As the activation is not 0 at 0, neurons may take only some lines, or one side of a line.")
     elif readout_shift(setup).any():
         found.append("At this width and start, output weights keep both signs, though the activation is not 0 at 0.")
     if count > setup.order and setup.term.kind == "smooth":

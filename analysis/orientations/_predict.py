@@ -99,7 +99,8 @@ def predict_orientations(
 
 def announced(prediction: Prediction, doubts_of_it: list[str]) -> Prediction:
     """Warn of each doubt, and put it among the notes."""
-    return replace(prediction, notes=(*map(warned, doubts_of_it), *prediction.notes))
+    notes = (*map(warned, doubts_of_it), *prediction.notes)
+    return replace(prediction, notes=notes, _has_doubts=prediction._has_doubts or bool(doubts_of_it))
 
 
 def predict_quietly(setup: Setup, rng: np.random.Generator, *, with_race: bool = True) -> tuple[Prediction, list[str]]:

@@ -39,6 +39,7 @@ class Prediction(Result):
     _neurons: Destinations | int  # those that found the lines, or else the seed of a simulation
     _given_tally: Tally | None = None  # stands in for the simulation
     _limit_strength: float = 0.0  # of the strongest line in the limit of small weights
+    _has_doubts: bool = False  # the notes then begin with them
     batch_size: int | None = None
     expected_angle: float | None = None  #: the least median angle to the lines, in degrees, from a given ``init_std``
 
@@ -134,6 +135,8 @@ class Prediction(Result):
             return "But some neurons will spread out instead. The notes below say why."
         if self.status == "estimate":
             return "For this start the lines are only an estimate: `verify_orientations` tests them by training."
+        if self._has_doubts:
+            return "But that may not hold for your run: see the first note below."
         if not self.complete:
             return "The list may lack a line: `verify_orientations` tests it by training."
         return ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _MOST_NEURONS = 600
 _MOST_NAMED = 16  # coordinates along an axis
+_MOST_NAMED_ON_STRIPS = 10
 
 
 def activation(term: LeadingTerm, *, ax: Axes | None = None) -> Axes:
@@ -33,10 +35,16 @@ def activation(term: LeadingTerm, *, ax: Axes | None = None) -> Axes:
     ax, z = axes(ax), np.linspace(-2, 2, 401)
     ax.plot(z, activation_of(term)(torch.from_numpy(z)).numpy(), color=colour(0), label=typeset(term.activation))
     limits = ax.get_ylim()
-    ax.plot(z, float(term.value) + leading_part(term, z), "--", color=colour(1), label="leading term")
-    ax.set(xlabel="$x$", ylim=limits, title="Activation and leading term")
+    ax.plot(z, float(term.value) + leading_part(term, z), "--", color=colour(1), label=_leading_label(term))
+    ax.set(xlabel="$x$", ylim=limits, title="Activation")
     legend_outside(ax)
     return ax
+
+
+def _leading_label(term: LeadingTerm) -> str:
+    if term.multiplicity is None:
+        return "leading term"
+    return "leading term, in " + typeset(f"x^{term.multiplicity}") if term.multiplicity > 1 else "tangent"
 
 
 def cosine_map(result: Measurement | Verification | LayerCheck, *, ax: Axes | None = None) -> Axes:
@@ -90,7 +98,7 @@ def direction_field(result: Prediction | Verification, *, ax: Axes | None = None
             ax.plot(*rest.T, ".", color=GREY, label="on no line")
     names = [short_label(name if name == "bias" else f"weight of {name}") for name in predicted.coordinates]
     ax.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2), aspect="equal", xlabel=names[0], ylabel=names[1])
-    ax.set_title("Where neurons are pulled")
+    ax.set_title("Pull on neurons")
     legend_outside(ax)
     return ax
 
@@ -115,7 +123,7 @@ def lines(result: Prediction | Verification, *, ax: Axes | None = None) -> Axes:
     if len(predicted.coordinates) <= _MOST_NAMED:
         _lines_as_curves(ax, shown, trained, predicted.coordinates)
     else:
-        _lines_as_strips(ax, shown, trained)
+        _lines_as_strips(ax, shown, trained, predicted.coordinates)
     is_all = len(shown) == predicted.n_lines
     ax.set_title("Predicted lines" if is_all else f"The {len(shown)} strongest of {predicted.n_lines} lines")
     return ax
@@ -127,13 +135,12 @@ def _lines_as_curves(ax: Axes, shown: Array, trained: list[Array], coordinates: 
     for k, line in enumerate(trained):
         ax.plot(line, "o", color="black", fillstyle="none", label=None if k else "trained")
     ax.axhline(0, color=GREY, linewidth=0.5)
-    names = [short_label(name) for name in coordinates]
-    ax.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor", fontsize="small")
+    _name_coordinates(ax, range(len(coordinates)), coordinates)
     ax.set_ylabel("weight")
     ax.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
 
 
-def _lines_as_strips(ax: Axes, shown: Array, trained: list[Array]) -> None:
+def _lines_as_strips(ax: Axes, shown: Array, trained: list[Array], coordinates: tuple[str, ...]) -> None:
     strips = []
     for k, line in enumerate(shown):
         strips.append((f"line {k + 1}", line))
@@ -144,8 +151,18 @@ def _lines_as_strips(ax: Axes, shown: Array, trained: list[Array]) -> None:
     image = ax.imshow(rows, cmap="RdBu_r", vmin=-largest, vmax=largest, aspect="auto", interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label="weight")
     ax.set_yticks(range(len(names)), names)
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    ax.set_xlabel("number of the input")
+    # Name the largest entries, as far as their labels stay apart.
+    named: list[int] = []
+    for k in np.argsort(-np.abs(shown).max(axis=0).round(9), kind="stable").tolist():
+        if all(abs(k - other) >= len(coordinates) / _MOST_NAMED_ON_STRIPS for other in named):
+            named.append(k)
+    _name_coordinates(ax, named, coordinates)
+    ax.set_xlabel(f"{len(named)} of {len(coordinates):,} coordinates named")
+
+
+def _name_coordinates(ax: Axes, places: Sequence[int], coordinates: tuple[str, ...]) -> None:
+    names = [short_label(coordinates[k]) for k in places]
+    ax.set_xticks(places, names, rotation=45, ha="right", rotation_mode="anchor", fontsize="small")
 
 
 def output_fit(result: Verification, *, ax: Axes | None = None) -> Axes:

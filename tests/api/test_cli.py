@@ -37,3 +37,15 @@ def test_exit_status(run):
     status, out, err = run("predict", "tanj", "sample:fig5")
     assert (status, out) == (2, "")
     assert "tanj" in err
+
+
+def test_a_printed_result_names_commands_and_not_functions(run):
+    out = run("predict", "relu", "sample:fig3")[1]
+    assert "`condensation verify`" in " ".join(out.split())
+    assert max(map(len, out.splitlines())) <= 100
+
+
+def test_letters_that_the_font_lacks_give_one_warning(run, tmp_path):
+    (table := tmp_path / "flats.csv").write_text("面积,房间,y\n1,0,1\n-1,1,0\n0,-1,2\n", encoding="utf-8")
+    status, _, err = run("predict", "tanh", table, "--plot", tmp_path / "lines.png")
+    assert (status, err.count("font.family"), err.count("Glyph")) == (0, 1, 0)

@@ -1,6 +1,7 @@
 """Results answer first, fit the terminal, and use the user's names."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -63,10 +64,9 @@ RESULTS = {
 @pytest.mark.parametrize("name", RESULTS)
 def test_a_result_opens_with_a_sentence_fits_and_has_its_frame(name):
     result = RESULTS[name]()
-    opening = " ".join(str(result).partition("\n\n")[0].split())
-    assert re.fullmatch(r"[A-Z\d]\S*( \S+){5,80}\.", opening)
+    assert re.fullmatch(r"[A-Z\d]\S*( \S+){5,80}\.", opening(result))
     assert max(map(len, str(result).splitlines())) <= 100
-    assert not re.search(r"σ|\bF\b|protocol|\bnodes?\b", opening)
+    assert not re.search(r"σ|\bF\b|protocol|\bnodes?\b", opening(result))
     if summary_of(result).table:
         assert isinstance(result.to_frame(), pd.DataFrame)
 
@@ -104,3 +104,48 @@ def test_a_wide_table_loses_no_word():
 
 def test_only_all_or_none_is_said_to_be_so():
     assert [percent(share) for share in (0, 0.001, 0.5, 0.999, 1)] == ["0%", "<1%", "50%", ">99%", "100%"]
+
+
+def opening(result):
+    return " ".join(str(result).partition("\n\n")[0].split())
+
+
+def test_a_forecast_does_not_say_more_than_it_found():
+    x = np.linspace(-1, 1.5, 40)
+    settings = {"width": 6, "init_std": 1e-3, "n_runs": 1}
+    assert "Raise `steps`" in opening(c.forecast("tanh", (x, np.sin(3 * x)), lr=0.1, steps=20, **settings))
+    assert "too large" in opening(c.forecast("tanh", (1e3 * x, 1e3 * x), lr=0.1, steps=20, **settings))
+    with_mean = c.forecast("sigmoid", (x, np.sin(3 * x) + 1), lr=0.1, steps=3000, **settings)
+    assert f"fall from {with_mean.loss[0]:.3g}" in opening(with_mean)
+
+
+def test_a_warning_reaches_the_opening():
+    with pytest.warns(c.CondensationWarning, match="mean of the targets"):
+        far_from_centred = c.predict_orientations("sigmoid", (FRAME[NAMES], FRAME.price + 1e4))
+    assert "But" in opening(far_from_centred)
+    assert "But" not in opening(c.predict_orientations("tanh", FRAME))
+    assert opening(c.staircase("x^2", (X, Y), optimizer="gd", lr=10.0, steps=50)).startswith("Training diverged")
+
+
+def test_a_kink_in_an_equation_is_named():
+    def residual(net):
+        x = X.clone().requires_grad_()
+        slope = torch.autograd.grad(net(x).sum(), x, create_graph=True)[0]
+        return slope - Y
+
+    for act, is_named in ((nn.ReLU(), True), (nn.Tanh(), False)):
+        net = nn.Sequential(nn.Linear(1, 8), act, nn.Linear(8, 1))
+        assert ("kink" in c.diagnose(net, X, residual=residual).advice) == is_named
+
+
+@pytest.mark.parametrize("name", ["建筑面积平方米", "how much did you spend on it in the last year (in $)? " * 2])
+def test_wide_and_long_names_fit_and_keep_their_signs(name):
+    frame = FRAME.set_axis([*(f"{name}{k}" for k in range(8)), "price"], axis=1)
+    lines = str(c.predict_orientations("x^2", frame)).splitlines()
+    assert max(sum(1 + (unicodedata.east_asian_width(char) == "W") for char in line) for line in lines) <= 100
+    assert len(re.findall(r"[-+]0\.\d{3}", "\n".join(lines))) == 10
+
+
+def test_an_input_may_have_the_name_of_a_column_of_ours():
+    points = c.fixed_points("x^2", FRAME.rename(columns={NAMES[0]: "value"}))
+    assert points.to_frame()["value"].tolist() == points.directions[:, 0].tolist()

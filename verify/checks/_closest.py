@@ -65,7 +65,7 @@ def closest_in_words(check: WhatHappened) -> str:
     words = (
         f"{max(check.closest_angle, _LEAST_ANGLE):.2g}° from the prediction at step {check.closest_step}, "
         f"{loss_in_words(check.closest_loss_ratio)}. "
-        f"Neurons then formed {counted(check.closest_lines.n_lines, 'line')}."
+        f"The largest neurons then formed {counted(check.closest_lines.n_lines, 'line')}."
     )
     if check.aligned_steps is None:
         return f"{words} They never came within {ALIGNED:g}°."

@@ -26,6 +26,8 @@ def shortfall(trajectory: Trajectory, paths: NeuronPaths, neurons: Neurons, gap:
 
     if most_growth**gap > criteria.least_growth:
         growth = f"Neurons grew {most_growth:.3g}-fold, but had not settled"
+    elif most_growth < criteria.clear_change:
+        growth = "The neurons hardly grew"
     else:
         growth = f"Neurons grew at most {most_growth:.3g}-fold, too little to align,"
     if ran_out:

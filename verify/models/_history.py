@@ -84,7 +84,7 @@ class MonitorHistory(Result):
         table = {"layer": self.layers, "activation": self.activations, "width": self.widths}
         if len(self.steps):
             for name, values in (("ε-rank", self.ranks), ("lines", self.n_lines)):
-                table[name] = tuple(f"{first} → {last}" for first, last in zip(values[0], values[-1], strict=True))
+                table[name] = tuple(" → ".join(str(n) if n >= 0 else "?" for n in ends) for ends in values[[0, -1]].T)
             table["rank jumps"] = tuple(len(self.jumps[name]) for name in self.layers)
         if np.isfinite(self.angles).any():
             table["closest to the prediction"] = tuple(map(self._closest, self.angles.T))

@@ -123,7 +123,7 @@ class Inspection(Result):
         widths = {name: self.layers[name].width for name in ranks}
         n_independent, n_neurons = sum(ranks.values()), sum(widths.values())
         if n_independent == n_neurons:
-            return f"All {n_neurons:,} neurons act independently on this data, so none is redundant at this ε."
+            return "Every neuron acts independently on this data, so none is redundant at this ε."
         answer = f"{n_independent:,} of {n_neurons:,} neurons act independently on this data"
         if len(ranks) > 1:
             sparsest = min(ranks, key=lambda name: ranks[name] / widths[name])

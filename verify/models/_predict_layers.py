@@ -84,9 +84,11 @@ class LayerPredictions(Result, Mapping[str, Prediction]):
     def _summary(self) -> Summary:
         each = [f"{counted(found.n_lines, 'line')} in layer {name!r}" for name, found in self.items()]
         answer = f"Early in training, the neurons will turn onto {some_of(each, 3)}."
-        if self.small:
+        if without := [name for name, found in self.items() if not found.n_lines]:
+            answer += f" Print `result[{without[0]!r}]` to see why that layer has none, and what to try."
+        elif self.small:
             answer += " Index this result by a layer's name to see its lines."
-        else:
+        if not self.small:
             answer += " But that needs smaller weights than this model has: `init_small_` gives them."
         facts = {"signal share": "the part of the gradient from later layers that the prediction accounts for"}
         headings = ("layer", "activation", "lines", "found by", "signal share")

@@ -89,7 +89,7 @@ def random_features(
     eps: float = DEFAULT_EPS,
     rng: Seed = 0,
 ) -> RandomFeatures:
-    """Fit ``width`` fixed neurons with weights from U(±``weight_scale``) (Yang et al., Example 4.3).
+    """Fit ``width`` fixed neurons with uniform weights up to ``weight_scale`` (Yang et al., Example 4.3).
 
     ``partition=1`` is the extreme learning machine. A larger one is the random feature method: each axis
     of the data's box is cut into that many parts, and each patch gets its share of the neurons.

@@ -74,6 +74,7 @@ class Staircase(Result):
     jumps: tuple[Stretch, ...]  #: of the last hidden layer's rank
     notes: tuple[str, ...]
     _model: MLP
+    _ended_early: bool  # the first note then says why
 
     @property
     def model(self) -> torch.nn.Module:
@@ -92,12 +93,14 @@ class Staircase(Result):
             f"{counted(len(self.plateaus), 'plateau')}. Meanwhile the number of neurons that act independently in the "
             f"last hidden layer (its ε-rank) went from {self.ranks[0, -1]} to {self.ranks[-1, -1]}."
         )
+        if self._ended_early:
+            answer = f"{self.notes[0]} {answer}"
         facts = {
             "loss": f"{self.loss[0]:.4g} → {self.loss[-1]:.4g}",
-            "lower bound": self.lower[-1],
+            "least loss with these neurons": self.lower[-1],
             "ε-rank": f"{self.ranks[0, -1]} → {self.ranks[-1, -1]} of {self.eigenvalues.shape[1]} at ε = {self.eps:g}",
-            "by layer": self.ranks[-1],
-            "relative error": self.relative_error[-1],
+            "ε-rank by layer": self.ranks[-1],
+            "error over the target's size": self.relative_error[-1],
         }
         events = sorted(
             [*(("plateau", s) for s in self.plateaus), *(("rank jump", s) for s in self.jumps)],
@@ -236,4 +239,5 @@ def _result(trajectory: Trajectory, model: MLP, task: Task, eps: float) -> Stair
         jumps=find_jumps(steps, loss, ranks[:, -1]),
         notes=(*notes, *task.notes),
         _model=model,
+        _ended_early=trajectory.ending in ("diverged", "interrupted"),
     )

@@ -30,6 +30,7 @@ from condensation.verify.models.editing._readout import Linearised
 from condensation.verify.models.editing._stuck_model import MOST_SAMPLES, StuckModel, saved_weights
 from condensation.verify.models.editing._user_loss import Residual, UserLoss
 from condensation.verify.models.tracing._calling import Forward
+from condensation.verify.models.tracing._layers import Layer
 from condensation.verify.models.tracing._preserve import unwrap
 from condensation.verify.models.tracing._selection import skipped_notes
 
@@ -42,6 +43,10 @@ _FEWEST_FRESH = 96  # neurons that are tried beside the present ones
 _LINEAR = 1e-3  # the relative error up to which the loss's errors count as linear in the readout
 _ROUNDING = 1e-6  # of the terms that make up the output, in float32
 _ROOM = 0.2  # the part of a layer's neurons that must be redundant for a revival to matter
+_KINK_IN_EQUATION = (
+    "An activation here has a kink, as ReLU has, which a second derivative cannot see: if your equation has one, "
+    "switch to tanh or sin first."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -178,7 +183,16 @@ def _diagnosis(stuck: StuckModel, eps: float, rng: np.random.Generator) -> Diagn
         notes=(f"Only {n_samples:,} samples were read.",) if n_samples >= MOST_SAMPLES else (),
     )
     explanation, advice = _in_words(found, is_fitted=is_fitted, has_room=bool(with_room))
+    if stuck.loss.residual is not None and not is_fitted and any(map(_has_sharp_kink, stuck.layers.values())):
+        advice = f"{_KINK_IN_EQUATION} {advice}"
     return replace(found, explanation=explanation, advice=advice)
+
+
+def _has_sharp_kink(layer: Layer) -> bool:
+    term = layer.neurons.term
+    if term is None or term.kind != "kink":
+        return False
+    return any(side and side.order == 1 for side in (term.left, term.right))
 
 
 def _is_linear(stuck: StuckModel, problem: Linearised, rng: np.random.Generator) -> bool:

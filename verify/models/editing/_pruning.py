@@ -66,7 +66,7 @@ class Pruning(Result):
 
     def _answer(self) -> str:
         if self.parameters_after == self.parameters_before:
-            return "No neuron could be removed. Give `keep` or `width` to choose a size, or see the notes below."
+            return "No neuron was removed. A small `keep` or `width` forces a cut, unless a note below rules it out."
         held_out = self.relative_validation_error
         change = math.sqrt(self.relative_error if held_out is None else held_out)
         answer = (
@@ -90,5 +90,5 @@ class Pruning(Result):
             "bound": [cut.bound for cut in cuts],
         }
         title = f"Pruned from {self.parameters_before:,} to {self.parameters_after:,} parameters"
-        notes = (*self.notes, *skipped_notes(self.skipped, "Left whole"), _MEANING, _DERIVATIVES)
+        notes = (*self.notes, *skipped_notes(self.skipped, "Did not cut"), _MEANING, _DERIVATIVES)
         return Summary(self._answer(), title, facts, table, notes)

@@ -76,9 +76,10 @@ class Revival(Result):
 
     def _answer(self) -> str:
         if not self.changed:
+            advice = " ".join(self.notes) or "Train on, with a lower rate or L-BFGS, or start again with a wider model."
             return (
                 f"Not revived: nothing beat training on from a loss of {self.loss_before:.3g}, so the model is as it "
-                "was. `diagnose` says what else to try."
+                f"was. {advice}"
             )
         n_renewed = sum(len(slots) for slots in self.renewed.values())
         renewed = f"renewing {counted(n_renewed, 'redundant neuron')} and " if n_renewed else ""
@@ -96,7 +97,7 @@ class Revival(Result):
             "loss": list(self.tried.values()),
             f"after {_TRIAL_STEPS} steps": [self.after_trial.get(name) for name in self.tried],
         }
-        notes = *skipped_notes(self.skipped), *self.notes
+        notes = [*skipped_notes(self.skipped), *(self.notes if self.changed else ())]
         return Summary(self._answer(), f"Chosen: {self.chosen}", facts, table, notes)
 
 

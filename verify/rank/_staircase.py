@@ -112,7 +112,8 @@ class Staircase(Result):
             "loss": [f"{s.loss_before:.3g} → {s.loss_after:.3g}" for _, s in events],
             "ε-rank": [f"{s.rank_before} → {s.rank_after}" for _, s in events],
         }
-        return Summary(answer, f"Staircase of {self.activation} over {self.steps[-1]} steps", facts, table, self.notes)
+        title = f"Staircase of {self.activation} over {self.steps[-1]:,} steps"
+        return Summary(answer, title, facts, table, self.notes)
 
 
 @shows_progress("following the rank")

@@ -7,6 +7,11 @@ from pathlib import Path
 from condensation.analysis.data import SAMPLES
 
 _ACT_HELP = "a name such as gelu, or a formula such as 'x^2 tanh(x)'"
+LIST_FLAGS = {  # how many columns each takes, and what for
+    "--columns": ("+", "the inputs (default: all but the target)"),
+    "--exclude": ("+", "columns to leave out"),
+    "--one-hot": ("*", "columns that become an input for each value (with no name: all columns of text)"),
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -119,11 +124,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_reading_flags(command: argparse.ArgumentParser) -> None:
     reading = command.add_argument_group("reading the file")
-    for flag, count, purpose in (
-        ("--columns", "+", "the inputs (default: all but the target)"),
-        ("--exclude", "+", "columns to leave out"),
-        ("--one-hot", "*", "columns that become an input for each value (with no name: all columns of text)"),
-    ):
+    for flag, (count, purpose) in LIST_FLAGS.items():
         reading.add_argument(flag, nargs=count, action="extend", metavar="COLUMN", help=purpose)
     reading.add_argument("--drop-incomplete", action="store_true", help="leave out rows with a missing value")
     reading.add_argument(

@@ -48,6 +48,7 @@ class Flags:
 
     def __init__(self, command: argparse.ArgumentParser) -> None:
         self._actions = {action.dest: action for action in command._actions if action.option_strings}
+        self._has_settings_file = any(action.dest == "config" for action in command._actions)
 
     def reworded(self, message: str) -> str:
         """Put this command's flags in place of the keywords that a message names, and commands for functions."""
@@ -65,7 +66,7 @@ class Flags:
         if name in _COMMANDS:
             return f"`condensation {_COMMANDS[name]}`"
         if name not in self._actions:
-            return match[0]
+            return _as_setting(match) if self._has_settings_file else match[0]
         if value is None:
             return self._actions[name].option_strings[0]
         try:
@@ -83,3 +84,12 @@ class Flags:
         if isinstance(value, bool):
             return [flag] if action.const in (None, value) else []
         return [flag, *map(str, value if isinstance(value, list) else [value])]
+
+
+def _as_setting(keyword: re.Match[str]) -> str:
+    """Spell a keyword as a line of a sweep's TOML file."""
+    name, value, owner = keyword.groups()
+    if value in ("True", "False"):
+        value = value.lower()
+    setting = f"`{name}`" if value is None else f"`{name} = {value}`"
+    return f"{setting} in the settings file" if owner else setting

@@ -71,6 +71,11 @@ def activation_of(term: LeadingTerm) -> Activation:
     return term._function
 
 
+def has_sharp_kink(term: LeadingTerm) -> bool:
+    """Whether the slope itself jumps at 0, as ReLU's does. That of relu(x)² does not."""
+    return term.kind == "kink" and any(side is not None and side.order == 1 for side in (term.left, term.right))
+
+
 def leading_part(term: LeadingTerm, z: Array) -> Array:
     """Evaluate the leading term, without σ(0), on both sides of 0."""
     values = np.zeros_like(z)

@@ -18,7 +18,7 @@ from condensation.core import (
     check_count,
     check_positive,
 )
-from condensation.multiplicity import ActivationLike, LeadingTerm, leading_term
+from condensation.multiplicity import ActivationLike, LeadingTerm, has_sharp_kink, leading_term
 
 MOST_ORDER = 64
 MOST_INPUTS = 16_384  # where D × D matrices are needed
@@ -140,7 +140,7 @@ class Setup:
 
     @property
     def sharp_kink(self) -> bool:
-        return self.order == 1 and self.term.kind == "kink"
+        return has_sharp_kink(self.term)
 
     @property
     def sides(self) -> tuple[float, float]:

@@ -1,8 +1,12 @@
+import inspect
 import json
+import re
 
 import numpy as np
 import pytest
 
+import condensation
+from condensation._arguments import build_parser
 from condensation._cli import main
 
 
@@ -43,6 +47,31 @@ def test_a_printed_result_names_commands_and_not_functions(run):
     out = run("predict", "relu", "sample:fig3")[1]
     assert "`condensation verify`" in " ".join(out.split())
     assert max(map(len, out.splitlines())) <= 100
+
+
+def test_a_list_of_columns_before_the_file_is_explained(capsys):
+    with pytest.raises(SystemExit):
+        main(["predict", "--one-hot", "district", "tanh", "flats.csv"])
+    assert "--one-hot takes all the words" in capsys.readouterr().err
+
+
+def test_a_sweep_speaks_in_the_words_of_its_settings_file(run, tmp_path):
+    (tmp_path / "t.csv").write_text("a,b,y\n1e6,0.1,1\n-2e6,0.3,0\n3e6,-0.2,2\n")
+    (tmp_path / "grid.toml").write_text("activations = ['tanh']\ndata = 't.csv'\nsteps = 5\nout = 'runs'")
+    assert "`standardize = true` in the settings file" in run("sweep", tmp_path / "grid.toml")[2]
+
+
+def test_the_defaults_in_the_help_are_those_of_the_functions():
+    [commands] = build_parser()._subparsers._group_actions
+    compared = set()
+    for command in commands.choices.values():
+        keywords = inspect.signature(getattr(condensation, command.get_default("function"))).parameters
+        for action in command._actions:
+            stated = re.search(r"\(default: ([\d.e-]+)\)", action.help or "")
+            if stated and keywords[action.dest].default is not None:
+                assert float(stated[1]) == keywords[action.dest].default, (command.prog, action.dest)
+                compared.add(action.dest)
+    assert compared >= {"lr", "steps", "eps"}
 
 
 def test_letters_that_the_font_lacks_give_one_warning(run, tmp_path):

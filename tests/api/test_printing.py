@@ -124,7 +124,9 @@ def test_a_warning_reaches_the_opening():
         far_from_centred = c.predict_orientations("sigmoid", (FRAME[NAMES], FRAME.price + 1e4))
     assert "But" in opening(far_from_centred)
     assert "But" not in opening(c.predict_orientations("tanh", FRAME))
-    assert opening(c.staircase("x^2", (X, Y), optimizer="gd", lr=10.0, steps=50)).startswith("Training diverged")
+    diverged = c.staircase("x^2", (X, Y), optimizer="gd", lr=10.0, steps=50)
+    assert opening(diverged).startswith("Training diverged")
+    assert str(diverged).count("Training diverged") == 1
 
 
 def test_a_kink_in_an_equation_is_named():

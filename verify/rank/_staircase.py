@@ -74,7 +74,7 @@ class Staircase(Result):
     jumps: tuple[Stretch, ...]  #: of the last hidden layer's rank
     notes: tuple[str, ...]
     _model: MLP
-    _ended_early: bool  # the first note then says why
+    _early_end: str = ""  # the note that says why training stopped before its last step, if it did
 
     @property
     def model(self) -> torch.nn.Module:
@@ -93,8 +93,8 @@ class Staircase(Result):
             f"{counted(len(self.plateaus), 'plateau')}. Meanwhile the number of neurons that act independently in the "
             f"last hidden layer (its ε-rank) went from {self.ranks[0, -1]} to {self.ranks[-1, -1]}."
         )
-        if self._ended_early:
-            answer = f"{self.notes[0]} {answer}"
+        if self._early_end:
+            answer = f"{self._early_end} {answer}"
         facts = {
             "loss": f"{self.loss[0]:.4g} → {self.loss[-1]:.4g}",
             "least loss with these neurons": self.lower[-1],
@@ -113,7 +113,7 @@ class Staircase(Result):
             "ε-rank": [f"{s.rank_before} → {s.rank_after}" for _, s in events],
         }
         title = f"Staircase of {self.activation} over {self.steps[-1]:,} steps"
-        return Summary(answer, title, facts, table, self.notes)
+        return Summary(answer, title, facts, table, [note for note in self.notes if note != self._early_end])
 
 
 @shows_progress("following the rank")
@@ -216,11 +216,12 @@ def _lower_bound(model: MLP, task: Task) -> float:
 
 
 def _result(trajectory: Trajectory, model: MLP, task: Task, eps: float) -> Staircase:
-    notes = []
+    early_end = ""
     if trajectory.ending == "diverged":
-        notes.append(warned(f"Training diverged at step {len(trajectory.loss)}. Lower `lr`, or standardise the data."))
+        early_end = warned(f"Training diverged at step {len(trajectory.loss)}. Lower `lr`, or standardise the data.")
     elif trajectory.ending == "interrupted":
-        notes.append("Training was interrupted.")
+        early_end = "Training was interrupted."
+    notes = [early_end] if early_end else []
     doubts = [record["doubts"] for record in trajectory.records if record["doubts"]]
     if doubts:
         notes += map(warned, doubts[-1].values())
@@ -240,5 +241,5 @@ def _result(trajectory: Trajectory, model: MLP, task: Task, eps: float) -> Stair
         jumps=find_jumps(steps, loss, ranks[:, -1]),
         notes=(*notes, *task.notes),
         _model=model,
-        _ended_early=trajectory.ending in ("diverged", "interrupted"),
+        _early_end=early_end,
     )

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -50,16 +49,8 @@ def read_config(path: Path) -> dict[str, Any]:
         settings["data"] = {name: read_data(located(one), labels=labels, **options) for name, one in names.items()}
     except ColumnsError as error:
         lines = [f"  {name} = {json.dumps(value, ensure_ascii=False)}" for name, value in error.remedy.items()]
-        raise DataError("\n".join([_in_toml(error.problems), *lines])) from error
-    except DataError as error:
-        raise DataError(_in_toml(str(error))) from error
+        raise DataError("\n".join([error.problems, *lines])) from error
     return settings | ({"out": located(settings["out"])} if "out" in settings else {})
-
-
-def _in_toml(message: str) -> str:
-    """Spell the keywords in a message as the settings file has them."""
-    message = message.replace(" of `read_data`", " in the settings file")
-    return re.sub(r"`(\w+)=(True|False)`", lambda found: f"`{found[1]} = {found[2].lower()}`", message)
 
 
 def write_csv(frame: Any, path: Path) -> None:

@@ -23,6 +23,7 @@ from condensation.core import (
     shows_progress,
     some_of,
 )
+from condensation.multiplicity import has_sharp_kink
 from condensation.verify.models._processes import Meeting
 from condensation.verify.models._spectra import read_spectra
 from condensation.verify.models.editing._fresh_neurons import Slope
@@ -30,7 +31,6 @@ from condensation.verify.models.editing._readout import Linearised
 from condensation.verify.models.editing._stuck_model import MOST_SAMPLES, StuckModel, saved_weights
 from condensation.verify.models.editing._user_loss import Residual, UserLoss
 from condensation.verify.models.tracing._calling import Forward
-from condensation.verify.models.tracing._layers import Layer
 from condensation.verify.models.tracing._preserve import unwrap
 from condensation.verify.models.tracing._selection import skipped_notes
 
@@ -183,16 +183,10 @@ def _diagnosis(stuck: StuckModel, eps: float, rng: np.random.Generator) -> Diagn
         notes=(f"Only {n_samples:,} samples were read.",) if n_samples >= MOST_SAMPLES else (),
     )
     explanation, advice = _in_words(found, is_fitted=is_fitted, has_room=bool(with_room))
-    if stuck.loss.residual is not None and not is_fitted and any(map(_has_sharp_kink, stuck.layers.values())):
+    terms = [layer.neurons.term for layer in stuck.layers.values() if layer.neurons.term is not None]
+    if stuck.loss.residual is not None and not is_fitted and any(map(has_sharp_kink, terms)):
         advice = f"{_KINK_IN_EQUATION} {advice}"
     return replace(found, explanation=explanation, advice=advice)
-
-
-def _has_sharp_kink(layer: Layer) -> bool:
-    term = layer.neurons.term
-    if term is None or term.kind != "kink":
-        return False
-    return any(side and side.order == 1 for side in (term.left, term.right))
 
 
 def _is_linear(stuck: StuckModel, problem: Linearised, rng: np.random.Generator) -> bool:

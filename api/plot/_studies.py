@@ -14,6 +14,9 @@ from condensation.plot._style import axes, colour, explain, legend_outside, lite
 if TYPE_CHECKING:
     from condensation.verify.experiments import Panel
 
+_STYLES = {"data": ".", "best polynomial": "--"}  # of curves, by name
+_FEW_POINTS = 6  # up to this many each get a marker and a tick
+
 
 def phase_diagram(frame: Any, *, value: str = "share_on_lines", ax: Axes | None = None) -> Axes:
     """Draw the mean of a column of a sweep's table over width and initial scale. Select the rows first.
@@ -46,19 +49,23 @@ def draw_panel(panel: Panel, ax: Axes) -> Axes:
     if panel.subject is not None:
         (getattr(_orientations, panel.picture, None) or getattr(_rank, panel.picture))(panel.subject, ax=ax)
     else:
-        for k, (name, (x, y)) in enumerate(panel.curves.items()):
-            ax.plot(
-                x,
-                y,
-                {"data": ".", "fit": "--"}.get(name, "-"),
-                color=colour(k),
-                label=with_formula(name, _formula_in(name)),
-            )
-        ax.set(xlabel=panel.labels[0], ylabel=panel.labels[1], xscale=panel.scales[0], yscale=panel.scales[1])
-        if len(panel.curves) > 1:
-            legend_outside(ax)
+        _draw_curves(panel, ax)
     ax.set_title(with_formula(panel.title, _formula_in(panel.title)))
     return ax
+
+
+def _draw_curves(panel: Panel, ax: Axes) -> None:
+    places = sorted({place for x, _ in panel.curves.values() for place in x})
+    has_few_points = len(places) <= _FEW_POINTS
+    for k, (name, (x, y)) in enumerate(panel.curves.items()):
+        style = _STYLES.get(name, "o-" if has_few_points else "-")
+        ax.plot(x, y, style, color=colour(k), label=with_formula(name, _formula_in(name)))
+    ax.set(xlabel=panel.labels[0], ylabel=panel.labels[1], xscale=panel.scales[0], yscale=panel.scales[1])
+    if has_few_points:
+        ax.set_xticks(places, [f"{place:g}" for place in places])
+        ax.set_xticks([], minor=True)
+    if len(panel.curves) > 1:
+        legend_outside(ax)
 
 
 def _formula_in(title: str) -> str:

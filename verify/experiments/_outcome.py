@@ -113,8 +113,9 @@ class Outcome(Result):
         rows = [(f.case, f.claimed, f.predicted, "; ".join(f.measured), f.passed) for f in self.findings]
         names = ("case", "the paper", "our prediction", "measured, by seed", "holds")
         table = dict(zip(names, zip(*rows, strict=True), strict=False))
-        facts = {"source": self.source, "claim": self.claim}
-        return Summary(answer, f"{self.name}: {self.outcome}", facts, table, self.settings)
+        outcome = "partly reproduced" if self.outcome == "partly" else self.outcome
+        facts = {"name": self.name, "claim": self.claim}
+        return Summary(answer, f"{self.source}: {outcome}", facts, table, self.settings)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -77,7 +77,10 @@ def _race(context: Context, name: str, better: Net, usual: Net) -> Iterator[Find
 
 def _partition(context: Context) -> Iterator[Finding | Panel | str]:
     yield "900 tanh neurons with weights from U(±s), on a 60 × 60 grid. The paper does not state s."
-    yield "Measured: RFM, then ELM."
+    yield (
+        "Measured: first with the square cut into 3 × 3 cells that each have their own neurons (the paper's RFM), "
+        "then with all neurons on the whole square (ELM)."
+    )
     scales, first = (0.5, 1.0, 2.0, 4.0), []
     for scale in scales:
         fits = [
@@ -93,9 +96,10 @@ def _partition(context: Context) -> Iterator[Finding | Panel | str]:
         yield finding(f"rank, s = {scale:g}", "higher", ranks, lambda v: v[0] > v[1], "{} against {}")
         yield finding(f"error, s = {scale:g}", "lower", errors, lambda v: v[0] < v[1], "{:.1e} against {:.1e}")
         first.append((ranks[0], errors[0]))
-    for name, values in zip(("ε-rank", "relative error"), np.moveaxis(np.array(first), 0, -1), strict=True):
-        curves = {"RFM": (scales, values[0]), "ELM": (scales, values[1])}
-        yield Panel(name, curves=curves, labels=("weight scale s", name), scales=("log", "log"))
+    by_measure = np.moveaxis(np.array(first), 0, -1)
+    for name, y_scale, values in zip(("ε-rank", "relative error"), ("linear", "log"), by_measure, strict=True):
+        curves = {"3 × 3 cells (RFM)": (scales, values[0]), "one cell (ELM)": (scales, values[1])}
+        yield Panel(name, curves=curves, labels=("weight scale s", name), scales=("log", y_scale))
 
 
 def _best_submatrix(matrices: Array) -> Array:

@@ -105,9 +105,8 @@ def _polynomial_outputs(context: Context, nets: Sequence[Net] = FIG5) -> Steps:
         misfits = [np.std(fit - output) / np.std(output) for fit, output in zip(fits, outputs, strict=True)]
         claim = f"degree {p}" if p else "not a straight line"
         yield finding(act, claim, misfits, lambda m, p=p: (m < 0.1) == (p > 0), "{:.1%}", claim)  # type: ignore[misc]
-        yield Panel(
-            act, curves={"data": runs[0].data, "network": (x, outputs[0]), "fit": (x, fits[0])}, labels=("x", "")
-        )
+        curves = {"data": runs[0].data, "network": (x, outputs[0]), "best polynomial": (x, fits[0])}
+        yield Panel(act, curves=curves, labels=("x", "output"))
 
 
 def _fields(context: Context) -> Steps:

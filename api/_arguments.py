@@ -3,15 +3,37 @@
 import argparse
 import importlib.metadata
 from pathlib import Path
+from typing import Any, NoReturn
 
 from condensation.analysis.data import SAMPLES
 
 _ACT_HELP = "a name such as gelu, or a formula such as 'x^2 tanh(x)'"
-LIST_FLAGS = {  # how many columns each takes, and what for
+_LIST_FLAGS = {  # how many columns each takes, and what for
     "--columns": ("+", "the inputs (default: all but the target)"),
     "--exclude": ("+", "columns to leave out"),
     "--one-hot": ("*", "columns that become an input for each value (with no name: all columns of text)"),
 }
+
+
+class _Command(argparse.ArgumentParser):
+    """A command that explains it when a list of columns has taken the FILE that followed it."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        self._options = namespace or argparse.Namespace()
+        options, unknown = super().parse_known_args(args, self._options)
+        # Where FILE is optional, its default is a sample, which has no columns to list.
+        if self._lists_given() and options.data is self.get_default("data"):
+            self.error("the following arguments are required: FILE")
+        return options, unknown
+
+    def error(self, message: str) -> NoReturn:
+        missing = message.partition("arguments are required:")[2]
+        if "FILE" in missing and (lists := self._lists_given()):
+            message += f"\n{lists[0]} takes all the words that follow it as columns. Put it after FILE."
+        super().error(message)
+
+    def _lists_given(self) -> list[str]:
+        return [flag for flag in _LIST_FLAGS if getattr(self._options, flag[2:].replace("-", "_"), None)]
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -23,7 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="Try: condensation verify 'x^2 tanh(x)' sample:fig5 --plot fig5.png",
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("condensation"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
 
     def command(name: str, function: str, purpose: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS)
@@ -124,7 +146,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_reading_flags(command: argparse.ArgumentParser) -> None:
     reading = command.add_argument_group("reading the file")
-    for flag, (count, purpose) in LIST_FLAGS.items():
+    for flag, (count, purpose) in _LIST_FLAGS.items():
         reading.add_argument(flag, nargs=count, action="extend", metavar="COLUMN", help=purpose)
     reading.add_argument("--drop-incomplete", action="store_true", help="leave out rows with a missing value")
     reading.add_argument(

@@ -11,7 +11,7 @@ from typing import Any
 
 import condensation
 from condensation import _commands
-from condensation._arguments import LIST_FLAGS, build_parser
+from condensation._arguments import build_parser
 from condensation._report import write_picture
 from condensation._terminal import Flags, remark, show
 from condensation.analysis.data import ColumnsError, read_data
@@ -73,11 +73,8 @@ def _status_of(arguments: list[str]) -> int:
 def _parsed(arguments: list[str]) -> dict[str, Any]:
     try:
         return vars(build_parser().parse_args(arguments))
-    except SystemExit as stop:
+    except SystemExit:
         show("")  # --help has only filled the buffer so far
-        lists = [word for word in arguments if word in LIST_FLAGS]
-        if stop.code and lists:
-            remark(f"{lists[0]} takes all the words that follow it as columns. Put it after FILE.")
         raise
 
 

@@ -49,10 +49,29 @@ def test_a_printed_result_names_commands_and_not_functions(run):
     assert max(map(len, out.splitlines())) <= 100
 
 
-def test_a_list_of_columns_before_the_file_is_explained(capsys):
+@pytest.mark.parametrize(
+    ("command", "took_the_file"),
+    [
+        ("predict --one-hot district tanh flats.csv", True),
+        ("predict --one district tanh flats.csv", True),
+        ("staircase --one-hot flats.csv --steps 20", True),
+        ("forecast tanh flats.csv --one-hot district", False),
+        ("predict tanh flats.csv --one-hot district --lr abc", False),
+        ("predict tanh flats.csv --one-hot district --bogus", False),
+        ("predict tanh", False),
+    ],
+)
+def test_a_list_of_columns_is_blamed_only_if_it_took_the_file(capsys, command, took_the_file):
     with pytest.raises(SystemExit):
-        main(["predict", "--one-hot", "district", "tanh", "flats.csv"])
-    assert "--one-hot takes all the words" in capsys.readouterr().err
+        main(command.split())
+    assert ("--one-hot takes all the words" in capsys.readouterr().err) == took_the_file
+
+
+def test_a_sweep_advises_only_settings_that_it_has():
+    [reason] = condensation.sweep(activations="x^2", data="sample:fig5", lr=50.0, init_stds=0.5, widths=8).reason
+    named = set(re.findall(r"`(\w+)[`=]", reason))
+    assert "init_stds" in named
+    assert named <= set(inspect.signature(condensation.sweep).parameters)
 
 
 def test_a_sweep_speaks_in_the_words_of_its_settings_file(run, tmp_path):

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -101,7 +102,12 @@ def read_stored_run(path: Path) -> dict[str, Any] | None:
 
 
 def failure(error: BaseException) -> dict[str, Any]:
-    return dict.fromkeys(RESULTS) | {"verdict": "error", "error": f"{type(error).__name__}: {error}"}
+    return dict.fromkeys(RESULTS) | {"verdict": "error", "error": _for_a_sweep(f"{type(error).__name__}: {error}")}
+
+
+def _for_a_sweep(message: str) -> str:
+    """A single check's messages name keywords that a sweep has in the plural."""
+    return re.sub(r"`(init_std|width|optimizer)(?=[`=])", r"`\1s", message)
 
 
 def execute(act: Activation, data: Dataset, keywords: dict[str, Any], seed: tuple[int, int]) -> dict[str, Any]:
@@ -120,7 +126,7 @@ def execute(act: Activation, data: Dataset, keywords: dict[str, Any], seed: tupl
     }
     return {
         "verdict": check.verdict,
-        "reason": check.reason,
+        "reason": _for_a_sweep(check.reason),
         "protocol": check.protocol,
         "trained_width": check.width,
         "trained_init_std": check.init_std,
@@ -129,6 +135,6 @@ def execute(act: Activation, data: Dataset, keywords: dict[str, Any], seed: tupl
         "observed_lines": check.observed.n_lines,
         **{name: float(f"{value:.6g}") for name, value in figures.items()},  # so that workers agree to the digit
         "columns": f"{', '.join(data.inputs)} → {', '.join(data.outputs)}",
-        "notes": " ".join(predicted.notes),
+        "notes": _for_a_sweep(" ".join(predicted.notes)),
         "error": None,
     }

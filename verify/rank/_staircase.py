@@ -66,7 +66,7 @@ class Staircase(Result):
     eps: float
     steps: Indices  #: (t,)
     loss: Array  #: (t,), the squared norm of the misfit, or the cross-entropy
-    lower: Array  #: (t,), the bound on the loss for the neurons of that step; NaN for the cross-entropy
+    lower: Array  #: (t,), a bound on the loss for that step's neurons and size of readout; NaN for cross-entropy
     relative_error: Array  #: (t,), ‖u − u*‖/‖u*‖ where u* is known
     ranks: Indices  #: (t, depth), the ε-rank of each hidden layer
     eigenvalues: Array  #: (t, width), of the last hidden layer
@@ -97,7 +97,7 @@ class Staircase(Result):
             answer = f"{self._early_end} {answer}"
         facts = {
             "loss": f"{self.loss[0]:.4g} → {self.loss[-1]:.4g}",
-            "least loss with these neurons": self.lower[-1],
+            "lower bound, at this size of last layer": self.lower[-1],
             "ε-rank": f"{self.ranks[0, -1]} → {self.ranks[-1, -1]} of {self.eigenvalues.shape[1]} at ε = {self.eps:g}",
             "ε-rank by layer": self.ranks[-1],
             "error over the target's size": self.relative_error[-1],

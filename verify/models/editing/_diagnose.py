@@ -246,7 +246,8 @@ def _in_words(found: Diagnosis, *, is_fitted: bool, has_room: bool) -> tuple[str
             "If the ranks below are far under the widths, start again from larger or more spread-out weights.",
         )
     return (
-        "Neither refitting the last layer nor new neurons would lower the loss by much.",
+        "Neither refitting the last layer nor new neurons would lower the loss by much, judged on points left out of "
+        "the fit.",
         "Look at noise in the targets, the learning rate and the weights of the loss's terms. For an equation in time, "
         "try a shorter interval first. Longer training may still help.",
     )

@@ -63,7 +63,7 @@ def loss_and_rank(result: Staircase | MonitorHistory, *, ax: Axes | None = None)
     second = ax.twinx()
     second.step(result.steps, result.ranks[:, -1], where="post", color=colour(0))
     second.set_ylabel("ε-rank", color=colour(0))
-    second.set_ylim(bottom=0)
+    second.set_ylim(0, 1.05 * max(result.ranks[:, -1].max(initial=0), 1))
     second.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
     legend_outside(ax)
     return ax

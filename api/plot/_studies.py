@@ -14,7 +14,7 @@ from condensation.plot._style import axes, colour, explain, legend_outside, lite
 if TYPE_CHECKING:
     from condensation.verify.experiments import Panel
 
-_STYLES = {"data": ".", "best polynomial": "--"}  # of curves, by name
+_STYLES = {"data": ".", "best polynomial": "--", "best straight line": "--"}  # of curves, by name
 _FEW_POINTS = 6  # up to this many each get a marker and a tick
 
 

@@ -88,3 +88,11 @@ def test_formulas_are_typeset_and_other_names_are_not(name, expected):
 @given(st.lists(st.sampled_from([*"x2e_.,+-*/^()| ²π", "**", "tanh", "pi"]), min_size=1, max_size=9).map("".join))
 def test_whatever_is_typeset_can_be_drawn(name):
     assert MathTextParser("path").parse(typeset(name)).width >= 0
+
+
+def test_a_rank_that_hardly_changes_stays_clear_of_the_frame():
+    x = np.random.default_rng(0).standard_normal((200, 8))
+    run = c.staircase("tanh", (x, x[:, 0]), steps=20)
+    rank_axes = c.plot.loss_and_rank(run).figure.axes[-1]
+    assert np.ptp(run.ranks[:, -1]) <= 2
+    assert rank_axes.get_ylim()[1] >= 1.04 * run.ranks[:, -1].max()

@@ -113,9 +113,8 @@ class Outcome(Result):
         rows = [(f.case, f.claimed, f.predicted, "; ".join(f.measured), f.passed) for f in self.findings]
         names = ("case", "the paper", "our prediction", "measured, by seed", "holds")
         table = dict(zip(names, zip(*rows, strict=True), strict=False))
-        outcome = "partly reproduced" if self.outcome == "partly" else self.outcome
         facts = {"name": self.name, "claim": self.claim}
-        return Summary(answer, f"{self.source}: {outcome}", facts, table, self.settings)
+        return Summary(answer, f"{self.source}: {_in_words(self.outcome)}", facts, table, self.settings)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,7 +132,8 @@ class Reproduction(Result):
 
     def _summary(self) -> Summary:
         done = self.experiments
-        tally = ", ".join(f"{count} {outcome}" for outcome, count in Counter(one.outcome for one in done).items())
+        counts = Counter(_in_words(one.outcome) for one in done)
+        tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
         answer = f"Of {counted(len(done), 'experiment')} from the papers: {tally}."
         table = {
             "experiment": [one.name for one in done],
@@ -143,6 +143,10 @@ class Reproduction(Result):
         }
         facts = {"size": "reduced where stated" if self.quick else "as in the papers", "seeds": self.seeds}
         return Summary(answer, "Reproduction of both papers", facts, table)
+
+
+def _in_words(outcome: str) -> str:
+    return "partly reproduced" if outcome == "partly" else outcome
 
 
 def first_step(steps: Any, reached: Mask) -> float:

@@ -97,7 +97,10 @@ def _resnets(context: Context, nets: Sequence[Classifier], lines: int | None = N
 
 
 def _polynomial_outputs(context: Context, nets: Sequence[Net] = FIG5) -> Steps:
-    yield "The misfit is that of the best polynomial, over the output's own spread; within 10% counts as overlap."
+    yield (
+        "Measured: how far the output is from the best polynomial of degree p (for ReLU, the best straight line), as "
+        "a part of the output's own spread. Under 10% counts as a match."
+    )
     for net in nets:
         runs, p, act = context.each(net), _order(net.acts[0]), net.acts[0]
         x, outputs = runs[0].data[0], [run.outputs[net.steps] for run in runs]
@@ -105,7 +108,8 @@ def _polynomial_outputs(context: Context, nets: Sequence[Net] = FIG5) -> Steps:
         misfits = [np.std(fit - output) / np.std(output) for fit, output in zip(fits, outputs, strict=True)]
         claim = f"degree {p}" if p else "not a straight line"
         yield finding(act, claim, misfits, lambda m, p=p: (m < 0.1) == (p > 0), "{:.1%}", claim)  # type: ignore[misc]
-        curves = {"data": runs[0].data, "network": (x, outputs[0]), "best polynomial": (x, fits[0])}
+        fit_name = "best polynomial" if p > 1 else "best straight line"
+        curves = {"data": runs[0].data, "network": (x, outputs[0]), fit_name: (x, fits[0])}
         yield Panel(act, curves=curves, labels=("x", "output"))
 
 

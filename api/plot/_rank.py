@@ -63,8 +63,7 @@ def loss_and_rank(result: Staircase | MonitorHistory, *, ax: Axes | None = None)
     second = ax.twinx()
     second.step(result.steps, result.ranks[:, -1], where="post", color=colour(0))
     second.set_ylabel("ε-rank", color=colour(0))
-    second.set_ylim(0, 1.05 * max(result.ranks[:, -1].max(initial=0), 1))
-    second.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    _scale_for_ranks(second, result.ranks[:, -1])
     legend_outside(ax)
     return ax
 
@@ -84,8 +83,8 @@ def layer_ranks(result: Staircase | MonitorHistory, *, ax: Axes | None = None) -
     styles = layer_styles(names)
     for ranks, style in zip(result.ranks.T, styles, strict=True):
         ax.step(result.steps, np.where(ranks < 0, np.nan, ranks), where="post", **style)
-    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    ax.set(xlabel="step", ylabel="ε-rank", ylim=(0, 1.08 * max(result.ranks.max(), 1)), title="ε-rank by layer")
+    _scale_for_ranks(ax, result.ranks)
+    ax.set(xlabel="step", ylabel="ε-rank", title="ε-rank by layer")
     legend_outside(ax)
     return ax
 
@@ -107,3 +106,9 @@ def spectrum_history(result: Staircase | MonitorHistory, *, ax: Axes | None = No
     ax.set(xlabel="step", ylabel="number of the eigenvalue", title="Spectrum (white: ε-rank)")
     ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
     return ax
+
+
+def _scale_for_ranks(ax: Axes, ranks: np.ndarray) -> None:
+    """Count in whole numbers from 0, and leave room above the highest rank."""
+    ax.set_ylim(0, 1.08 * ranks.max(initial=1))
+    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))

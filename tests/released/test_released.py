@@ -16,51 +16,70 @@ from torch import nn
 import condensation as c
 from condensation.verify.sweeps import read_config
 
-STORED = Path(__file__).with_name("0.1.0")
-EXPECTED = json.loads((STORED / "expected.json").read_text(encoding="utf-8"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def stored(request):
+    return request.param
 
 
 @pytest.fixture
-def sweep_folder(tmp_path):
-    return shutil.copytree(STORED / "sweep", tmp_path / "sweep")
+def expected(stored):
+    return json.loads((stored / "expected.json").read_text(encoding="utf-8"))
 
 
-def test_a_monitor_history_opens_whole(tmp_path):
-    history = c.Monitor.load(STORED / "monitor.jsonl")
+@pytest.fixture
+def sweep_folder(stored, tmp_path):
+    return shutil.copytree(stored / "sweep", tmp_path / "sweep")
+
+
+def test_a_monitor_history_opens_whole(stored, expected, tmp_path):
+    history = c.Monitor.load(stored / "monitor.jsonl")
     found = history.to_dict()
-    assert {name: found[name] for name in EXPECTED["monitor"]} == EXPECTED["monitor"]
+    assert {name: found[name] for name in expected["monitor"]} == expected["monitor"]
     history.save(tmp_path / "again.jsonl")
-    assert (tmp_path / "again.jsonl").read_text() == (STORED / "monitor.jsonl").read_text()
+    assert (tmp_path / "again.jsonl").read_text() == (stored / "monitor.jsonl").read_text()
 
 
-def test_a_saved_staircase_model_opens(fig5):
-    model = torch.load(STORED / "staircase-model.pt", weights_only=False)
-    assert model(torch.tensor(fig5[0])[:, None])[:, 0].tolist() == pytest.approx(EXPECTED["model_output"], rel=1e-12)
+def test_a_saved_staircase_model_opens(stored, expected, fig5):
+    model = torch.load(stored / "staircase-model.pt", weights_only=False)
+    assert model(torch.tensor(fig5[0])[:, None])[:, 0].tolist() == pytest.approx(expected["model_output"], rel=1e-12)
 
 
-def test_a_saved_state_fits_a_new_staircase_model(fig5):
+def test_a_saved_state_fits_a_new_staircase_model(stored, expected, fig5):
     activations = ["tanh", "gelu", "elu", "softplus", "relu"]
     model = c.staircase(activations, fig5, width=4, residual=True, output_bias=True, steps=0).model
-    model.load_state_dict(torch.load(STORED / "staircase-state.pt"))
-    assert model(torch.tensor(fig5[0])[:, None])[:, 0].tolist() == pytest.approx(EXPECTED["model_output"], rel=1e-12)
+    model.load_state_dict(torch.load(stored / "staircase-state.pt"))
+    assert model(torch.tensor(fig5[0])[:, None])[:, 0].tolist() == pytest.approx(expected["model_output"], rel=1e-12)
 
 
-def test_each_function_keeps_its_scale_of_lr(fig5):
+def test_each_function_keeps_its_scale_of_lr(expected, fig5):
     check = c.verify_orientations("tanh", fig5, width=3, n_networks=1, init_std=1e-4, lr=0.3, steps=10)
-    assert check.weights == pytest.approx(np.array(EXPECTED["verify_orientations_weights"]), rel=1e-10)
+    assert check.weights == pytest.approx(np.array(expected["verify_orientations_weights"]), rel=1e-10)
 
     run = c.staircase("tanh", fig5, depth=1, width=3, optimizer="gd", lr=0.1, steps=10, every=5)
-    assert run.loss.tolist() == pytest.approx(EXPECTED["staircase_loss"], rel=1e-10)
+    assert run.loss.tolist() == pytest.approx(expected["staircase_loss"], rel=1e-10)
 
     model = c.init_small_(nn.Sequential(nn.Linear(1, 3), nn.Tanh(), nn.Linear(3, 1)), std=1e-4, rng=0)
     growth = c.verify_layers(model, fig5, lr=0.3, steps=10).layers["0"].growth
-    assert growth == pytest.approx(EXPECTED["verify_layers_growth"], rel=1e-10)
+    assert growth == pytest.approx(expected["verify_layers_growth"], rel=1e-10)
 
 
-def test_a_sweep_folder_opens_whole(sweep_folder):
+@pytest.mark.parametrize("stored", RELEASES[1:], ids=lambda folder: folder.name)
+def test_ordinary_training_forecasts_and_diagnoses_keep_their_scale(expected, fig5):
+    settings = {"lr": 0.05, "momentum": 0.5, "weight_decay": 0.01, "init_std": 1e-2, "width": 3, "steps": 10}
+    check = c.verify_orientations("tanh", fig5, optimizer="sgd", n_networks=1, **settings)
+    assert check.weights == pytest.approx(np.array(expected["ordinary_weights"]), rel=1e-10)
+    assert c.forecast("tanh", fig5, n_runs=1, **settings).loss == pytest.approx(expected["forecast_loss"], rel=1e-10)
+    model = c.init_small_(nn.Sequential(nn.Linear(1, 30), nn.Tanh(), nn.Linear(30, 1)), std=1e-4, rng=0)
+    assert c.diagnose(model, fig5).loss == pytest.approx(expected["diagnose_loss"], rel=1e-3)
+
+
+def test_a_sweep_folder_opens_whole(stored, sweep_folder):
     table = c.load_sweep(sweep_folder / "runs")
     written = pd.read_csv(sweep_folder / "runs/sweep.csv")
-    assert table.release.tolist() == ["0.1.0"] * 4
+    assert table.release.tolist() == [stored.name] * 4
     assert [c.as_activation(name).expression for name in table.activation.unique()] == [
         c.as_activation(name).expression for name in written.activation.unique()
     ]
@@ -70,15 +89,15 @@ def test_a_sweep_folder_opens_whole(sweep_folder):
     pd.testing.assert_frame_equal(reread, written[same])
 
 
-def test_a_resumed_sweep_reuses_no_old_verdict_and_loses_none(sweep_folder):
+def test_a_resumed_sweep_reuses_no_old_verdict_and_loses_none(stored, sweep_folder):
     before = {path: path.read_bytes() for path in sweep_folder.rglob("*.json")}
     with ThreadPoolExecutor(1) as executor:
         frame = c.sweep(**read_config(sweep_folder / "grid.toml"), executor=executor)
     assert frame.verdict.tolist() == ["confirmed"] * 4
     assert {path: path.read_bytes() for path in before} == before
     table = c.load_sweep(sweep_folder)
-    assert table.release.tolist() == ["0.1.0"] * 4 + [importlib.metadata.version("condensation")] * 4
-    new = table[table.release != "0.1.0"]
+    assert table.release.tolist() == [stored.name] * 4 + [importlib.metadata.version("condensation")] * 4
+    new = table[table.release != stored.name]
     assert (set(new.activation), set(new.data)) == ({"tanh", "x tanh(x)"}, {"wave"})
 
 

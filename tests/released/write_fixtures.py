@@ -54,6 +54,12 @@ def write(folder):
         "staircase_loss": descent.loss.tolist(),
         "verify_layers_growth": layers.layers["0"].growth,
     }
+    if hasattr(condensation, "forecast"):  # from 0.2.0 on
+        settings = {"lr": 0.05, "momentum": 0.5, "weight_decay": 0.01, "init_std": 1e-2, "width": 3, "steps": 10}
+        ordinary = condensation.verify_orientations("tanh", (x, y), optimizer="sgd", n_networks=1, **settings)
+        expected["ordinary_weights"] = ordinary.weights.tolist()
+        expected["forecast_loss"] = condensation.forecast("tanh", (x, y), n_runs=1, **settings).loss.tolist()
+        expected["diagnose_loss"] = condensation.diagnose(small, (inputs, targets)).loss
     (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")
 
 

@@ -2,7 +2,6 @@
 
 from condensation.analysis.run._approach import ALIGNED, Approach, leading_neurons, median_angle
 from condensation.analysis.run._mean_fit import (
-    USUAL_WIDTH,
     adam_fits_mean_early,
     adam_speed_to_mean,
     driving_residual,
@@ -62,7 +61,6 @@ __all__ = [
     "SHRUNK",
     "STAGE_TOLERANCE",
     "TORCH_OPTIMIZERS",
-    "USUAL_WIDTH",
     "Approach",
     "Clock",
     "Ending",

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import condensation as c
-from condensation.verify.models import _processes
+from condensation.verify.models.watching import _processes
 
 RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
 torch.manual_seed(0)

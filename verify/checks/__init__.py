@@ -10,7 +10,7 @@ from condensation.verify.checks._closest import (
 )
 from condensation.verify.checks._criteria import CRITERIA
 from condensation.verify.checks._further_runs import FurtherRuns, decide
-from condensation.verify.checks._judge import Judgement, Verdict
+from condensation.verify.checks._judge import Verdict
 from condensation.verify.checks._observed import followed_neurons, median_alignment
 from condensation.verify.checks._read_claim import read_claim
 from condensation.verify.checks._verification import Verification
@@ -22,7 +22,6 @@ __all__ = [
     "Claim",
     "ForecastVerification",
     "FurtherRuns",
-    "Judgement",
     "Verdict",
     "Verification",
     "WhatHappened",

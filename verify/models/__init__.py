@@ -1,14 +1,15 @@
 """Work on a user's own torch model."""
 
-from condensation.verify.models._history import MonitorHistory
-from condensation.verify.models._inspect import Inspection, LayerReport, inspect_model
-from condensation.verify.models._monitor import Monitor
-from condensation.verify.models._predict_layers import LayerPredictions, predict_layers
-from condensation.verify.models._verify_layers import LayerCheck, LayerVerification, verify_layers
-from condensation.verify.models.editing._diagnose import Diagnosis, diagnose
-from condensation.verify.models.editing._prune import prune
-from condensation.verify.models.editing._pruning import LayerCut, Pruning
-from condensation.verify.models.editing._revive import Revival, revive_
+from condensation.verify.models.predicting import (
+    LayerCheck,
+    LayerPredictions,
+    LayerVerification,
+    predict_layers,
+    verify_layers,
+)
+from condensation.verify.models.pruning import LayerCut, Pruning, prune
+from condensation.verify.models.reviving import Diagnosis, Revival, diagnose, revive_
+from condensation.verify.models.watching import Inspection, LayerReport, Monitor, MonitorHistory, inspect_model
 
 __all__ = [
     "Diagnosis",

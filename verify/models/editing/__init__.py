@@ -1,1 +1,0 @@
-"""Change a model: take out the neurons that do not count."""

@@ -1,0 +1,23 @@
+"""Take out the neurons that do not count."""
+
+from condensation.verify.models.pruning._choice import by_rank
+from condensation.verify.models.pruning._groups import CannotCut, Group, Slice, group_of
+from condensation.verify.models.pruning._prune import prune
+from condensation.verify.models.pruning._pruning import LayerCut, Pruning
+from condensation.verify.models.pruning._received import each_received, read_received
+from condensation.verify.models.pruning._surgery import fold, readouts
+
+__all__ = [
+    "CannotCut",
+    "Group",
+    "LayerCut",
+    "Pruning",
+    "Slice",
+    "by_rank",
+    "each_received",
+    "fold",
+    "group_of",
+    "prune",
+    "read_received",
+    "readouts",
+]

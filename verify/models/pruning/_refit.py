@@ -1,0 +1,60 @@
+"""Let a layer take back what it can of the errors that earlier cuts pass on to it."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from condensation.analysis.rank import MOST_WIDTH, GramAccumulator, gram_matrix
+from condensation.core import in_float64, interruptible
+from condensation.verify.models.pruning._groups import ReadingLayer
+from condensation.verify.models.tracing import Batch, Reading, TracedModel
+
+_CUTOFF = 1e-9  # of the largest eigenvalue; weaker directions of the inputs are left as they are
+_NODES_PER_INPUT = 2  # with fewer, a fit would learn the data by heart
+
+
+def refit(original: TracedModel, smaller: TracedModel, reader: ReadingLayer, batches: Iterable[Batch]) -> None:
+    """Change a linear layer by least squares, so that its outputs come closest to those in the original model."""
+    weight = reader.weight.stored.tensor.data.movedim(reader.weight.axis, 0)
+    if reader.use.is_convolution or weight.ndim != 2 or sum(weight.shape) >= MOST_WIDTH:
+        return
+    gram = GramAccumulator(precise=False)
+    n_nodes = 0
+    for batch in batches:
+        wanted = _seen(original, reader.name, batch).get("preactivation")
+        seen = _seen(smaller, reader.name, batch)
+        if wanted is None and not seen:
+            continue
+        if (
+            wanted is None
+            or not seen
+            or wanted.shape != seen["preactivation"].shape
+            or len(wanted) != len(seen["input"])
+        ):
+            return  # a router now sends it other rows, or it has lost neurons of its own
+        constant = wanted.new_full((len(wanted), 1), float(reader.bias is not None))
+        gram.add(torch.cat([seen["input"], constant, wanted - seen["preactivation"]], dim=1))
+        n_nodes += len(wanted)
+    count = len(weight) + 1
+    if n_nodes < _NODES_PER_INPUT * count:
+        return
+    matrix = gram_matrix(gram)
+    change = torch.from_numpy(
+        interruptible(np.linalg.lstsq, matrix[:count, :count], matrix[:count, count:], rcond=_CUTOFF)[0]
+    )
+    weight += change[:-1].to(weight)
+    if reader.bias is not None:
+        bias = reader.bias.tensor.data
+        bias += change[-1].reshape(bias.shape).to(bias)
+
+
+def _seen(traced: TracedModel, name: str, batch: Batch) -> dict[str, Tensor]:
+    parts: dict[str, list[Tensor]] = {}
+
+    def listen(reading: Reading) -> None:
+        parts.setdefault(reading.site, []).append(in_float64(reading.rows()).clone())
+
+    traced.run(batch, [(name, "input"), (name, "preactivation")], listen)
+    return {site: torch.cat(rows) for site, rows in parts.items() if sum(map(len, rows))}

@@ -1,0 +1,6 @@
+"""Say why a loss is stuck, and get it moving."""
+
+from condensation.verify.models.reviving._diagnose import Diagnosis, diagnose
+from condensation.verify.models.reviving._revive import Revival, revive_
+
+__all__ = ["Diagnosis", "Revival", "diagnose", "revive_"]

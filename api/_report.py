@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from condensation.core import Result, SettingError, summary_of, warned, written
+from condensation.core import Doubt, Result, SettingError, summary_of, warn_of, written
 
 _NO_GLYPH = (
     "The picture's font lacks some letters of your names, which show as boxes. Set font.family in a file "
@@ -39,8 +39,7 @@ def write_picture(result: Any, path: Path) -> None:
     with written(path) as temporary, warnings.catch_warnings(record=True) as caught:
         figure.savefig(temporary, dpi=110)
     # Matplotlib warns of each missing letter on its own.
-    for message in dict.fromkeys(_NO_GLYPH if "Glyph" in str(one.message) else str(one.message) for one in caught):
-        warned(message)
+    warn_of(Doubt(_NO_GLYPH if "Glyph" in str(one.message) else one.message) for one in caught)
 
 
 def write_report(results: Any, path: str | os.PathLike[str], *, title: str = "Condensation report") -> None:

@@ -23,10 +23,9 @@ from condensation.core._errors import (
     NotANumberError,
     SettingError,
     TheoryError,
-    warned,
-    without_warnings,
 )
 from condensation.core._files import check_writable, written
+from condensation.core._notes import Doubt, doubts_among, warn_of, warns_of_doubts, without_warnings
 from condensation.core._progress import Progress, progress, shows_progress
 from condensation.core._result import Result, as_frame, frame_of_lines, plain, summary_of
 from condensation.core._summary import Summary
@@ -41,6 +40,7 @@ __all__ = [
     "CondensationError",
     "CondensationWarning",
     "DataError",
+    "Doubt",
     "Indices",
     "Interrupted",
     "Mask",
@@ -59,6 +59,7 @@ __all__ = [
     "check_positive",
     "check_writable",
     "counted",
+    "doubts_among",
     "frame_of_lines",
     "generator",
     "in_float64",
@@ -76,7 +77,8 @@ __all__ = [
     "some_of",
     "summary_of",
     "to_numpy",
-    "warned",
+    "warn_of",
+    "warns_of_doubts",
     "without_warnings",
     "written",
 ]

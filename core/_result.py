@@ -24,6 +24,10 @@ class Result:
         """Return the sentence or two that a printed result opens with."""
         return (type(self).__doc__ or "").partition("\n")[0]
 
+    def _all_notes(self) -> tuple[str, ...]:
+        """Return this result's notes, and those of any results that it is made of."""
+        return tuple(getattr(self, "notes", ()))
+
     def _names(self) -> list[str]:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
         return [field.name for field in fields if not field.name.startswith("_")] + list(self._derived)
@@ -65,6 +69,8 @@ def frame_of_lines(columns: Mapping[str, Any], lines: Any, coordinates: tuple[st
 
 
 def plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return str(value)
     if isinstance(value, Result):
         return value.to_dict()
     if isinstance(value, sympy.Basic):

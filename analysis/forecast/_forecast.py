@@ -19,6 +19,7 @@ from condensation.analysis.rank import DEFAULT_EPS
 from condensation.analysis.run import Setup, read_setup
 from condensation.core import (
     EPS,
+    Doubt,
     Interrupted,
     Seed,
     SettingError,
@@ -28,7 +29,7 @@ from condensation.core import (
     precision_of,
     progress,
     shows_progress,
-    warned,
+    warns_of_doubts,
 )
 from condensation.multiplicity import ActivationLike
 
@@ -43,6 +44,7 @@ _SHOWN_AFTER_SETTLING = 3.0  # times the step of the last drop
 
 
 @shows_progress("forecasting")
+@warns_of_doubts
 def forecast(
     act: ActivationLike,
     data: DataLike,
@@ -184,7 +186,7 @@ def _forecast_of(network: Network, whole: Course, eps: float, rng: np.random.Gen
         stop=course.stop,
         reason=why_stopped(network, whole),
         n_stepped=course.n_stepped,
-        notes=(*map(warned, doubts), *notes),
+        notes=(*map(Doubt, doubts), *notes),
         _setup=setup,
         _initial=Weights(*network.parts(course.points[0].weights)),
     )

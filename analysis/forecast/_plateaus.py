@@ -10,7 +10,7 @@ from condensation.analysis.forecast._levels import Stair, passage
 from condensation.analysis.forecast._motion import Point
 from condensation.analysis.forecast._network import Network
 from condensation.analysis.geometry import angles_between, length, unit
-from condensation.analysis.orientations import predict_quietly
+from condensation.analysis.orientations import predict
 from condensation.analysis.rank import count_above, spectrum_for
 from condensation.analysis.run import Setup
 from condensation.core import Array, CondensationError, Indices, Mask, Result
@@ -111,7 +111,7 @@ def _lines(network: Network, point: Point, active: Mask, rng: np.random.Generato
     try:
         if active.any():
             problem = replace(problem, data=replace(setup.data, y=network.residual(point.weights)), loss="mse")
-        return predict_quietly(problem, rng, with_race=False)[0].lines
+        return predict(problem, rng, with_race=False).lines
     except CondensationError:  # the theory has no lines here, but the forecast of the loss stands
         return np.zeros((0, network.n_inputs))
 

@@ -13,7 +13,7 @@ from condensation.analysis.orientations._measure import (
 from condensation.analysis.orientations._neuron_rows import ATTENTION_PARTS, WeightLayout, neuron_rows
 from condensation.analysis.orientations._notes import FULL_BATCHES
 from condensation.analysis.orientations._outlook import eps_stalls
-from condensation.analysis.orientations._predict import announced, predict_orientations, predict_quietly, with_outlook
+from condensation.analysis.orientations._predict import predict, predict_orientations, with_doubts, with_outlook
 from condensation.analysis.orientations._prediction import Prediction, given_prediction, limit_strength, printed_order
 from condensation.analysis.orientations._shares import Tally
 
@@ -26,7 +26,6 @@ __all__ = [
     "Prediction",
     "Tally",
     "WeightLayout",
-    "announced",
     "check_angle",
     "eps_stalls",
     "fixed_point_polynomial",
@@ -37,9 +36,10 @@ __all__ = [
     "measure_orientations",
     "neuron_directions",
     "neuron_rows",
+    "predict",
     "predict_orientations",
-    "predict_quietly",
     "printed_order",
+    "with_doubts",
     "with_names",
     "with_outlook",
 ]

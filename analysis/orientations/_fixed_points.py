@@ -20,6 +20,7 @@ from condensation.analysis.run import Setup, is_one_sided, read_setup, readout_s
 from condensation.core import (
     Array,
     DataError,
+    Doubt,
     Mask,
     Result,
     Seed,
@@ -30,7 +31,8 @@ from condensation.core import (
     generator,
     named_direction,
     shows_progress,
-    warned,
+    warn_of,
+    warns_of_doubts,
 )
 from condensation.multiplicity import ActivationLike
 
@@ -81,6 +83,7 @@ _CONTINUUM = "The problem is degenerate: its roots are not all isolated, so they
 
 
 @shows_progress("finding fixed points")
+@warns_of_doubts
 def fixed_points(
     act: ActivationLike,
     data: DataLike,
@@ -122,7 +125,7 @@ def fixed_points(
         tuple(map(str, stability[order])),
         attracting[order],
         not roots.doubts,
-        tuple(map(warned, roots.doubts)),
+        tuple(map(Doubt, roots.doubts)),
         setup.coordinates,
     )
 
@@ -218,5 +221,5 @@ def fixed_point_polynomial(
     noise = p * setup.precision * (np.r_[binomials * size[1:], 0] + np.r_[0, binomials * size[:-1]])
     coefficients[np.abs(coefficients) <= noise] = 0
     if not coefficients.any():
-        warned(_CONTINUUM)
+        warn_of([Doubt(_CONTINUUM)])
     return sp.Poly(coefficients[::-1].tolist(), sp.Symbol("u"), domain="RR")

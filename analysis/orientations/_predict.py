@@ -1,5 +1,6 @@
 """Predict the directions that neurons condense on."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -22,13 +23,14 @@ from condensation.analysis.orientations.solvers._plane_piecewise import arc_maxi
 from condensation.analysis.orientations.solvers._plane_smooth import polynomial_maxima
 from condensation.analysis.orientations.solvers._search import SAME, minibatch_lines, search_maxima, simulated_maxima
 from condensation.analysis.run import ALIGNED, Setup, races_mean, read_setup
-from condensation.core import Seed, generator, shows_progress, warned
+from condensation.core import Doubt, Seed, generator, shows_progress, warns_of_doubts
 from condensation.multiplicity import ActivationLike
 
 _NOTICEABLE_TURN = 1.0  # degrees by which the race with the mean must move a line to be taken into account
 
 
 @shows_progress("predicting")
+@warns_of_doubts
 def predict_orientations(
     act: ActivationLike,
     data: DataLike,
@@ -92,42 +94,42 @@ def predict_orientations(
         adam_eps=adam_eps,
     )
     random = generator(rng)
-    prediction, found_doubts = predict_quietly(setup, random)
-    prediction = announced(prediction, found_doubts + unused_setting_doubts(setup))
+    prediction = with_doubts(predict(setup, random), unused_setting_doubts(setup))
     return ready_to_print(with_outlook(prediction, setup, random))
 
 
-def announced(prediction: Prediction, doubts_of_it: list[str]) -> Prediction:
-    """Warn of each doubt, and put it among the notes."""
-    notes = (*map(warned, doubts_of_it), *prediction.notes)
-    return replace(prediction, notes=notes, _has_doubts=prediction._has_doubts or bool(doubts_of_it))
+def with_doubts(prediction: Prediction, more: Iterable[str]) -> Prediction:
+    """Add doubts to the notes, in which all doubts come before the remarks."""
+    notes = (*prediction.notes, *map(Doubt, more))
+    return replace(prediction, notes=tuple(sorted(notes, key=lambda note: not isinstance(note, Doubt))))
 
 
-def predict_quietly(setup: Setup, rng: np.random.Generator, *, with_race: bool = True) -> tuple[Prediction, list[str]]:
-    """Return the lines of the limit, or those of a run that loses the race with the mean, and the doubts."""
-    limit, limit_doubts = _lines_for(setup, rng)
+def predict(setup: Setup, rng: np.random.Generator, *, with_race: bool = True) -> Prediction:
+    """Return the lines of the limit, or those of a run that loses the race with the mean."""
+    limit = _lines_for(setup, rng)
     strength = float(limit.strengths.max(initial=0))
     limit = replace(limit, _limit_strength=strength)
     if not with_race:
-        return limit, limit_doubts
+        return limit
     if setup.init_std is None or setup.protocol in ("clock", "flow") or not races_mean(setup, strength):
-        return limit, [*limit_doubts, *race_doubts(setup, strength)]
-    raced, raced_doubts = _lines_for(replace(setup, unfitted_mean=unfitted_mean(setup, rng)), rng)
+        return with_doubts(limit, race_doubts(setup, strength))
+    raced = _lines_for(replace(setup, unfitted_mean=unfitted_mean(setup, rng)), rng)
     angles = angles_between(raced.lines, limit.lines, signed=False)
     turn = float(angles.min(axis=1, initial=90.0).max(initial=0))
     if turn < _NOTICEABLE_TURN and raced.n_lines == limit.n_lines:
-        return limit, limit_doubts
+        return limit
     note = (
         "From this start the neurons grow up before the mean of the targets is fitted. These lines are an estimate "
         f"for the end of the initial stage, up to {turn:.0f}° from those of a tiny start, and they turn during it. "
         "Centre or scale down the targets to avoid that."
     )
-    raced = replace(raced, complete=False, _limit_strength=strength)
-    if raced.status != "degenerate":
-        raced = replace(raced, status="estimate")
-    if turn < ALIGNED:
-        return replace(raced, notes=(note, *raced.notes)), raced_doubts
-    return raced, [note, *raced_doubts]
+    return replace(
+        raced,
+        complete=False,
+        status="degenerate" if raced.status == "degenerate" else "estimate",
+        notes=(*raced.notes, note) if turn < ALIGNED else (Doubt(note), *raced.notes),
+        _limit_strength=strength,
+    )
 
 
 def with_outlook(prediction: Prediction, setup: Setup, rng: np.random.Generator) -> Prediction:
@@ -135,14 +137,14 @@ def with_outlook(prediction: Prediction, setup: Setup, rng: np.random.Generator)
     if setup.init_std is None or not prediction.n_lines:
         return prediction
     sample = thinned(setup)
-    target = prediction if sample is setup else predict_quietly(sample, rng)[0]  # a sample has lines of its own
+    target = prediction if sample is setup else predict(sample, rng)  # a sample has lines of its own
     found = outlook(sample, target.lines, target.undetermined, rng)
     notes = (*prediction.notes, found.assumption) if found.assumption else prediction.notes
     prediction = replace(prediction, expected_angle=found.angle, notes=notes)
-    return announced(prediction, [found.doubt] if found.doubt else [])
+    return with_doubts(prediction, [found.doubt] if found.doubt else [])
 
 
-def _lines_for(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, list[str]]:
+def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
     landscape, log_factor = landscape_of(setup)
     maxima = _solve(landscape, rng)
     form = landscape.form
@@ -188,7 +190,7 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, list
         _neurons=maxima.neurons or seed,
         batch_size=setup.batch_size,
     )
-    return prediction, doubts(setup, prediction, maxima, vanishes)
+    return with_doubts(prediction, doubts(setup, prediction, maxima, vanishes))
 
 
 def _solve(landscape: Landscape, rng: np.random.Generator) -> Maxima:

@@ -12,7 +12,17 @@ from condensation.analysis.orientations._measure import MOST_PRINTED_LINES
 from condensation.analysis.orientations._shares import Tally, counted_tally, exact_tally
 from condensation.analysis.orientations.solvers._simulation import simulation_is_long
 from condensation.analysis.run import ALIGNED, method_in_words
-from condensation.core import Array, Indices, Result, Summary, counted, frame_of_lines, named_direction, percent
+from condensation.core import (
+    Array,
+    Indices,
+    Result,
+    Summary,
+    counted,
+    doubts_among,
+    frame_of_lines,
+    named_direction,
+    percent,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +49,6 @@ class Prediction(Result):
     _neurons: Destinations | int  # those that found the lines, or else the seed of a simulation
     _given_tally: Tally | None = None  # stands in for the simulation
     _limit_strength: float = 0.0  # of the strongest line in the limit of small weights
-    _has_doubts: bool = False  # the notes then begin with them
     batch_size: int | None = None
     expected_angle: float | None = None  #: the least median angle to the lines, in degrees, from a given ``init_std``
 
@@ -135,7 +144,7 @@ class Prediction(Result):
             return "But some neurons will spread out instead. The notes below say why."
         if self.status == "estimate":
             return "For this start the lines are only an estimate: `verify_orientations` tests them by training."
-        if self._has_doubts:
+        if doubts_among(self.notes):
             return "But that may not hold for your run: see the first note below."
         if not self.complete:
             return "The list may lack a line: `verify_orientations` tests it by training."

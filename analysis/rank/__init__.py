@@ -22,8 +22,8 @@ from condensation.analysis.rank._spectrum import (
     decides,
     gram_factor,
     rank_doubts,
+    rank_notes,
     squared_norm,
-    warn_of_rank,
 )
 from condensation.analysis.rank._stairs import Stretch, find_jumps, find_noisy_plateaus, find_plateaus
 
@@ -64,8 +64,8 @@ __all__ = [
     "quadrature_rule",
     "rank_doubts",
     "rank_neurons",
+    "rank_notes",
     "rigorous_distances",
     "spectrum_for",
     "squared_norm",
-    "warn_of_rank",
 ]

@@ -11,10 +11,11 @@ from condensation.analysis.rank._accumulator import GramAccumulator, accumulated
 from condensation.analysis.rank._compress import as_readout
 from condensation.analysis.rank._distances import Distances, paper_slack
 from condensation.analysis.rank._quadrature import as_box, node_weights
-from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, count_above, decompose, warn_of_rank
+from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, count_above, decompose, rank_notes
 from condensation.core import (
     Array,
     DataError,
+    Doubt,
     Result,
     Summary,
     as_floats,
@@ -23,7 +24,7 @@ from condensation.core import (
     interruptible,
     precision_of,
     shows_progress,
-    warned,
+    warns_of_doubts,
 )
 
 _THESE_FEATURES = "these features, with any output weights of at most this norm"
@@ -83,6 +84,7 @@ class LossBound(Result):
 
 
 @shows_progress("bounding the loss")
+@warns_of_doubts
 def loss_bound(
     features: Any,
     beta: Any,
@@ -133,7 +135,7 @@ def loss_bound(
     lower = max(bound.value for bound in bounds)
 
     neurons = spectrum or own
-    rank, notes = count_above(neurons, eps), list(warn_of_rank(neurons, eps))
+    rank, notes = count_above(neurons, eps), list(rank_notes(neurons, eps))
     slack, gap = paper_slack(norm, rank, width, max(eps, neurons.precision_floor)), None
     if distance is None:
         notes.append("For a bound on every network of this rank (Eq. 10), pass `distance=rank_distances(act, data)`.")
@@ -143,7 +145,7 @@ def loss_bound(
         bounds.append(_theorem(distance, (max(gap - slack, 0) / stability_constant) ** 2))
         if bounds[-1].value > loss * (1 + 1e-9):
             notes.append(
-                warned("The bound of Eq. 10 exceeds the loss. Lower `distance`, or raise `stability_constant`.")
+                Doubt("The bound of Eq. 10 exceeds the loss. Lower `distance`, or raise `stability_constant`.")
             )
     return LossBound(loss, lower, tuple(bounds), rank, width, eps, norm, slack, gap, stability_constant, tuple(notes))
 

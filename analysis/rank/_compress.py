@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from condensation.analysis.rank._rank import gram_spectrum
-from condensation.analysis.rank._spectrum import DEFAULT_EPS, count_above, gram_factor, warn_of_rank
+from condensation.analysis.rank._spectrum import DEFAULT_EPS, count_above, gram_factor, rank_notes
 from condensation.core import (
     Array,
     DataError,
@@ -19,6 +19,7 @@ from condensation.core import (
     counted,
     interruptible,
     shows_progress,
+    warns_of_doubts,
 )
 
 
@@ -46,6 +47,7 @@ class Compression(Result):
 
 
 @shows_progress("choosing neurons")
+@warns_of_doubts
 def compress(
     features: Any, beta: Any, *, quadrature: Any = None, eps: float = DEFAULT_EPS, rank: int | None = None
 ) -> Compression:
@@ -93,7 +95,7 @@ def compress(
         bound,
         paper_bound,
         eps,
-        warn_of_rank(spectrum, eps) if rank is None else (),
+        rank_notes(spectrum, eps) if rank is None else (),
     )
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from condensation.analysis.geometry import upright
 from condensation.analysis.rank._accumulator import GramAccumulator, spectrum_of
-from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, count_above, decides, warn_of_rank
-from condensation.core import Array, Result, SettingError, check_positive, shows_progress
+from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, count_above, decides, rank_notes
+from condensation.core import Array, Result, SettingError, check_positive, shows_progress, warns_of_doubts
 
 
 @shows_progress("finding the spectrum")
@@ -78,6 +78,7 @@ class Dependence(Result):
 
 
 @shows_progress("finding the spectrum")
+@warns_of_doubts
 def linear_dependence(features: Any, *, quadrature: Any = None, eps: float = DEFAULT_EPS) -> Dependence:
     r"""Test whether :math:`\|\sum_j c_j \phi_j\|^2 \le \epsilon` for a unit c (Yang et al., Definition 2.2).
 
@@ -93,5 +94,5 @@ def linear_dependence(features: Any, *, quadrature: Any = None, eps: float = DEF
         upright(spectrum._basis(least=min(width, spectrum._basis().shape[1] + 1))[:, -1:].T)[0],
         float(spectrum.eigenvalues[-1]),
         threshold,
-        warn_of_rank(spectrum, threshold),
+        rank_notes(spectrum, threshold),
     )

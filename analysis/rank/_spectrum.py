@@ -9,13 +9,14 @@ from condensation.core import (
     EPS,
     Array,
     DataError,
+    Doubt,
     Result,
     Summary,
     as_frame,
     check_positive,
     counted,
     interruptible,
-    warned,
+    warn_of,
 )
 
 DEFAULT_EPS = 1e-6
@@ -36,7 +37,7 @@ class Spectrum(Result):
     def rank(self, eps: float = DEFAULT_EPS, *, relative: bool = False) -> int:
         """Count the eigenvalues above ε, or above ε·λ₁ if ``relative``. Warns where the count is in doubt."""
         threshold = self._threshold(eps, relative)
-        warn_of_rank(self, threshold)
+        warn_of(rank_notes(self, threshold))
         return count_above(self, threshold)
 
     def srank(self) -> int:
@@ -137,9 +138,9 @@ def rank_doubts(spectrum: Spectrum, threshold: float) -> dict[str, str]:
     return doubts
 
 
-def warn_of_rank(spectrum: Spectrum, threshold: float, prefix: str = "") -> tuple[str, ...]:
-    """Warn of each doubt about the rank, and return the messages for a result's notes."""
-    return tuple(warned(prefix + message) for message in rank_doubts(spectrum, threshold).values())
+def rank_notes(spectrum: Spectrum, threshold: float, prefix: str = "") -> tuple[str, ...]:
+    """Return the doubts about the rank, for a result's notes."""
+    return tuple(Doubt(prefix + message) for message in rank_doubts(spectrum, threshold).values())
 
 
 def gram_factor(spectrum: Spectrum) -> Array:

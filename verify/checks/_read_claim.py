@@ -7,9 +7,9 @@ import numpy as np
 
 from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import angles_between, length, unit
-from condensation.analysis.orientations import Prediction, Tally, given_prediction
+from condensation.analysis.orientations import Prediction, Tally, given_prediction, with_doubts
 from condensation.analysis.run import Setup, driving_residual, sign_fades
-from condensation.core import Array, DataError, Indices, as_floats, counted, some_of, warned
+from condensation.core import Array, DataError, Indices, as_floats, counted, some_of
 from condensation.verify.checks._claim import Claim, Shares
 from condensation.verify.checks._criteria import CRITERIA
 
@@ -27,7 +27,7 @@ def read_claim(given: Any, own: Prediction, setup: Setup) -> tuple[Claim, Predic
     ``given`` is a ``Prediction``, its ``to_dict()``, or an array of lines. ``own`` is the package's prediction
     for this setup. It supplies the names, the sampling error of shares, and how slowly lines may attract.
     """
-    statements = _statements(given, own)
+    statements = _statements(given)
     lines = _unit_rows("lines", statements["lines"], setup)
     shares = _shares(statements, len(lines), own)
     orientations = statements.get("orientations")
@@ -51,7 +51,11 @@ def read_claim(given: Any, own: Prediction, setup: Setup) -> tuple[Claim, Predic
     if isinstance(given, Prediction) and _is_whole(given):
         return claim, given
     tally = None if shares is None else Tally(shares.on_lines, shares.unlisted, shares.n_simulated)
-    return claim, given_prediction(own, lines, directions, tally)
+    shown = given_prediction(own, lines, directions, tally)
+    if unknown := [repr(key) for key in statements if key not in dir(own)]:
+        doubt = f"`prediction` has {some_of(unknown, 5)}, which no prediction has, so that is not tested."
+        shown = with_doubts(shown, [doubt])
+    return claim, shown
 
 
 def slowest_gap(prediction: Prediction, setup: Setup) -> float:
@@ -59,7 +63,7 @@ def slowest_gap(prediction: Prediction, setup: Setup) -> float:
     return 1.0 if setup.adam else float(prediction.gaps.min(initial=1.0))
 
 
-def _statements(given: Any, own: Prediction) -> Mapping[str, Any]:
+def _statements(given: Any) -> Mapping[str, Any]:
     if isinstance(given, Prediction):
         names = ["lines", "orientations", "complete", "status"]
         if _is_whole(given):  # or else its shares cannot be worked out
@@ -71,9 +75,6 @@ def _statements(given: Any, own: Prediction) -> Mapping[str, Any]:
         return {"lines": getattr(given, "lines", given)}
     if "lines" not in given:
         raise DataError(f"`prediction` has no 'lines' among {list(given)[:8]}. Pass a prediction's `to_dict()`.")
-    unknown = [repr(key) for key in given if key not in dir(own)]
-    if unknown:
-        warned(f"`prediction` has {some_of(unknown, 5)}, which no prediction has, so that is not tested.")
     return given
 
 

@@ -11,6 +11,7 @@ from condensation.analysis.orientations import MOST_PRINTED_LINES, Prediction, e
 from condensation.analysis.run import ADAM_EPS, Approach, Trajectory, median_angle
 from condensation.core import (
     Array,
+    Doubt,
     Indices,
     Mask,
     Result,
@@ -19,7 +20,6 @@ from condensation.core import (
     frame_of_lines,
     named_direction,
     percent,
-    warned,
 )
 from condensation.multiplicity import activation_of
 from condensation.verify.checks._claim import Claim
@@ -181,7 +181,7 @@ def verification(
             f"and would slow it. Pass `adam_eps={ADAM_EPS:g}` to check that."
         )
     if trajectory.ending == "diverged" and neurons.n_grown:
-        notes.append(warned("Training diverged after the initial stage."))
+        notes.append(Doubt("Training diverged after the initial stage."))
     return Verification(
         verdict=judgement.verdict,
         reason=reason,

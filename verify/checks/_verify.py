@@ -7,9 +7,18 @@ import numpy as np
 import torch
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.orientations import Prediction, announced, predict_quietly, with_outlook
+from condensation.analysis.orientations import Prediction, predict, with_outlook
 from condensation.analysis.run import PROTOCOLS, Approach, Setup, is_one_sided, read_setup
-from condensation.core import Interrupted, Seed, check_choice, check_count, generator, shows_progress
+from condensation.core import (
+    Interrupted,
+    Seed,
+    check_choice,
+    check_count,
+    doubts_among,
+    generator,
+    shows_progress,
+    warns_of_doubts,
+)
 from condensation.multiplicity import ActivationLike
 from condensation.verify.checks._effort import choose_plan
 from condensation.verify.checks._further_runs import FurtherRuns, decide
@@ -28,6 +37,7 @@ from condensation.verify.training import (
 
 
 @shows_progress("checking")
+@warns_of_doubts
 def verify_orientations(
     act: ActivationLike,
     data: DataLike,
@@ -113,16 +123,17 @@ def verify_orientations(
     trajectory = train_networks(plan, *draw_weights(plan, random), place, rng=random, approach=approach)
     judgement, trajectory = decide(claim, trajectory, HIDDEN, FurtherRuns(plan.setup, own, place, random))
     check = verification(judgement, claim, predicted, plan, trajectory, approach)
+    check = replace(check, notes=tuple(dict.fromkeys([*doubts_among(own.notes), *check.notes])))
     if trajectory.ending == "interrupted":
         raise Interrupted(check)
     return check
 
 
 def predict_and_plan(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, Plan]:
-    own, doubts = predict_quietly(setup, rng)
+    own = predict(setup, rng)
     plan = choose_plan(setup, own)
     # The race with the mean and δ both depend on the width and the start, which may just have been chosen.
     was_raced = plan.races_mean and (setup.width, setup.init_std) != (plan.width, plan.init_std)
     if was_raced or is_one_sided(plan.setup) != is_one_sided(setup):
-        own, doubts = predict_quietly(plan.setup, rng)
-    return announced(own, doubts), plan
+        own = predict(plan.setup, rng)
+    return own, plan

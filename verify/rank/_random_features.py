@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from condensation.analysis.data import DataLike, Target, read_data
-from condensation.analysis.rank import DEFAULT_EPS, check_width, count_above, node_weights, spectrum_for, warn_of_rank
+from condensation.analysis.rank import DEFAULT_EPS, check_width, count_above, node_weights, rank_notes, spectrum_for
 from condensation.core import (
     Array,
     DataError,
@@ -22,6 +22,7 @@ from condensation.core import (
     generator,
     interruptible,
     shows_progress,
+    warns_of_doubts,
 )
 from condensation.multiplicity import Activation, ActivationLike, as_activation
 from condensation.verify.training import check_size
@@ -77,6 +78,7 @@ class RandomFeatures(Result):
 
 
 @shows_progress("fitting random features")
+@warns_of_doubts
 def random_features(
     act: ActivationLike,
     data: DataLike,
@@ -112,5 +114,5 @@ def random_features(
     spectrum, roots = spectrum_for(features, weights, eps), np.sqrt(weights)[:, None]
     coefficients = interruptible(np.linalg.lstsq, roots * features, roots * found.y, rcond=1e-15)[0]
     error = np.linalg.norm(roots * (features @ coefficients - found.y)) / (np.linalg.norm(roots * found.y) or 1)
-    notes = warn_of_rank(spectrum, eps)
+    notes = rank_notes(spectrum, eps)
     return RandomFeatures(patches, count_above(spectrum, eps), eps, float(error), coefficients, notes, basis)

@@ -22,6 +22,7 @@ from condensation.analysis.rank import (
 from condensation.analysis.run import LOSSES, OPTIMIZERS, Trajectory
 from condensation.core import (
     Array,
+    Doubt,
     Indices,
     Interrupted,
     Result,
@@ -35,7 +36,7 @@ from condensation.core import (
     counted,
     generator,
     shows_progress,
-    warned,
+    warns_of_doubts,
     without_warnings,
 )
 from condensation.multiplicity import ActivationLike
@@ -117,6 +118,7 @@ class Staircase(Result):
 
 
 @shows_progress("following the rank")
+@warns_of_doubts
 def staircase(
     act: ActivationLike | Sequence[ActivationLike],
     data: DataLike,
@@ -188,7 +190,7 @@ def staircase(
     if not trajectory.records:
         raise SettingError("The loss is not finite at the start. Standardise the data, or start smaller.")
     if trajectory.ending != "diverged":
-        task = replace(task, notes=(*map(warned, node_doubts(data, task, model)), *task.notes))
+        task = replace(task, notes=(*map(Doubt, node_doubts(data, task, model)), *task.notes))
     return _result(trajectory, model, task, eps)
 
 
@@ -218,13 +220,13 @@ def _lower_bound(model: MLP, task: Task) -> float:
 def _result(trajectory: Trajectory, model: MLP, task: Task, eps: float) -> Staircase:
     early_end = ""
     if trajectory.ending == "diverged":
-        early_end = warned(f"Training diverged at step {len(trajectory.loss)}. Lower `lr`, or standardise the data.")
+        early_end = Doubt(f"Training diverged at step {len(trajectory.loss)}. Lower `lr`, or standardise the data.")
     elif trajectory.ending == "interrupted":
         early_end = "Training was interrupted."
     notes = [early_end] if early_end else []
     doubts = [record["doubts"] for record in trajectory.records if record["doubts"]]
     if doubts:
-        notes += map(warned, doubts[-1].values())
+        notes += map(Doubt, doubts[-1].values())
     steps = trajectory.series("step")
     loss = trajectory.loss[steps]
     ranks = trajectory.series("ranks")

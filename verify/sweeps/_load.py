@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from condensation.core import DataError, shows_progress, warned
+from condensation.core import DataError, Doubt, shows_progress, warn_of
 from condensation.verify.sweeps._run import GRID, RESULTS, read_stored_run
 
 _SETTINGS = ("loss", "bias", "output_bias", "n_networks", "lr")
@@ -36,7 +36,7 @@ def load_sweep(folder: str | os.PathLike[str]) -> Any:
     for path in sorted(Path(folder).expanduser().rglob("*.json")):
         row = _row(read_stored_run(path))
         if row is None:
-            warned(f"{path} is damaged or is no run of a sweep, so it is left out.")
+            warn_of([Doubt(f"{path} is damaged or is no run of a sweep, so it is left out.")])
         else:
             rows.append(row)
     if not rows:

@@ -13,7 +13,7 @@ import sympy as sp
 
 from condensation.analysis.data import Dataset
 from condensation.analysis.geometry import angles_between, length, without_coordinates
-from condensation.core import DataError, warned, without_warnings, written
+from condensation.core import DataError, Doubt, warn_of, without_warnings, written
 from condensation.multiplicity import Activation
 from condensation.verify.checks import verify_orientations
 
@@ -83,7 +83,7 @@ class Run:
             return None
         stored = read_stored_run(path)
         if stored is None:
-            warned(f"{path} is damaged, so its run is done again.")
+            warn_of([Doubt(f"{path} is damaged, so its run is done again.")])
             return None
         return dict(stored["result"])
 

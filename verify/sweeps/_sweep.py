@@ -12,6 +12,7 @@ from condensation.analysis.data import Target, read_data, scale_doubts
 from condensation.analysis.run import LOSSES, OPTIMIZERS, PROTOCOLS
 from condensation.core import (
     CondensationError,
+    Doubt,
     Interrupted,
     SettingError,
     check_choice,
@@ -19,7 +20,7 @@ from condensation.core import (
     check_positive,
     check_writable,
     progress,
-    warned,
+    warn_of,
 )
 from condensation.multiplicity import as_activation
 from condensation.verify.sweeps._executors import opened, sent_once
@@ -86,8 +87,7 @@ def sweep(
     functions = [_attempt(as_activation, act) for act in acts]
     tables = {name: _attempt(read_data, one, target=target, labels=loss != "mse") for name, one in problems.items()}
     digests = {name: digest(table) for name, table in tables.items() if not isinstance(table, Exception)}
-    for message in (f"{name}: {text}" for name in digests for text in scale_doubts(tables[name])):
-        warned(message)
+    warn_of(Doubt(f"{name}: {text}") for name in digests for text in scale_doubts(tables[name]))
     rows: list[dict[str, Any]] = []
     runs: dict[int, Run] = {}
     for k, name, optimizer, width, std, repeat in itertools.product(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from condensation.analysis.geometry import length, unit
 from condensation.analysis.rank import as_box
-from condensation.core import Array, Seed, SettingError, check_positive, generator, warned
+from condensation.core import Array, Doubt, Seed, SettingError, check_positive, generator, warn_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
@@ -29,17 +29,20 @@ def init_small_(module: _Module, *, std: float = 1e-4, rng: Seed = None) -> _Mod
     True
     """
     check_positive("std", std)
-    parts = module.named_modules() if isinstance(module, nn.Module) else []
-    parameters = [parameter for path, part in parts for parameter in _weights_and_biases(path, part)]
+    parts = module.modules() if isinstance(module, nn.Module) else []
+    parameters = [parameter for part in parts for parameter in _weights_and_biases(part)]
     if not parameters:
         raise SettingError(f"`module` must be or hold a Linear or Conv layer, but is {type(module).__name__}.")
+    filled = set(parameters)
+    left = [name for name, p in module.named_parameters() if p.is_complex() and p.ndim > 1 and p not in filled]
+    warn_of(Doubt(f"{name} is complex, and is left as it was.") for name in left)
     random = _random(rng)
     for parameter in parameters:
         _fill(parameter, std * random.standard_normal(tuple(parameter.shape)))
     return module
 
 
-def _weights_and_biases(path: str, part: nn.Module) -> list[nn.Parameter]:
+def _weights_and_biases(part: nn.Module) -> list[nn.Parameter]:
     """Return what a module holds itself for a layer. With no data to run it on, that is told by shape and name."""
     own = dict(part.named_parameters(recurse=False))
     if isinstance(part, _LAYERS):
@@ -50,8 +53,6 @@ def _weights_and_biases(path: str, part: nn.Module) -> list[nn.Parameter]:
         _plain(part)
     matrices = {name: p for name, p in own.items() if p.ndim == 2 or (p.ndim > 2 and max(p.shape) < p.numel())}
     weights = [p for name, p in matrices.items() if p.is_floating_point() and not _TABLE.search(name)]
-    for name in (name for name, p in matrices.items() if p.is_complex()):
-        warned(f"{f'{path}.{name}'.removeprefix('.')} is complex, and is left as it was.")
     return weights + [p for name, p in own.items() if weights and p.ndim == 1 and _BIAS.search(name)]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from condensation.analysis.data import DataLike, Target, read_data, scale_doubts
 from condensation.analysis.rank import as_box, node_weights, quadrature_rule
-from condensation.core import EPS, Array, DataError, SettingError, TheoryError, as_floats, check_count, some_of, warned
+from condensation.core import EPS, Array, DataError, Doubt, SettingError, TheoryError, as_floats, check_count, some_of
 from condensation.multiplicity import Activation, X
 from condensation.verify._mlp import MLP
 
@@ -94,7 +94,7 @@ def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.devic
         notes = (
             f"Inputs: {inputs}. Target: {', '.join(found.outputs)}.",
             *found.notes,
-            *map(warned, scale_doubts(found)),
+            *map(Doubt, scale_doubts(found)),
         )
         return Task(
             tensor(found.x), y, weights, len(y), box, exact=None if labels else y, classifies=labels, notes=notes

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.orientations import FULL_BATCHES, Prediction, announced, predict_quietly
+from condensation.analysis.orientations import FULL_BATCHES, Prediction, predict
 from condensation.analysis.run import Setup
 from condensation.core import (
     CondensationError,
+    Doubt,
     Result,
     Seed,
     Summary,
@@ -22,7 +23,7 @@ from condensation.core import (
     generator,
     shows_progress,
     some_of,
-    warned,
+    warns_of_doubts,
 )
 from condensation.verify.models.predicting._covered import why_uncovered
 from condensation.verify.models.predicting._early_fits import mean_race_doubts, shortcut_doubts
@@ -75,6 +76,9 @@ class LayerPredictions(Result, Mapping[str, Prediction]):
         """Return a pandas DataFrame with a row for each layer."""
         return as_frame(self._columns(), index="layer")
 
+    def _all_notes(self) -> tuple[str, ...]:
+        return (*(note for prediction in self.values() for note in prediction.notes), *self.notes)
+
     def _columns(self) -> dict[str, list[Any]]:
         fields = ("activation", "n_lines", "status")
         columns = {name: [getattr(prediction, name) for prediction in self.values()] for name in fields}
@@ -114,7 +118,7 @@ def snapshot(
     for name in signals.inputs:
         try:
             twin = stand_in(copy, chosen[name], last, signals, is_small=small)
-            found = announced(*predict_quietly(twin.setup, rng, with_race=small))
+            found = predict(twin.setup, rng, with_race=small)
         except CondensationError as error:
             skipped[name] = str(error)
             continue
@@ -130,21 +134,22 @@ def snapshot(
         if small and not twin.fits_own_mean:
             centred.append(name)
         if twin.signal_share < _RANK_ONE:
-            notes.append(warned(_MIXED_SIGNAL.format(name, twin.signal_share)))
+            notes.append(Doubt(_MIXED_SIGNAL.format(name, twin.signal_share)))
     if not predictions:
         raise TheoryError(" ".join(["No layer can be predicted.", *skipped_notes(skipped)]))
-    notes += map(warned, shortcut_doubts(copy) + mean_race_doubts(copy, centred, last, signals))
+    notes += map(Doubt, shortcut_doubts(copy) + mean_race_doubts(copy, centred, last, signals))
     if copy.optimizer == "adam" and copy.batch_size is None:
         notes.append(FULL_BATCHES)
     if not last.is_fitted:
-        notes.append(warned(_NO_CONSTANT))
+        notes.append(Doubt(_NO_CONSTANT))
     if not small:
-        notes.append(warned("The weights are too large for the theory. Start smaller: `init_small_`."))
+        notes.append(Doubt("The weights are too large for the theory. Start smaller: `init_small_`."))
     shapes = {name: kernel_shape(chosen[name].use) for name in predictions if chosen[name].use.is_convolution}
     return LayerPredictions(predictions, shares, small, skipped, (*notes, _SNAPSHOT), shapes), setups, stage
 
 
 @shows_progress("predicting")
+@warns_of_doubts
 def predict_layers(
     model: nn.Module,
     data: DataLike,

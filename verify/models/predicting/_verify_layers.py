@@ -24,7 +24,7 @@ from condensation.core import (
     generator,
     percent,
     shows_progress,
-    without_warnings,
+    warns_of_doubts,
 )
 from condensation.verify.checks import (
     CRITERIA,
@@ -84,6 +84,9 @@ class LayerVerification(Result):
     steps: int
     notes: tuple[str, ...]
 
+    def _all_notes(self) -> tuple[str, ...]:
+        return (*self.predicted._all_notes(), *self.notes)
+
     def to_frame(self) -> Any:
         """Return a pandas DataFrame with a row for each layer."""
         fields = ("verdict", "coverage", "closest_angle", "closest_step", "growth", "predicted_at", "reason")
@@ -123,6 +126,7 @@ class _Snapshot:
 
 
 @shows_progress("checking")
+@warns_of_doubts
 def verify_layers(
     model: nn.Module,
     data: DataLike,
@@ -258,8 +262,7 @@ def _predict_again(
 ) -> _Snapshot | None:
     """Return ``None`` if the theory does not cover the layer at its present inputs."""
     try:
-        with without_warnings():  # those of the first prediction were given already
-            found, setups, _ = snapshot(copy, name, rng)
+        found, setups, _ = snapshot(copy, name, rng)
     except TheoryError:
         return None
     return _Snapshot(step, growth, found[name], setups[name], found.signal_shares[name])

@@ -11,14 +11,15 @@ from condensation.analysis.run import LOSSES, OPTIMIZERS, TORCH_OPTIMIZERS
 from condensation.core import (
     Array,
     DataError,
+    Doubt,
     Indices,
     TheoryError,
     check_choice,
     check_count,
     counted,
+    doubts_among,
     in_float64,
     precision_of,
-    warned,
 )
 from condensation.verify.models.loss import find_output
 from condensation.verify.models.tracing import (
@@ -76,8 +77,10 @@ class WorkingCopy:
         if isinstance(data, str | Dataset) or hasattr(data, "columns") or hasattr(data, "__fspath__"):
             table = read_data(data, target=target, labels=loss == "cross_entropy")
             data, target = (table.x, table.y), None
-        self.batches = list(Batches(self.model, data, target, forward))
+        batches = Batches(self.model, data, target, forward)
+        self.batches = list(batches)
         self.traced = TracedModel(self.model, self.batches)
+        self.notes += doubts_among([*batches.notes, *self.traced.notes])
         if self.batches[0].differentiates:
             raise TheoryError("The model returns derivatives, which the theory does not cover. Pass its network alone.")
         if not self.traced.layers:
@@ -88,7 +91,7 @@ class WorkingCopy:
         self._output = find_output(self.traced, given.shape, classifies=loss == "cross_entropy")
         self.last_layer = self._output.layer
         if self._output.doubt:
-            self.notes.append(warned(self._output.doubt))
+            self.notes.append(Doubt(self._output.doubt))
         self.y, self.counts = self._targets(given)  # (rows, K), and which rows the loss counts
         self.ends_plainly = self._ends_plainly()
 

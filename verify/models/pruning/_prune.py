@@ -11,13 +11,13 @@ from condensation.analysis.orientations import check_angle
 from condensation.analysis.rank import DEFAULT_EPS
 from condensation.core import (
     DataError,
+    Doubt,
     SettingError,
     check_choice,
     check_positive,
     progress,
     shows_progress,
-    warned,
-    without_warnings,
+    warns_of_doubts,
 )
 from condensation.verify.models.pruning._prune_error import OutputError, output_error
 from condensation.verify.models.pruning._prune_job import Goal, Job
@@ -32,6 +32,7 @@ _LARGE_ERROR = 0.01  # of the output's variance, which is a tenth of its standar
 
 
 @shows_progress("pruning")
+@warns_of_doubts
 def prune(
     model: nn.Module,
     data: DataLike,
@@ -75,7 +76,7 @@ def prune(
         if held_out is not None:
             error = output_error(job.original, TracedModel(result.model, []), held_out)
             result = replace(result, validation_error=error.error, relative_validation_error=error.relative)
-    return replace(result, notes=(*_warnings(job, goal, error, max_error), *result.notes))
+    return replace(result, notes=(*_doubts(job, goal, error, max_error), *result.notes))
 
 
 def _held_out(model: nn.Module, validation: DataLike, target: Target, forward: Forward | None) -> Batches:
@@ -122,14 +123,13 @@ def _search(job: Job, goal: Goal, max_error: float) -> tuple[Pruning, OutputErro
     n_groups = len(job.groups)
     best_eps, fewest = None, count_parameters(job.original.model)
     low, high = _SEARCH_RANGE
-    with without_warnings():  # the measured error decides here, not the rank
-        for _ in progress(_SEARCH_STEPS, "searching for ε", "try"):
-            middle = (low + high) / 2
-            error, parameters = job.try_out(replace(goal, eps=10**middle))
-            low, high = (middle, high) if error <= max_error else (low, middle)
-            if error <= max_error and parameters < fewest:
-                best_eps, fewest = 10**middle, parameters
-        found = job.run(replace(goal, eps=best_eps or 0.0), cutting=best_eps is not None)
+    for _ in progress(_SEARCH_STEPS, "searching for ε", "try"):
+        middle = (low + high) / 2
+        error, parameters = job.try_out(replace(goal, eps=10**middle))
+        low, high = (middle, high) if error <= max_error else (low, middle)
+        if error <= max_error and parameters < fewest:
+            best_eps, fewest = 10**middle, parameters
+    found = job.run(replace(goal, eps=best_eps or 0.0), cutting=best_eps is not None)
     if found[0].error <= max_error or best_eps is None:
         return found
     if len(job.groups) < n_groups:  # a layer failed its test at this width
@@ -137,9 +137,9 @@ def _search(job: Job, goal: Goal, max_error: float) -> tuple[Pruning, OutputErro
     return job.run(replace(goal, eps=0.0), cutting=False)
 
 
-def _warnings(job: Job, goal: Goal, error: OutputError, max_error: float | None) -> list[str]:
+def _doubts(job: Job, goal: Goal, error: OutputError, max_error: float | None) -> list[str]:
     if not job.groups:
-        return [warned("No layer can be cut safely, so the copy is as large as the model.")]
+        return [Doubt("No layer can be cut safely, so the copy is as large as the model.")]
     was_allowed = max_error is not None and error.error <= max_error
     if error.worst_part <= _LARGE_ERROR or was_allowed:
         return []
@@ -150,5 +150,5 @@ def _warnings(job: Job, goal: Goal, error: OutputError, max_error: float | None)
     else:
         remedy = "ε is absolute, so a layer with small values loses most: pass `relative=True`, or give `max_error`"
     return [
-        warned(f"The output changed much: the mean squared error is {error.worst_part:.0%} of its variance. {remedy}.")
+        Doubt(f"The output changed much: the mean squared error is {error.worst_part:.0%} of its variance. {remedy}.")
     ]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condensation.analysis.rank import Spectrum, count_above, warn_of_rank
-from condensation.core import DataError, SettingError, progress, warned
+from condensation.analysis.rank import Spectrum, count_above, rank_notes
+from condensation.core import DataError, Doubt, SettingError, progress
 from condensation.verify.models.pruning._choice import Choice, by_merging, by_rank, by_width
 from condensation.verify.models.pruning._cut import can_shift, cut, cut_unmeasured
 from condensation.verify.models.pruning._groups import CannotCut, Group, group_of
@@ -168,7 +168,7 @@ def _choose(
     if width is not None:
         if spectrum.n_nodes <= _NODES_PER_NEURON * width < _NODES_PER_NEURON * group.width:
             notes.append(
-                warned(
+                Doubt(
                     f"Layer {group.members[0]!r} is fitted on only {spectrum.n_nodes} points, so the error on other "
                     "data may be far larger. Give more data, and `validation`."
                 )
@@ -177,7 +177,8 @@ def _choose(
     if goal.merge_angle is not None:
         return by_merging(_input_weights(traced, group), spectrum, readout, goal.merge_angle)
     eps = _absolute_eps(goal, spectrum)
-    notes += warn_of_rank(spectrum, eps, f"Layer {group.members[0]!r}: ")
+    if not goal.is_searched:  # in a search the measured error decides, and not the rank
+        notes += rank_notes(spectrum, eps, f"Layer {group.members[0]!r}: ")
     return by_rank(spectrum, readout, eps)
 
 

@@ -22,6 +22,7 @@ from condensation.core import (
     progress,
     shows_progress,
     some_of,
+    warns_of_doubts,
 )
 from condensation.multiplicity import has_sharp_kink
 from condensation.verify.models.loss import Residual, UserLoss
@@ -82,6 +83,7 @@ class Diagnosis(Result):
 
 
 @shows_progress("diagnosing")
+@warns_of_doubts
 def diagnose(
     model: nn.Module,
     data: DataLike,

@@ -20,6 +20,7 @@ from condensation.core import (
     generator,
     progress,
     shows_progress,
+    warns_of_doubts,
 )
 from condensation.verify.models.loss import Residual, UserLoss
 from condensation.verify.models.reviving._fresh_neurons import Slope
@@ -114,6 +115,7 @@ class _Candidate:
 
 
 @shows_progress("reviving")
+@warns_of_doubts
 def revive_(
     model: nn.Module,
     data: DataLike,

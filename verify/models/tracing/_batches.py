@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from condensation.analysis.data import Dataset, Target, read_data
-from condensation.core import DataError, as_floats, to_numpy, warned
+from condensation.core import DataError, as_floats, to_numpy
 from condensation.verify.models.tracing._calling import Batch, Caller, Forward
 from condensation.verify.models.tracing._graph import tensors_in
 from condensation.verify.models.tracing._preserve import device_of, undisturbed, unwrap
@@ -55,8 +55,7 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         with contextlib.closing(self._read()) as pairs:
             for _, batch in pairs:
-                self.notes += [warned(doubt) for doubt in batch.doubts if doubt not in self.notes]
-                self.notes += [remark for remark in batch.remarks if remark not in self.notes]
+                self.notes += [note for note in batch.notes if note not in self.notes]
                 yield batch
 
     def _read(self) -> Generator[tuple[Any, Batch], None, None]:

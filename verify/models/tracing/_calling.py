@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from condensation.core import CondensationError, DataError, some_of
+from condensation.core import CondensationError, DataError, Doubt, some_of
 from condensation.verify.models.tracing._graph import replaced, tensors_in
 from condensation.verify.models.tracing._masks import find_padding, is_padding_mask
 
@@ -32,8 +32,7 @@ class Batch:
     differentiates: bool = False  # the forward pass calls autograd
     sample_axis: int = 0
     unnamed: tuple[str, ...] = ()  # keywords that the model takes only as ``**kwargs``
-    doubts: tuple[str, ...] = ()
-    remarks: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -116,14 +115,20 @@ class Caller:
         elif next_name:
             remarks.append(f"A batch's last entry is taken as its target, and is not passed as {next_name!r}.")
         target = entries[count] if count < len(entries) else None
-        batch = Batch(tuple(entries[:count]), {}, target, doubts=_left_over(entries, count), remarks=tuple(remarks))
+        batch = Batch(tuple(entries[:count]), {}, target, notes=(*map(Doubt, _left_over(entries, count)), *remarks))
         return self._masked(batch, dict(zip(self._positions, batch.args, strict=False)))
 
     def _by_name(self, entries: dict[str, Any], target: Any, doubts: tuple[str, ...]) -> Iterator[Batch]:
         def way(args: tuple[Any, ...], keys: list[str], left_out: list[str]) -> Batch:
             lost = (f"The model takes no {_listed(left_out)}, so that is left out.",) if left_out else ()
             unnamed = tuple(key for key in keys if key in unplaced)
-            batch = Batch(args, {key: entries[key] for key in keys}, target, unnamed=unnamed, doubts=(*doubts, *lost))
+            batch = Batch(
+                args,
+                {key: entries[key] for key in keys},
+                target,
+                unnamed=unnamed,
+                notes=tuple(map(Doubt, (*doubts, *lost))),
+            )
             in_order = [key for key in self._names if key in entries] + list(entries)
             return self._masked(batch, {key: entries[key] for key in in_order})
 
@@ -154,18 +159,12 @@ class Caller:
         found, doubts = find_padding(named, self._sequence_first)
         numbers = {id(tensor): k for k, tensor in enumerate(batch.inputs)}
         padding = {numbers[id(named[name])]: marks for name, marks in found.items() if id(named[name]) in numbers}
-        remarks = list(batch.remarks)
+        notes = [*batch.notes, *map(Doubt, doubts)]
         labels = named.get("labels")
         has_decoder = "decoder_attention_mask" in self._names and "decoder_attention_mask" not in named
         if has_decoder and isinstance(labels, Tensor) and (labels == _IGNORED_LABEL).any():
-            remarks.append("All of the decoder's positions count. To leave out padding, give `decoder_attention_mask`.")
-        return replace(
-            batch,
-            padding=padding,
-            sample_axis=int(self._sequence_first is True),
-            doubts=(*batch.doubts, *doubts),
-            remarks=tuple(remarks),
-        )
+            notes.append("All of the decoder's positions count. To leave out padding, give `decoder_attention_mask`.")
+        return replace(batch, padding=padding, sample_axis=int(self._sequence_first is True), notes=tuple(notes))
 
 
 def _parameters(model: nn.Module) -> list[inspect.Parameter]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from condensation.core import DataError, warned
+from condensation.core import DataError, Doubt
 from condensation.verify.models.tracing._calling import Batch
 from condensation.verify.models.tracing._graph import Value, tensors_in
 from condensation.verify.models.tracing._layers import Layer, Site, Tap, Trace
@@ -164,7 +164,7 @@ class TracedModel:
         if padding.lost_at:
             note = f"Padding cannot be followed through `{padding.lost_at}`, so after it every position counts."
             if note not in self.notes:
-                self.notes.append(warned(note))
+                self.notes.append(Doubt(note))
         return padding.of
 
     def _note_unused_inputs(self, batch: Batch, trace: Trace) -> None:
@@ -174,7 +174,7 @@ class TracedModel:
             is_used = any(values[id(tensor)].users for tensor in tensors_in(batch.keywords[name]))
             note = f"The model names no input {name!r}, and makes no use of it. Check its name."
             if not is_used and note not in self.notes:
-                self.notes.append(warned(note))
+                self.notes.append(Doubt(note))
 
     def _discover(self, batches: Iterable[Batch]) -> None:
         unseen = _matrices(self.modules)

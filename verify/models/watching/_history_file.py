@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from condensation.core import DataError, SettingError, some_of, warned, written
+from condensation.core import DataError, Doubt, SettingError, some_of, warn_of, written
 
 FORMAT = "condensation-monitor"
 VERSION = 1  # a record's `losses` and the spare `header` in the first one are optional
@@ -48,12 +48,12 @@ def read_file(path: str | os.PathLike[str]) -> StoredHistory:
             records.append(entry)
         elif entry != header:
             damaged.append(number)
-    notes = []
+    notes: list[str] = []
     if damaged and damaged[-1] == len(lines):
         damaged.pop()
-        notes.append(warned("The file's last record was cut off, and is left out."))
+        notes.append(Doubt("The file's last record was cut off, and is left out."))
     if damaged:
-        notes.append(warned(f"Left out what is damaged in the file: line {some_of(list(map(str, damaged)), 8)}."))
+        notes.append(Doubt(f"Left out what is damaged in the file: line {some_of(list(map(str, damaged)), 8)}."))
     return StoredHistory(header, records, notes)
 
 
@@ -74,6 +74,7 @@ def start_file(path: Path, header: Entry, resume: bool, last_step: int | None) -
                     f"Cannot resume {path}: it has {key} {stored.header[key]}, and this monitor {header[key]}. Use "
                     "the same model, `layers` and `eps`, or choose another `path`."
                 )
+        warn_of(stored.notes)
         records = stored.records
         later = [record for record in records if last_step is not None and record["step"] > last_step]
         if later:

@@ -10,9 +10,10 @@ from torch import nn
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import Measurement, check_angle, measure_orientations
-from condensation.analysis.rank import DEFAULT_EPS, Spectrum, count_above, warn_of_rank
+from condensation.analysis.rank import DEFAULT_EPS, Spectrum, count_above, rank_notes
 from condensation.core import (
     DataError,
+    Doubt,
     Result,
     Summary,
     as_frame,
@@ -20,7 +21,7 @@ from condensation.core import (
     counted,
     shows_progress,
     some_of,
-    warned,
+    warns_of_doubts,
 )
 from condensation.verify.models.tracing import Batches, Forward, Layer, Selection, TracedModel, select, skipped_notes
 from condensation.verify.models.watching._processes import Processes
@@ -167,6 +168,7 @@ def _range_of_ranks(heads: tuple[LayerReport, ...]) -> str | None:
 
 
 @shows_progress("inspecting")
+@warns_of_doubts
 def inspect_model(
     model: nn.Module,
     data: DataLike,
@@ -211,12 +213,12 @@ def inspect_model(
             f"Layer {broken!r} gives no finite values. Check the model's weights and the scale of the data."
         )
     reports = {name: _report(layer, found, eps, angle, dormant_below) for name, layer in chosen.items()}
-    notes = [*batches.notes, *traced.notes, *([warned(meeting.doubt)] if meeting.doubt else [])]
+    notes = [*batches.notes, *traced.notes, *([Doubt(meeting.doubt)] if meeting.doubt else [])]
     for name, report in reports.items():
         if report.note:
             notes.append(f"Layer {name!r}: {report.note}")
         if report.spectrum is not None:
-            notes += warn_of_rank(report.spectrum, eps, f"Layer {name!r}: ")
+            notes += rank_notes(report.spectrum, eps, f"Layer {name!r}: ")
     return Inspection(reports, skipped, eps, (*notes, *_shared_notes(traced.layers, chosen)))
 
 

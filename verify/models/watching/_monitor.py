@@ -14,7 +14,7 @@ from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import check_angle, line_sizes
 from condensation.analysis.rank import DEFAULT_EPS, count_above, rank_doubts
 from condensation.analysis.run import residual_drift, stage_is_over
-from condensation.core import SettingError, check_count, check_positive, one_blas_thread, warned
+from condensation.core import Doubt, SettingError, check_count, check_positive, one_blas_thread, warn_of
 from condensation.verify.models.tracing import (
     Batches,
     Forward,
@@ -109,7 +109,7 @@ class Monitor:
         earlier = self._earlier_records(resume, start_step)
         self._writer = None if not writes else _summary_writer(tensorboard) if self._owns_writer else tensorboard
         self._losses = PendingLosses()
-        self._warned_of: set[tuple[str, str]] = set()  # each kind of doubt is given once for a layer
+        self._noted: set[tuple[str, str]] = set()  # each kind of doubt is given once for a layer
         self._judged_at = self._reported_at = -1  # the last steps at which a plateau was looked for, and found
         self._start(earlier, start_step)
 
@@ -197,6 +197,7 @@ class Monitor:
     def load(path: str | os.PathLike[str]) -> MonitorHistory:
         """Read what ``save`` or ``path`` wrote, even if the run was killed or a line is damaged."""
         stored = read_file(path)
+        warn_of(stored.notes)
         return build_history(stored.header, stored.records, *stored.notes)
 
     def __repr__(self) -> str:
@@ -210,18 +211,19 @@ class Monitor:
         ):
             record = self._new_record(meeting)
         if meeting.doubt:
-            self._warn_once("", "alone", f"At step {self._count}: {meeting.doubt}")
+            self._doubt_once("", "alone", f"At step {self._count}: {meeting.doubt}")
         record["notes"], self._notes = self._notes, []
         if not any("header" in earlier for earlier in self._records):
             record["header"] = self._header  # a spare one, in case the file's first line is damaged
         self._records.append(record)
         self._publish(record)
+        warn_of(record["notes"])
 
     def _new_record(self, meeting: Meeting) -> dict[str, Any]:
         losses, first_not_finite = self._losses.take(meeting)
         if first_not_finite is not None:
             step = self._count - len(losses) + first_not_finite + 1
-            self._warn_once("", "loss", f"The loss was not finite at step {step}. Such losses are left out.")
+            self._doubt_once("", "loss", f"The loss was not finite at step {step}. Such losses are left out.")
         loss = losses[-1] if losses else None
         taylor_errors = [0.0]
 
@@ -263,17 +265,17 @@ class Monitor:
             else:
                 doubts = {"not reached": "The data did not reach it."}
             for kind, message in doubts.items():
-                self._warn_once(name, kind, f"Layer {name!r}, from step {self._count}: {message}")
+                self._doubt_once(name, kind, f"Layer {name!r}, from step {self._count}: {message}")
         for note in self._traced.notes:
-            self._notes += [] if ("", note) in self._warned_of else [note]
-            self._warned_of.add(("", note))
+            self._notes += [] if ("", note) in self._noted else [note]
+            self._noted.add(("", note))
         measured: dict[str, list[Any]] = {"ranks": ranks, "line_sizes": sizes, "eigenvalues": eigenvalues}
         return measured | {"angles": angles} if self._watched else measured
 
-    def _warn_once(self, layer: str, kind: str, message: str) -> None:
-        if (layer, kind) not in self._warned_of:
-            self._warned_of.add((layer, kind))
-            self._notes.append(warned(message))
+    def _doubt_once(self, layer: str, kind: str, message: str) -> None:
+        if (layer, kind) not in self._noted:
+            self._noted.add((layer, kind))
+            self._notes.append(Doubt(message))
 
     def _is_past_stage(self, taylor_error: float, output: Any, loss: float | None) -> bool:
         """Apply the rule for the stage. No targets are seen here, so the root of the loss stands for the signal."""
@@ -292,7 +294,7 @@ class Monitor:
                 with self._path.open("a", encoding="utf-8") as file:
                     file.write(as_line(record))
             except OSError as error:  # training is worth more than its log
-                record["notes"].append(warned(f"Cannot write {self._path}: {error.strerror}. Call `save` later."))
+                record["notes"].append(Doubt(f"Cannot write {self._path}: {error.strerror}. Call `save` later."))
                 self._path = None
         if self._callback is None and self._writer is None:
             return

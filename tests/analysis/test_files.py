@@ -225,3 +225,13 @@ def test_tables_that_could_be_misread(tmp_path):
     with pytest.raises(DataError, match="several arrays"):
         read_data(tmp_path / "t.npz")
     assert read_data(tmp_path / "t.npz", columns="X").y.tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("text", "number", "mark"), [("a;y\n1,234;2\n5,678;3", 1.234, ","), ('a,y\n"1,234",2\n"5,678",3', 1234, ".")]
+)
+def test_the_delimiter_settles_a_comma_that_no_other_cell_explains(tmp_path, text, number, mark):
+    (tmp_path / "t.csv").write_text(text)
+    found = read_data(tmp_path / "t.csv")
+    assert (found.x[0, 0], found.y.tolist()) == (number, [[2], [3]])
+    assert f"'1,234' was read with the decimal mark {mark!r}." in found.notes

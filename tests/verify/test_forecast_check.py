@@ -76,7 +76,9 @@ def test_the_step_from_which_the_rate_is_too_large_is_where_training_starts_to_o
     first_rise = (np.diff(real) > 0).argmax()
     assert 0.6 * first_rise < run.unstable_step <= first_rise
     assert calm.unstable_step is None
-    assert verify_forecast(run).verdict != "refuted"
+    check = verify_forecast(run)
+    assert check.verdict == "inconclusive"
+    assert f"`lr` is too large from step {run.unstable_step} on" in check.reason
 
 
 def test_float32_stalls_where_the_forecast_warns_of_it():

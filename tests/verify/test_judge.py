@@ -101,6 +101,7 @@ def test_a_line_without_neurons_is_decided_by_probes():
     assert after((0, 0), (60, 60)) == ("confirmed", (), False)
     assert after(*[(0, 0)] * len(PROBE_ROUNDS)) == ("refuted", (), False)
     assert after(*[(59.5, 60.5)] * len(PROBE_ROUNDS)) == ("inconclusive", (1,), False)  # as beside a flat saddle
+    assert after(*[(60, 0)] * len(PROBE_ROUNDS)) == ("inconclusive", (1,), False)  # only one of the two leaves
 
 
 def test_a_race_needs_a_second_run_which_can_show_a_missing_line():

@@ -57,7 +57,7 @@ def test_a_check_confirms_the_damped_line_and_not_the_corner():
     corner = c.predict_orientations("tanh", data, optimizer="adam").lines
     assert c.verify_orientations("tanh", data, width=256, **settings).verdict == "confirmed"
     wrong = c.verify_orientations("tanh", data, prediction=corner, steps=150, **settings)
-    assert wrong.verdict != "confirmed"
+    assert (wrong.verdict, wrong.coverage, wrong.untested) == ("inconclusive", 0, (0,))
     assert wrong.closest_angle > 5
 
 

@@ -142,7 +142,7 @@ def test_a_check_sees_that_the_mean_is_not_fitted_first(act):
     data = X, 1e4 * Y
     centred = c.predict_orientations(act, data, output_bias=True)
     check = c.verify_orientations(act, data, output_bias=True, prediction=centred, n_networks=1)
-    assert (check.verdict != "confirmed", check.coverage) == (True, 0)
+    assert (check.verdict, check.coverage) == ("inconclusive", 0)
     uncentred = np.array([np.mean(X * Y), Y.mean()])
     assert angle(check.observed.lines, [uncentred / np.linalg.norm(uncentred)]) < 1
     assert "before the mean" in check.reason

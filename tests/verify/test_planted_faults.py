@@ -76,7 +76,7 @@ def test_extra_lines_are_refuted(plant, act, optimizer):
 
 
 @pytest.mark.parametrize("act", ["sigmoid", "relu"])
-def test_flipped_signs_are_not_confirmed(plant, act, fig5):
+def test_flipped_signs_are_refuted(plant, act, fig5):
     data = fig5[0], fig5[1] + 1
     right = c.predict_orientations(act, data)
     flipped = right.to_dict() | {"orientations": -right.orientations}
@@ -85,7 +85,7 @@ def test_flipped_signs_are_not_confirmed(plant, act, fig5):
     assert "side" in check.reason
     assert c.verify_orientations(act, data, prediction=-right.lines).verdict == "confirmed"  # an array has no signs
     plant(np.negative)
-    assert c.verify_orientations(act, data).verdict != "confirmed"
+    assert c.verify_orientations(act, data).verdict == "refuted"
 
 
 def test_a_side_that_stays_empty_is_refuted(fig5):
@@ -178,11 +178,22 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("edit", EDITS)
-def test_a_claim_cannot_loosen_its_own_test(edit, fig5):
+@pytest.mark.parametrize(
+    ("edit", "verdict", "words"),
+    [
+        ("flipped and rounded signs", "refuted", "said to stay empty"),
+        ("signs for some lines", "inconclusive", "do not lie on its lines"),
+        ("every line five times", "inconclusive", "are the same line"),
+        ("its own sampling error", "refuted", "were predicted"),
+        ("shares above 1", "refuted", "were predicted"),
+        ("too many dying", "inconclusive", "were predicted"),
+    ],
+)
+def test_a_claim_cannot_loosen_its_own_test(edit, verdict, words, fig5):
     claim = EDITS[edit](c.predict_orientations("relu", fig5))
     check = c.verify_orientations("relu", fig5, prediction=claim)
-    assert check.verdict != "confirmed"
+    assert check.verdict == verdict
+    assert words in check.reason
 
 
 def test_a_prediction_with_lists_for_arrays_is_tested(fig5):
@@ -203,7 +214,7 @@ def test_a_weak_line_is_missed_even_before_its_neurons_have_grown():
     found = c.predict_orientations("relu", data)
     common = found.lines[found.shares > 0.05]
     assert found.shares[found.shares <= 0.05].max() > 0.03
-    assert c.verify_orientations("relu", data, prediction={"lines": common, "complete": True}).verdict != "confirmed"
+    assert c.verify_orientations("relu", data, prediction={"lines": common, "complete": True}).verdict == "refuted"
 
 
 def test_a_layer_cannot_excuse_or_hide_a_wrong_line(fig5):
@@ -213,21 +224,27 @@ def test_a_layer_cannot_excuse_or_hide_a_wrong_line(fig5):
     wrong = c.verify_layers(layer(nn.ReLU(), 3), noise(21, 20, 3, 1), optimizer="adam", prediction={"0": [1, 0, 0, 0]})
     assert wrong.verdict == "refuted"
     centred = fig5[0], fig5[1] - fig5[1].mean()
-    for line in ([0.01, 1], [1, 0.5]):
+    for line, words in (([0.01, 1], "None of the 16 grown neurons"), ([1, 0.5], "only one weight of each neuron")):
         check = c.verify_layers(layer(nn.Tanh(), 1), centred, optimizer="adam", prediction={"0": line})
-        assert check.verdict != "confirmed"
+        assert check.verdict == "inconclusive"
+        assert words in check.layers["0"].reason
 
 
 @pytest.mark.parametrize(
     ("act", "data", "settings"),
     [
-        ("leaky_relu", noise(1008, 10, 2, 2), {"optimizer": "adam"}),  # simulated neurons that were still on their way
         ("abs(x)", noise(173, 10, 4, 1), {"lr": 0.3, "steps": 300}),  # steps that hold neurons off the line
         ("x^2 tanh x", noise(116, 10, 2, 2), {"output_bias": True, "init_std": 1e-12}),  # a slow way past a saddle
     ],
 )
-def test_a_true_prediction_is_not_refuted(act, data, settings):
-    assert c.verify_orientations(act, data, **settings).verdict != "refuted"
+def test_a_second_run_saves_a_true_prediction_from_being_refuted(act, data, settings):
+    check = c.verify_orientations(act, data, **settings)
+    assert check.verdict == "inconclusive"
+    assert "did not happen in a second run" in check.reason
+
+
+def test_simulated_neurons_that_are_still_on_their_way_make_no_line():
+    assert c.verify_orientations("leaky_relu", noise(1008, 10, 2, 2), optimizer="adam").verdict == "confirmed"
 
 
 def test_a_line_in_a_narrow_valley_gets_its_whole_share():
@@ -238,4 +255,6 @@ def test_a_line_in_a_narrow_valley_gets_its_whole_share():
 
 def test_probes_do_not_step_over_a_lobe_of_two_degrees():
     problem = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/agreement.py"))["draw"](10205)[1]
-    assert c.verify_orientations("relu(x)^2", problem).verdict != "refuted"
+    check = c.verify_orientations("relu(x)^2", problem)
+    assert (check.verdict, check.coverage, check.untested) == ("inconclusive", 1, (3,))
+    assert "neither clearly stayed nor clearly left" in check.reason

@@ -110,6 +110,15 @@ def test_noise_is_not_blamed_on_the_rank():
     assert diagnose(model, (X, noisy)).cause == "other"
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_that_more_neurons_would_fit_is_not_blamed_on_the_rank(seed):
+    """The model is the true function. On so few rows, new neurons fit most of the noise, but only on those rows."""
+    model, rng = network(5, 24, 1), np.random.default_rng(seed)
+    x, noise = torch.tensor(rng.standard_normal((160, 5))), torch.tensor(rng.standard_normal((160, 1)))
+    found = diagnose(model, (x, model(x).detach() + 0.3 * noise))
+    assert found.cause == "other"
+
+
 def test_a_layer_that_is_too_narrow_is_named():
     model = network(1, 2, 1)
     found = diagnose(model.requires_grad_(False), (X, WAVE))
@@ -159,6 +168,10 @@ def test_a_live_run_is_revived_in_place_and_then_beats_carrying_on(stuck):
     state, old = optimizer.state[model[0].weight], old_state["state"][0]
     assert not state["exp_avg"][is_new].any()
     assert state["exp_avg"][~is_new].equal(old["exp_avg"][~is_new])
+    assert state["exp_avg_sq"][~is_new].equal(old["exp_avg_sq"][~is_new])
+    # Adam divides by the root of this. Were it below the gradient's square, the next step would exceed the rate.
+    new_gradient = torch.autograd.grad(mse_loss(model(X), WAVE), model[0].weight)[0]
+    assert (state["exp_avg_sq"] >= 0.999 * new_gradient.square())[is_new].all()
     assert state["step"] == old["step"]
     assert train(model, optimizer, 100) < carried_on / 20
     json.dumps(revival.to_dict(), allow_nan=False)

@@ -149,8 +149,14 @@ def test_adam_is_torchs_own_on_autograds_gradients(act, loss):
 
 @pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 @pytest.mark.parametrize(
-    "number",
-    [857, 1031, 909, 1425, 18],
+    ("number", "verdict", "words"),
+    [
+        (857, "confirmed", "lie on the 7 predicted lines"),
+        (1031, "inconclusive", "had not settled"),
+        (909, "inconclusive", "hardly move"),
+        (1425, "confirmed", "set beside it stayed"),
+        (18, "confirmed", "set beside it stayed"),
+    ],
     ids=[
         "a shallow maximum on a kink",
         "neurons that linger at a saddle",
@@ -159,10 +165,11 @@ def test_adam_is_torchs_own_on_autograds_gradients(act, loss):
         "a corner that holds only in tiny steps",
     ],
 )
-def test_hard_problems_of_the_agreement_study_are_not_refuted(number):
+def test_hard_problems_of_the_agreement_study_are_not_refuted(number, verdict, words):
     facts, data = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/agreement.py"))["draw"](number)
     check = verify_orientations(facts["act"], data, optimizer=facts["optimizer"], loss=facts["loss"])
-    assert check.verdict != "refuted", check.reason
+    assert check.verdict == verdict, check.reason
+    assert words in check.reason
     assert check.verdict == "inconclusive" or (check.coverage >= 0.9 and not check.untested)
 
 

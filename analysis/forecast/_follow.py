@@ -10,9 +10,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from condensation.analysis.forecast._levels import FALL
 from condensation.analysis.forecast._motion import VANISHED, Flow, Point, adam_steps, descent_steps
 from condensation.analysis.forecast._network import Curvature, Network
+from condensation.analysis.run import FALL
 from condensation.core import Array, Progress, SettingError
 
 Stop: TypeAlias = Literal["steps", "level", "fitted", "settled", "stuck", "work", "failed", "interrupted"]

@@ -9,14 +9,13 @@ import numpy as np
 from condensation.analysis.data import DataLike, Target, scale_doubts
 from condensation.analysis.forecast._follow import Course, Goal, first_plateau_end, follow
 from condensation.analysis.forecast._initial import Weights, read_initial
-from condensation.analysis.forecast._levels import escape_step, find_stairs, thinned
 from condensation.analysis.forecast._network import Network
 from condensation.analysis.forecast._plateaus import describe_plateaus, rank_at
 from condensation.analysis.forecast._result import Forecast
 from condensation.analysis.forecast._seeds import representative_starts, spread_of
 from condensation.analysis.forecast._words import doubts_of, float32_doubt, why_stopped
 from condensation.analysis.rank import DEFAULT_EPS
-from condensation.analysis.run import Setup, read_setup
+from condensation.analysis.run import Setup, escape_step, find_stairs, read_setup, thinned
 from condensation.core import (
     EPS,
     Doubt,

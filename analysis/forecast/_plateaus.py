@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from condensation.analysis.forecast._follow import Course
-from condensation.analysis.forecast._levels import Stair, passage
 from condensation.analysis.forecast._motion import Point
 from condensation.analysis.forecast._network import Network
 from condensation.analysis.geometry import angles_between, length, unit
 from condensation.analysis.orientations import predict
 from condensation.analysis.rank import count_above, spectrum_for
-from condensation.analysis.run import Setup
+from condensation.analysis.run import Setup, Stair, passage
 from condensation.core import Array, CondensationError, Indices, Mask, Result
 
 _DORMANT = 0.01  # all dormant neurons together add less than this part of the targets' size to the output

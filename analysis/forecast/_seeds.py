@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from condensation.analysis.forecast._follow import Course, Goal, first_plateau_end, follow
-from condensation.analysis.forecast._levels import FALL, passage
 from condensation.analysis.forecast._network import Network
+from condensation.analysis.run import FALL, passage
 from condensation.core import Array, Interrupted, Result, progress
 
 _CANDIDATES_PER_RUN = 5

@@ -3,11 +3,10 @@
 import numpy as np
 
 from condensation.analysis.forecast._follow import FITTED, SETTLED, Course
-from condensation.analysis.forecast._levels import Stair
 from condensation.analysis.forecast._network import Network
 from condensation.analysis.forecast._plateaus import point_near
 from condensation.analysis.geometry import length
-from condensation.analysis.run import ADAM_EPS
+from condensation.analysis.run import ADAM_EPS, Stair
 from condensation.core import Array
 
 _LONGEST_REAL_RUN = 1e8  # steps: hours even for the smallest network

@@ -25,7 +25,7 @@ from condensation.analysis.rank._spectrum import (
     rank_notes,
     squared_norm,
 )
-from condensation.analysis.rank._stairs import Stretch, find_jumps, find_noisy_plateaus, find_plateaus
+from condensation.analysis.rank._stairs import Stretch, find_jumps, plateau_stretches
 
 __all__ = [
     "DEFAULT_EPS",
@@ -52,14 +52,13 @@ __all__ = [
     "eigenvalue_spectrum",
     "epsilon_rank",
     "find_jumps",
-    "find_noisy_plateaus",
-    "find_plateaus",
     "gram_factor",
     "gram_matrix",
     "gram_spectrum",
     "linear_dependence",
     "loss_bound",
     "node_weights",
+    "plateau_stretches",
     "poisson_stability_constant",
     "quadrature_rule",
     "rank_doubts",

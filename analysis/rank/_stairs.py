@@ -1,17 +1,13 @@
-"""Find the plateaus of a loss curve and the jumps of a rank."""
+"""Describe the plateaus of a recorded run, and find the jumps of its rank."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from condensation.analysis.run import RecordedLoss
 from condensation.core import Array, Indices, Result
 
-_LEVEL = 0.9  # a plateau ends when the best loss so far falls below this part of its first value
-_SHORTEST = 0.05  # of the run
 _PAUSE = 0.02  # of the run; a longer pause ends a jump
-_SMOOTH = 0.01  # noise in the log of the loss that does no harm: a tenth of the fall that ends a plateau
-_SURE = 4.0  # standard errors by which a noisy plateau must be flatter than the run; many stretches are tried
-_BLOCKS = 100  # of losses, whose means show noise that lasts for several steps
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,86 +32,17 @@ def _stretch(steps: Indices, loss: Array, rank: Indices, i: int, j: int) -> Stre
     return Stretch(int(steps[i]), int(steps[j]), float(loss[i]), float(loss[j]), int(rank[i]), int(rank[j]))
 
 
-def find_plateaus(steps: Indices, loss: Array, rank: Indices) -> tuple[Stretch, ...]:
-    """Return the stretches, longest first chosen, over which the best loss falls by under 10%.
-
-    Each lasts at least 5% of the run and three records. One that is not most of the run falls at no more than
-    half the run's mean rate, so a steady fall has none. A loss that diverges is on no plateau.
-    """
-    level = loss - 2 * min(0.0, float(np.nanmin(loss)))  # a loss may be negative
-    best = np.fmin.accumulate(level)
-    ends = np.searchsorted(-best, -_LEVEL * best, side="right") - 1
-    free, found = np.isfinite(best), []
-    logs, span = np.log(np.clip(best, 1e-300, 1e300)), steps[-1] - steps[0]
-    fall = np.fmax.reduce(logs) - logs[-1]
-    for i in np.argsort(steps - steps[ends], kind="stable"):
-        j = ends[i]
-        if (
-            j - i >= 2
-            and (part := (steps[j] - steps[i]) / span) >= _SHORTEST
-            and (part > 0.5 or logs[i] - logs[j] <= part * fall / 2)
-            and free[i : j + 1].all()
-            and level[i] >= np.median(level[i : j + 1]) / 10
-        ):
-            free[i : j + 1] = False
-            found.append((int(i), int(j)))
-    return tuple(_stretch(steps, loss, rank, i, j) for i, j in sorted(found))
-
-
-def find_noisy_plateaus(steps: Indices, rank: Indices, loss_steps: Indices, losses: Array) -> tuple[Stretch, ...]:
-    """Find plateaus between the records at ``steps``, from all the losses of a run, such as those of minibatches.
-
-    The losses are averaged over as many steps as their noise needs, and at most the shortest plateau. A stretch
-    then counts only if a line through its own losses is flatter than the run's beyond doubt.
-    """
-    from scipy.ndimage import uniform_filter1d
-
-    covered = (steps >= loss_steps[0]) & (steps <= loss_steps[-1])
-    if not covered.any():
-        return ()
-    shift = -2 * min(0.0, float(losses.min()))
-    level = losses + shift
-    noise = _noise(level)
-    window = int(np.clip((noise / _SMOOTH) ** 2, 1, max(1, _SHORTEST * len(level))))
-    logs = _logs(level)
-    smooth = losses if window == 1 else np.exp(uniform_filter1d(logs, window)) - shift
-    candidates = find_plateaus(steps[covered], np.interp(steps[covered], loss_steps, smooth), rank[covered])
-    if window == 1:
-        return candidates
-    span = loss_steps[-1] - loss_steps[0]
-    smooth_logs = _logs(smooth + shift)
-    whole_fall = smooth_logs.max() - smooth_logs.min()
-
-    def is_flat(stretch: Stretch) -> bool:
-        within = (loss_steps >= stretch.start) & (loss_steps <= stretch.end)
-        count = int(within.sum())
-        if count < 3:
-            return False
-        duration = stretch.end - stretch.start
-        fall = -np.polyfit(loss_steps[within] - stretch.start, logs[within], 1)[0] * duration
-        if duration > span / 2:
-            return bool(fall <= -np.log(_LEVEL))
-        error = max(noise, _noise(level[within])) * np.sqrt(12 / count)  # of a fitted line's fall
-        return bool(fall + _SURE * error <= whole_fall * duration / span)
-
-    return tuple(filter(is_flat, candidates))
-
-
-def _logs(level: Array) -> Array:
-    """Take logarithms. A loss of exactly 0, as a lucky minibatch gives, counts as the least other one."""
-    return np.asarray(np.log(np.maximum(level, level[level > 0].min(initial=1.0))))
-
-
-def _noise(level: Array) -> float:
-    """Return the noise of one log loss, if all were independent. Second differences take out the trend."""
-    logs = _logs(level)
-    estimates = [0.0]
-    for size in {1, max(1, len(logs) // _BLOCKS)}:
-        means = logs[: len(logs) // size * size].reshape(-1, size).mean(axis=1)
-        if len(means) > 2:
-            typical = np.median(np.abs(np.diff(means, 2))) / 0.6745  # the standard deviation, if they are Gaussian
-            estimates.append(float(typical * np.sqrt(size / 6)))
-    return max(estimates)
+def plateau_stretches(losses: RecordedLoss, steps: Indices, rank: Indices) -> tuple[Stretch, ...]:
+    """Give each plateau whole steps, and the rank of the latest record. The records are at ``steps``."""
+    stretches = []
+    for start, end in np.ceil(losses.plateaus).astype(int).tolist():
+        if end == losses.steps[-1] and losses.reaches(int(steps[-1])):
+            end = max(end, int(steps[-1]))  # a monitor is given no loss for the weights of its last record
+        loss_before, loss_after = np.interp([start, end], losses.steps, losses.loss).tolist()
+        latest = np.maximum(np.searchsorted(steps, [start, end], side="right") - 1, 0)
+        rank_before, rank_after = rank[latest].tolist()
+        stretches.append(Stretch(start, end, loss_before, loss_after, rank_before, rank_after))
+    return tuple(stretches)
 
 
 def find_jumps(steps: Indices, loss: Array, rank: Indices) -> tuple[Stretch, ...]:

@@ -1,6 +1,7 @@
 """A training run as values: what is trained and how, what happened, and when its initial stage is over."""
 
 from condensation.analysis.run._approach import ALIGNED, Approach, leading_neurons, median_angle
+from condensation.analysis.run._levels import FALL, Stair, escape_step, find_stairs, passage, thinned
 from condensation.analysis.run._mean_fit import (
     adam_fits_mean_early,
     adam_speed_to_mean,
@@ -12,6 +13,7 @@ from condensation.analysis.run._mean_fit import (
 )
 from condensation.analysis.run._mean_race import ORDINARY_INIT_STD, largest_start, races_mean
 from condensation.analysis.run._minibatches import batch_mean_square, batch_sizes, damped_step, minibatches
+from condensation.analysis.run._recorded_loss import RecordedLoss, read_losses
 from condensation.analysis.run._rehearsal import Moment, rehearse
 from condensation.analysis.run._setup import (
     ADAM_BETAS,
@@ -49,6 +51,7 @@ __all__ = [
     "ADAM_EPS",
     "ADAM_STEPS",
     "ALIGNED",
+    "FALL",
     "KINK_STEPS",
     "LOSSES",
     "MEAN_PACE",
@@ -68,7 +71,9 @@ __all__ = [
     "NeuronPaths",
     "PathRecorder",
     "Probes",
+    "RecordedLoss",
     "Setup",
+    "Stair",
     "Trajectory",
     "adam_fits_mean_early",
     "adam_rates",
@@ -78,6 +83,8 @@ __all__ = [
     "clock_rate",
     "damped_step",
     "driving_residual",
+    "escape_step",
+    "find_stairs",
     "is_one_sided",
     "largest_start",
     "leading_neurons",
@@ -86,7 +93,9 @@ __all__ = [
     "median_angle",
     "method_in_words",
     "minibatches",
+    "passage",
     "races_mean",
+    "read_losses",
     "read_setup",
     "readout_shift",
     "rehearse",
@@ -94,4 +103,5 @@ __all__ = [
     "sign_fades",
     "signal_size",
     "stage_is_over",
+    "thinned",
 ]

@@ -9,9 +9,8 @@ from scipy.integrate import quad
 
 import condensation
 from condensation import CondensationWarning, Interrupted, SettingError, forecast
-from condensation.analysis.forecast._levels import find_stairs
 from condensation.analysis.forecast._network import Curvature, Network
-from condensation.analysis.run import read_setup
+from condensation.analysis.run import find_stairs, read_setup
 from condensation.multiplicity import ArrayActivation
 
 X = np.linspace(-1, 1, 20)

@@ -17,6 +17,9 @@ import condensation as c
 from condensation.verify.sweeps import read_config
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
+# Plateaus are derived when a history is opened. The stored run loses its first 2% by step 47 and drops until about
+# step 110, which these releases read as one plateau from step 125. The file of 0.1.0 has only every 25th loss.
+CORRECTED_PLATEAUS = {"0.1.0": [(24, 50), (102, 300)], "0.2.0": [(0, 47), (110, 300)]}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -37,6 +40,11 @@ def sweep_folder(stored, tmp_path):
 def test_a_monitor_history_opens_whole(stored, expected, tmp_path):
     history = c.Monitor.load(stored / "monitor.jsonl")
     found = history.to_dict()
+    if stored.name in CORRECTED_PLATEAUS:
+        assert [(one.start, one.end) for one in history.plateaus] == CORRECTED_PLATEAUS[stored.name]
+        last_as_released = expected["monitor"].pop("plateaus")[-1]
+        for name in ("end", "loss_after", "rank_before", "rank_after"):
+            assert found["plateaus"][-1][name] == last_as_released[name]
     assert {name: found[name] for name in expected["monitor"]} == expected["monitor"]
     history.save(tmp_path / "again.jsonl")
     assert (tmp_path / "again.jsonl").read_text() == (stored / "monitor.jsonl").read_text()

@@ -16,6 +16,7 @@ def product_forecast(start, **settings):
     return forecast("x", (X, X), initial=([[start]], [start]), bias=False, **settings)
 
 
+@pytest.mark.filterwarnings("ignore:.*would outlast any real run")
 @pytest.mark.parametrize("momentum", [0.5, 0.9, 0.99])
 def test_momentum_shortens_a_long_plateau_as_the_closed_form_says(momentum):
     """From a = w the product a·w follows a logistic curve, at the rate 4·lr/(1 − momentum)."""

@@ -23,7 +23,7 @@ from condensation import (
     plot,
     write_report,
 )
-from condensation.analysis.rank import find_noisy_plateaus
+from condensation.analysis.run import read_losses
 
 X = torch.linspace(-1, 1, 64)[:, None]
 
@@ -191,22 +191,19 @@ def test_one_damaged_line_loses_only_itself(tmp_path, line, damage):
         assert Monitor.load(path).steps.tolist() == [step for step in range(4) if step != line - 1]
 
 
-def plateaus(losses, every):
-    steps = np.arange(0, len(losses) + 1, every)
-    found = find_noisy_plateaus(steps, 0 * steps, np.arange(1, len(losses) + 1), losses)
-    return [(plateau.start, plateau.end) for plateau in found]
+def plateaus(losses):
+    return read_losses(np.arange(len(losses)), losses).plateaus
 
 
-@pytest.mark.parametrize("every", [5, 100])
-@pytest.mark.parametrize(("noise", "memory"), [(0.05, 0), (0.3, 0), (1, 0), (0.3, 0.8)])
-def test_noise_makes_no_plateau_and_hides_none(every, noise, memory):
+@pytest.mark.parametrize(("noise", "memory"), [(0.002, 0), (0.01, 0), (0.05, 0), (0.3, 0), (1, 0), (0.3, 0.8)])
+def test_noise_makes_no_plateau_and_hides_none(noise, memory):
     steps = np.arange(5000)
     stairs = np.interp(steps, [0, 1500, 2000, 3500, 5000], [0, 0, -3, -3, -7])
     for seed in range(10):
         shocks = np.random.default_rng(seed).standard_normal(5000)
         jitter = noise * lfilter([np.sqrt(1 - memory**2)], [1, -memory], shocks)
-        assert plateaus(np.exp(-3 * steps / 5000 + jitter), every) == []
-        found = plateaus(np.exp(stairs + jitter), every)
+        assert plateaus(np.exp(-3 * steps / 5000 + jitter)) == []
+        found = plateaus(np.exp(stairs + jitter))
         on_plateau = sum((steps >= start) & (steps <= end) for start, end in found) > 0
         assert on_plateau[:1500].mean() > 0.5 < on_plateau[2000:3500].mean()
         assert not on_plateau[[1750, *range(3900, 5000)]].any()

@@ -294,7 +294,8 @@ def test_a_monitor_tells_a_loop_when_to_revive_and_does_not_nag():
         with Monitor(network(1, 4, 1), X, every=10) as monitor:
             return [step for step, loss in enumerate(losses, 1) if monitor.step(loss) is None and monitor.found_plateau]
 
-    assert steps_found(np.ones(400)) == [30, 50, 90, 170, 330]  # from the first record with a loss, at step 10
+    # At the third record with a loss, and then at the first look after each doubling.
+    assert steps_found(np.ones(400)) == [30, 60, 120, 250]
     assert steps_found(np.exp(-np.arange(400) / 50)) == []
 
 

@@ -6,7 +6,8 @@ import torch
 from scipy.stats import kstest
 
 import condensation as c
-from condensation.analysis.rank._stairs import find_jumps, find_plateaus
+from condensation.analysis.rank import find_jumps, plateau_stretches
+from condensation.analysis.run import read_losses
 
 
 def test_example_2_1(three_cosines_run):
@@ -16,7 +17,10 @@ def test_example_2_1(three_cosines_run):
     assert run.loss[-1] < 2e-3
     assert (run.lower <= run.loss).all()
     assert np.median(np.sqrt(run.lower / run.loss)) >= 0.95
-    assert run.plateaus[0].loss_after == pytest.approx(0.5, abs=0.06)  # the mean square of cos 30x
+    longest = max(run.plateaus, key=lambda plateau: plateau.end - plateau.start)
+    assert longest.end - longest.start > 1500
+    level = np.interp((longest.start + longest.end) / 2, run.steps, run.loss)
+    assert level == pytest.approx(0.5, abs=0.06)  # the mean square of cos 30x
     assert len(c.plot.overview(run).axes) >= 3
 
 
@@ -71,7 +75,8 @@ def test_a_partition_raises_the_rank():
 def test_planted_stairs_are_found():
     steps = np.arange(100)
     loss, rank = np.where(steps < 40, 1, 0.1), np.where(steps < 40, 2, 7)
-    assert [(s.start, s.end) for s in find_plateaus(steps, loss, rank)] == [(0, 39), (40, 99)]
+    plateaus = plateau_stretches(read_losses(steps, loss), steps, rank)
+    assert [(s.start, s.end, s.rank_before) for s in plateaus] == [(0, 40, 2), (40, 99, 7)]
     assert [(s.end, s.rank_after) for s in find_jumps(steps, loss, rank)] == [(40, 7)]
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condensation.analysis.forecast import FALL, Forecast, escape_step, passage, step_text
-from condensation.analysis.run import Trajectory
+from condensation.analysis.forecast import Forecast, step_text
+from condensation.analysis.run import FALL, Trajectory, escape_step, passage
 from condensation.core import Array, counted
 from condensation.verify.checks._judge import Verdict
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from condensation.analysis.forecast import Forecast, range_text, setup_of, step_text, thinned
+from condensation.analysis.forecast import Forecast, range_text, setup_of, step_text
 from condensation.analysis.rank import count_above, spectrum_for
-from condensation.analysis.run import ADAM_EPS, Trajectory
+from condensation.analysis.run import ADAM_EPS, Trajectory, thinned
 from condensation.core import (
     Array,
     Indices,

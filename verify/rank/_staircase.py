@@ -14,12 +14,12 @@ from condensation.analysis.rank import (
     Stretch,
     count_above,
     find_jumps,
-    find_plateaus,
     loss_bound,
+    plateau_stretches,
     rank_doubts,
     spectrum_for,
 )
-from condensation.analysis.run import LOSSES, OPTIMIZERS, Trajectory
+from condensation.analysis.run import LOSSES, OPTIMIZERS, Trajectory, read_losses
 from condensation.core import (
     Array,
     Doubt,
@@ -239,7 +239,7 @@ def _result(trajectory: Trajectory, model: MLP, task: Task, eps: float) -> Stair
         relative_error=trajectory.series("relative_error"),
         ranks=ranks,
         eigenvalues=trajectory.series("eigenvalues"),
-        plateaus=find_plateaus(steps, loss, ranks[:, -1]),
+        plateaus=plateau_stretches(read_losses(trajectory.steps, trajectory.loss), steps, ranks[:, -1]),
         jumps=find_jumps(steps, loss, ranks[:, -1]),
         notes=(*notes, *task.notes),
         _model=model,

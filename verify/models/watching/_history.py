@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from condensation.analysis.rank import Stretch, find_jumps, find_noisy_plateaus, find_plateaus
-from condensation.analysis.run import Trajectory
+from condensation.analysis.rank import Stretch, find_jumps, plateau_stretches
+from condensation.analysis.run import RecordedLoss, Trajectory, read_losses
 from condensation.core import Array, DataError, Indices, Result, Summary, counted, written
 from condensation.verify.models.tracing import skipped_notes
 from condensation.verify.models.watching._history_file import as_line
@@ -120,12 +120,10 @@ def build_history(header: dict[str, Any], records: list[dict[str, Any]], *notes:
     ranks = trajectory.series("ranks").astype(np.intp).reshape(-1, len(names))
     lines = np.array([list(map(len, record["line_sizes"])) for record in records], dtype=np.intp).reshape(ranks.shape)
     angles = np.array([record.get("angles", [None] * len(names)) for record in records], dtype=float)
-    loss_steps, losses = _all_losses(records)
+    losses = recorded_loss(records)
     plateaus: tuple[Stretch, ...] = ()
-    if len(losses) and any("losses" in record for record in records):
-        plateaus = find_noisy_plateaus(steps, ranks[:, -1], loss_steps, losses)
-    elif len(losses):  # release 0.1.0 kept one loss for each record
-        plateaus = find_plateaus(loss_steps, losses, ranks[np.isfinite(loss), -1])
+    if losses is not None:
+        plateaus = plateau_stretches(losses, steps, ranks[:, -1])
     elif len(records) > 1:
         notes = (*notes, _NO_LOSS)
     return MonitorHistory(
@@ -149,12 +147,15 @@ def build_history(header: dict[str, Any], records: list[dict[str, Any]], *notes:
     )
 
 
-def _all_losses(records: list[dict[str, Any]]) -> tuple[Indices, Array]:
-    """Return the steps that had a finite loss, and those losses."""
+def recorded_loss(records: list[dict[str, Any]]) -> RecordedLoss | None:
+    """Read the plateaus off all the finite losses, if there are any.
+
+    The loss that came with step k was computed before that step, so it belongs to the weights after k − 1 steps.
+    """
     steps, losses = [np.zeros(0, dtype=np.intp)], [np.zeros(0)]
     for record in records:
-        own = np.array(record.get("losses", [record["loss"]]), dtype=float)
-        steps.append(record["step"] + np.arange(1 - len(own), 1))
+        own = np.array(record.get("losses", [record["loss"]]), dtype=float)  # release 0.1.0 kept only the last
+        steps.append(record["step"] + np.arange(-len(own), 0))
         losses.append(own)
     known = np.isfinite(np.concatenate(losses))
-    return np.concatenate(steps)[known], np.concatenate(losses)[known]
+    return read_losses(np.concatenate(steps)[known], np.concatenate(losses)[known]) if known.any() else None

@@ -25,7 +25,7 @@ from condensation.verify.models.tracing import (
     select,
     tensors_in,
 )
-from condensation.verify.models.watching._history import MonitorHistory, build_history
+from condensation.verify.models.watching._history import MonitorHistory, build_history, recorded_loss
 from condensation.verify.models.watching._history_file import FORMAT, VERSION, as_line, read_file, start_file
 from condensation.verify.models.watching._losses import PendingLosses
 from condensation.verify.models.watching._processes import Meeting, Processes
@@ -34,6 +34,8 @@ from condensation.verify.models.watching._watched_lines import watched_lines
 
 _SMALL_WIDTH = 512  # up to here, more threads gain less in a record than they cost the training after it
 _STUCK_FOR = 0.25  # of the steps so far: a plateau this long is worth acting on
+_STUCK_RECORDS = 3  # it must also hold so many records, since a few steps at the start of a run show nothing
+_LOOK_AGAIN = 1.05  # a look reads every loss, so the steps must have grown this much since the last one
 
 
 class Monitor:
@@ -110,7 +112,7 @@ class Monitor:
         self._writer = None if not writes else _summary_writer(tensorboard) if self._owns_writer else tensorboard
         self._losses = PendingLosses()
         self._noted: set[tuple[str, str]] = set()  # each kind of doubt is given once for a layer
-        self._judged_at = self._reported_at = -1  # the last steps at which a plateau was looked for, and found
+        self._looked_at = self._reported_at = 0  # the last steps at which a plateau was looked for, and found
         self._start(earlier, start_step)
 
     def _earlier_records(self, resume: bool, start_step: int | None) -> list[dict[str, Any]]:
@@ -176,13 +178,6 @@ class Monitor:
 
         It is True only at a record, and for one plateau only again once that has lasted twice as long.
         """
-        if self._count != self._judged_at and self._count == self._records[-1]["step"]:
-            self._judged_at = self._count
-            plateau = next((one for one in self.history.plateaus if one.end == self._count), None)
-            start = plateau.start if plateau else self._count
-            is_long = self._count - start >= _STUCK_FOR * self._count > 0
-            if is_long and self._count - start >= 2 * (self._reported_at - start):
-                self._reported_at = self._count
         return self._reported_at == self._count > 0
 
     def to_frame(self) -> Any:
@@ -216,8 +211,24 @@ class Monitor:
         if not any("header" in earlier for earlier in self._records):
             record["header"] = self._header  # a spare one, in case the file's first line is damaged
         self._records.append(record)
+        if self._count >= _LOOK_AGAIN * self._looked_at:
+            self._look_for_plateau()
         self._publish(record)
         warn_of(record["notes"])
+
+    def _look_for_plateau(self) -> None:
+        self._looked_at = self._count
+        with one_blas_thread:
+            losses = recorded_loss(self._records)
+        if losses is None or losses.stuck_since is None or len(self._records) < _STUCK_RECORDS:
+            return
+        start = losses.stuck_since
+        length = self._count - start
+        earliest = self._records[-_STUCK_RECORDS]["step"] - 1  # to which that record's loss belongs
+        is_long = length >= _STUCK_FOR * self._count and start <= earliest
+        is_news = length >= 2 * (self._reported_at - start)
+        if is_long and is_news and losses.reaches(self._count):
+            self._reported_at = self._count
 
     def _new_record(self, meeting: Meeting) -> dict[str, Any]:
         losses, first_not_finite = self._losses.take(meeting)

@@ -13,7 +13,7 @@ FALL = 0.02  # the loss has left a level once it has fallen by this part
 _SLOWER = 3.0  # the loss falls this many times slower on a plateau than in the drops beside it
 _SETTLING = 10.0  # it starts once the loss falls at most this many times faster than at its slowest
 _MOST_FALLS = 5  # of 2%, that it holds on each side of its slowest place
-_SHORTEST = 0.05  # of the steps up to its end
+SHORTEST = 0.05  # of the steps up to its end
 _SHORTEST_LAST = 0.2  # the same for one that the run ends on, which might be the tail of a drop
 _FEWEST_STEPS = 5
 _SWING = 1.05  # the most that the loss may have risen by the middle of a plateau with a drop
@@ -62,7 +62,7 @@ def find_stairs(steps: Array, loss: Array, *, stops_at_drop: bool = False) -> li
         end = times[1] if last == 0 else max(times[last + 1], float(passage(steps, loss, level * (1 - FALL))))
         drops = stops_at_drop or (drops and end <= steps[-1])
         end = min(end, steps[-1]) if drops else steps[-1]
-        shortest = _SHORTEST if drops else _SHORTEST_LAST
+        shortest = SHORTEST if drops else _SHORTEST_LAST
         # While momentum swings the loss up and down again, the best loss so far stands still too.
         swings = drops and level > _SWING * np.interp(start, steps, loss)
         if end - start >= max(shortest * end, _FEWEST_STEPS) and level > _DEEPEST * loss[0] and not swings:
@@ -73,6 +73,16 @@ def find_stairs(steps: Array, loss: Array, *, stops_at_drop: bool = False) -> li
         halfway = float(np.interp(end, steps, loss) + below) / 2
         stairs.append(Stair(start, end, level, halfway if drops else None))
     return stairs
+
+
+def is_flatter_than_before(stair: Stair, steps: Array, loss: Array) -> bool:
+    """Tell whether the curve begins on this plateau, or fell much more quickly at some time before it.
+
+    Or else the plateau is only the end of a short and steady fall.
+    """
+    times, waits = _waits(steps, loss)
+    is_before = times[1:] <= stair.start
+    return not is_before.any() or bool(_SLOWER * waits[is_before].min() <= waits[~is_before].max())
 
 
 def _waits(steps: Array, loss: Array) -> tuple[Array, Array]:

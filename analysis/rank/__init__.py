@@ -12,6 +12,7 @@ from condensation.analysis.rank._best_readout import ReadoutFit, best_cross_entr
 from condensation.analysis.rank._bound import Bound, LossBound, loss_bound, poisson_stability_constant
 from condensation.analysis.rank._compress import Compression, compress
 from condensation.analysis.rank._distances import Distances, rigorous_distances
+from condensation.analysis.rank._least_squares import least_squares, least_squares_from_gram
 from condensation.analysis.rank._quadrature import Quadrature, as_box, node_weights, quadrature_rule
 from condensation.analysis.rank._rank import Dependence, epsilon_rank, gram_spectrum, linear_dependence, spectrum_for
 from condensation.analysis.rank._selection import Ranking, rank_neurons
@@ -57,6 +58,8 @@ __all__ = [
     "gram_factor",
     "gram_matrix",
     "gram_spectrum",
+    "least_squares",
+    "least_squares_from_gram",
     "linear_dependence",
     "loss_bound",
     "node_weights",

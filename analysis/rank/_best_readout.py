@@ -3,13 +3,15 @@
 This is Theorem 3.2 made sharp: directions with small eigenvalues are of use only to a large readout.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from condensation.analysis.rank._least_squares import ridge_within
+from condensation.analysis.rank._spectrum import relative_floor
 from condensation.core import Array, interruptible
 
-_NEGLIGIBLE = 1e-9  # of the largest singular value
 _MOST_ITERATIONS = 200
 _SOFTMAX_FLATNESS = 100.0  # a fitted softmax curves about this much less than a squared loss
 
@@ -27,20 +29,9 @@ def best_squares(columns: Array, errors: Array, reach: float) -> ReadoutFit:
     >>> round(best_squares(np.array([[1.0], [0.0]]), np.array([[3.0], [1.0]]), reach=2.0).loss, 9)
     2.0
     """
-    from scipy.optimize import brentq
-
     left, values, right = _decomposed(columns)
     along = left.T @ errors
-    sizes = np.linalg.norm(along, axis=1)
-
-    def excess(log_ridge: float) -> float:
-        return float(np.linalg.norm(values * sizes / (values**2 + np.exp(log_ridge)))) - reach
-
-    ridge = 0.0
-    if excess(-np.inf) > 0:
-        ridge = np.exp(
-            brentq(excess, 2 * np.log(values[-1]) - 50, np.log(2 * values[0] * np.linalg.norm(sizes) / reach))
-        )
+    ridge = ridge_within(reach, values, np.linalg.norm(along, axis=1))
     used = values**2 / (values**2 + ridge)
     loss = float(np.sum((errors - left @ (used[:, None] * along)) ** 2))
     unused_rows = max(1 - used.sum() / len(errors), 1 / len(errors))
@@ -90,5 +81,5 @@ def _logistic_change(features: Array, logits: Array, targets: Array, reach: floa
 
 def _decomposed(columns: Array) -> tuple[Array, Array, Array]:
     left, values, right = interruptible(np.linalg.svd, columns, full_matrices=False)
-    counts = values > _NEGLIGIBLE * values.max(initial=0)
+    counts = values > math.sqrt(relative_floor(columns.shape[1], is_factor=True)) * values.max(initial=0)
     return left[:, counts], values[counts], right[counts]

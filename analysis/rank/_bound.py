@@ -10,6 +10,7 @@ import numpy as np
 from condensation.analysis.rank._accumulator import GramAccumulator, accumulated, as_features, row_blocks
 from condensation.analysis.rank._compress import as_readout
 from condensation.analysis.rank._distances import Distances, paper_slack
+from condensation.analysis.rank._least_squares import ridge_within
 from condensation.analysis.rank._quadrature import as_box, node_weights
 from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, count_above, decompose, rank_notes
 from condensation.core import (
@@ -158,16 +159,14 @@ def _eigenfunction_bound(values: Array, along: Array, norm: float) -> float:
 def _ridge_bound(values: Array, along: Array, norm: float) -> float:
     """Return √ of max over μ of Σ yₖ²μ/(λₖ + μ) − μ‖β‖², the dual of the best fit with ‖b‖ ≤ ‖β‖.
 
-    Every μ > 0 gives a bound, so the bisection's accuracy cannot make it wrong.
+    Every μ > 0 gives a bound, so an error in μ cannot make it wrong.
     """
     if not norm or not values[0]:
         return math.sqrt(along.sum())
-    low, high = math.log(values[0]) - 90, math.log(values[0]) + 90
-    for _ in range(45):
-        mu = math.exp(middle := (low + high) / 2)
-        too_long = (along / (values + mu)) @ (values / (values + mu)) > norm**2
-        low, high = (middle, high) if too_long else (low, middle)
-    return math.sqrt(max(float(along @ (mu / (values + mu))) - mu * norm**2, 0))
+    spanned = values > 0
+    mu = ridge_within(norm, np.sqrt(values[spanned]), np.sqrt(along[spanned]))
+    dual = along[spanned] @ (mu / (values[spanned] + mu)) + along[~spanned].sum() - mu * norm**2
+    return math.sqrt(max(dual, 0))
 
 
 def _theorem(distance: object, value: float) -> Bound:

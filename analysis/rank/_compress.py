@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from condensation.analysis.rank._least_squares import least_squares
 from condensation.analysis.rank._rank import gram_spectrum
 from condensation.analysis.rank._spectrum import DEFAULT_EPS, count_above, gram_factor, rank_notes
 from condensation.core import (
@@ -80,9 +81,7 @@ def compress(
     z = vectors[:, p:].T @ difference
     z_squared = (difference**2).sum()  # with its part along the eigenvectors that are left out
     factor = gram_factor(spectrum)
-    correction = interruptible(
-        np.linalg.lstsq, factor[:, kept], factor @ difference, rcond=np.sqrt(floor / (values[0] or 1))
-    )[0]
+    correction = least_squares(factor[:, kept], factor @ difference, spectrum)
     difference[kept] -= correction
     paper_bound = float((readout**2).sum() * (p + 1) * (width - p) ** 2 * max(eps, 4 * floor))
     slack = np.sqrt(floor * (z_squared + (readout**2).sum())) if p < width else 0.0

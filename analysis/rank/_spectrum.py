@@ -1,5 +1,6 @@
 """The spectrum of a Gram matrix, and how far down it can be trusted."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from condensation.core import (
 )
 
 DEFAULT_EPS = 1e-6
+ROUNDING = 4 * EPS  # the relative error of a number after a few operations
 _SRANK_PART = 0.99
 
 
@@ -154,10 +156,15 @@ def squared_norm(spectrum: Spectrum, readout: Array) -> float:
     return float(((gram_factor(spectrum) @ readout) ** 2).sum())
 
 
+def relative_floor(width: int, *, is_factor: bool) -> float:
+    """Return the precision floor as a part of the largest eigenvalue. A factor R of M = RᵀR keeps twice the digits."""
+    rounding = ROUNDING * math.sqrt(width)
+    return (4 * rounding) ** 2 if is_factor else rounding
+
+
 def decompose(matrix: Array, *, is_factor: bool, n_nodes: int, precision: float, with_vectors: bool = True) -> Spectrum:
     """Diagonalise M, given as itself or as a factor R with M = RᵀR."""
     width = matrix.shape[1]
-    rounding = 4 * EPS * np.sqrt(width)
     vectors = np.empty((0, 0))
     if is_factor:
         if with_vectors:
@@ -165,14 +172,15 @@ def decompose(matrix: Array, *, is_factor: bool, n_nodes: int, precision: float,
         else:
             sizes = interruptible(np.linalg.svd, matrix.T, compute_uv=False)
         values = np.r_[sizes**2, np.zeros(width - len(sizes))]
-        floor, diagonal = (4 * rounding) ** 2 * values[0], (matrix**2).sum(axis=0)
+        diagonal = (matrix**2).sum(axis=0)
     else:
         if with_vectors:
             values, vectors = interruptible(np.linalg.eigh, matrix)
         else:
             values = interruptible(np.linalg.eigvalsh, matrix)
         values, vectors = np.maximum(values[::-1], 0), vectors[:, ::-1]
-        floor, diagonal = rounding * values[0], np.diag(matrix)
+        diagonal = np.diag(matrix)
+    floor = relative_floor(width, is_factor=is_factor) * values[0]
     # Independent errors of this variance give a Marchenko–Pastur spectrum, which ends here.
     noise = diagonal.max() * precision**2 / 12 * (1 + np.sqrt(width / n_nodes)) ** 2
     return Spectrum(values, float(floor), float(noise), n_nodes, "svd" if is_factor else "gram", vectors)

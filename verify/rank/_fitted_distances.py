@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from condensation.analysis.data import DataLike, Target, read_data
-from condensation.analysis.rank import Distances, node_weights, rigorous_distances
-from condensation.core import Seed, SettingError, check_count, generator, progress, shows_progress
+from condensation.analysis.rank import Distances, least_squares_from_gram, node_weights, rigorous_distances
+from condensation.core import Seed, SettingError, check_count, generator, one_blas_thread, progress, shows_progress
 from condensation.multiplicity import ActivationLike, as_activation
 from condensation.verify._mlp import MLP
 from condensation.verify.training import (
@@ -82,16 +82,20 @@ def _fit(model: MLP, x: Tensor, roots: Tensor, y: Tensor) -> float:
 
     def log_loss(_step: int) -> Tensor:
         features = roots * model.layers(x)[-1]
-        with torch.no_grad():
-            gram = features.T @ features
-            ridge = (1e-13 * gram.trace() + 1e-300) * torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-            readout = torch.linalg.solve_ex(gram + ridge, features.T @ y)[0]
+        readout = _best_readout(features.detach(), y)
         loss = (features @ readout - y).square().sum()
-        if not loss.isfinite():
-            raise FloatingPointError
         seen.append(loss.item())
         return torch.log(loss + 1e-30)
 
     objective = AutogradLoss(log_loss)
-    train(objective, line_search_rule(trainer, objective), steps=1)  # one step of L-BFGS holds all its iterations
+    with one_blas_thread:
+        train(objective, line_search_rule(trainer, objective), steps=1)  # one step of L-BFGS holds all its iterations
     return float(np.sqrt(min(seen)))
+
+
+def _best_readout(features: Tensor, y: Tensor) -> Tensor:
+    """Sum over the points on their own device, so that only small matrices leave it."""
+    gram = (features.T @ features).cpu().numpy()
+    if not np.isfinite(gram).all():
+        raise FloatingPointError
+    return y.new_tensor(least_squares_from_gram(gram, (features.T @ y).cpu().numpy()))

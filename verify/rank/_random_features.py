@@ -7,7 +7,15 @@ import numpy as np
 import torch
 
 from condensation.analysis.data import DataLike, Target, read_data
-from condensation.analysis.rank import DEFAULT_EPS, check_width, count_above, node_weights, rank_notes, spectrum_for
+from condensation.analysis.rank import (
+    DEFAULT_EPS,
+    check_width,
+    count_above,
+    least_squares,
+    node_weights,
+    rank_notes,
+    spectrum_for,
+)
 from condensation.core import (
     Array,
     DataError,
@@ -20,7 +28,6 @@ from condensation.core import (
     check_positive,
     counted,
     generator,
-    interruptible,
     shows_progress,
     warns_of_doubts,
 )
@@ -112,7 +119,7 @@ def random_features(
     basis = _Basis(as_activation(act), found.x.min(axis=0), np.where(sides > 0, sides, 1), partition, weight_scale * w)
     features, weights = basis(found.x), node_weights(quadrature, count)
     spectrum, roots = spectrum_for(features, weights, eps), np.sqrt(weights)[:, None]
-    coefficients = interruptible(np.linalg.lstsq, roots * features, roots * found.y, rcond=1e-15)[0]
+    coefficients = least_squares(roots * features, roots * found.y)
     error = np.linalg.norm(roots * (features @ coefficients - found.y)) / (np.linalg.norm(roots * found.y) or 1)
     notes = rank_notes(spectrum, eps)
     return RandomFeatures(patches, count_above(spectrum, eps), eps, float(error), coefficients, notes, basis)

@@ -7,11 +7,18 @@ import numpy as np
 
 from condensation.analysis.geometry import length
 from condensation.analysis.orientations import measure_orientations
-from condensation.analysis.rank import Ranking, Spectrum, compress, count_above, gram_factor, rank_neurons
-from condensation.core import Array, Indices, interruptible
+from condensation.analysis.rank import (
+    Ranking,
+    Spectrum,
+    compress,
+    count_above,
+    gram_factor,
+    least_squares,
+    least_squares_from_gram,
+    rank_neurons,
+)
+from condensation.core import Array, Indices
 from condensation.verify.models.pruning._received import Received
-
-_MERGE_CUTOFF = 1e-6  # of the largest singular value; below it, equal neurons keep the plain sum of their weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,15 +56,13 @@ def ranking_of(received: Received, readout: Array, count: int, may_shift: bool) 
 
 def by_width(received: Received, readout: Array, width: int, may_shift: bool) -> Choice:
     """Keep the neurons that matter most to the readers, unless the theorem's choice, whose bound holds, is better."""
-    from scipy.linalg import lstsq
-
     found = compress(received.spectrum, readout, rank=width)
     theorems = Choice(found.kept, _spread(found.kept, found.coefficients, len(readout)), found.bound, found.paper_bound)
     if width == len(readout):
         return theorems
     ranking, gram = ranking_of(received, readout, width, may_shift)
     useful = ranking.order[: ranking.n_independent]
-    coefficients = lstsq(gram[np.ix_(useful, useful)], gram[useful] @ readout, lapack_driver="gelsy")[0]
+    coefficients = least_squares_from_gram(gram[np.ix_(useful, useful)], gram[useful] @ readout)
     fitted = _spread(useful, coefficients, len(readout))
     change = readout - fitted
     if (change * (gram @ change)).sum() >= found.error:
@@ -79,5 +84,5 @@ def by_merging(w: Array, spectrum: Spectrum, readout: Array, angle: float) -> Ch
     kept = np.sort(chosen)
     factor = gram_factor(spectrum)
     lost = factor @ readout - factor[:, kept] @ readout[kept]
-    coefficients = readout[kept] + interruptible(np.linalg.lstsq, factor[:, kept], lost, rcond=_MERGE_CUTOFF)[0]
+    coefficients = readout[kept] + least_squares(factor[:, kept], lost, spectrum)
     return Choice(kept, _spread(kept, coefficients, len(readout)))

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from condensation.analysis.rank import MOST_WIDTH, GramAccumulator, gram_matrix
-from condensation.core import in_float64, interruptible
+from condensation.analysis.rank import MOST_WIDTH, GramAccumulator, gram_matrix, least_squares_from_gram
+from condensation.core import in_float64
 from condensation.verify.models.pruning._groups import ReadingLayer
 from condensation.verify.models.tracing import Batch, Reading, TracedModel
 
-_CUTOFF = 1e-9  # of the largest eigenvalue; weaker directions of the inputs are left as they are
 _NODES_PER_INPUT = 2  # with fewer, a fit would learn the data by heart
 
 
@@ -41,9 +39,7 @@ def refit(original: TracedModel, smaller: TracedModel, reader: ReadingLayer, bat
     if n_nodes < _NODES_PER_INPUT * count:
         return
     matrix = gram_matrix(gram)
-    change = torch.from_numpy(
-        interruptible(np.linalg.lstsq, matrix[:count, :count], matrix[:count, count:], rcond=_CUTOFF)[0]
-    )
+    change = torch.from_numpy(least_squares_from_gram(matrix[:count, :count], matrix[:count, count:]))
     weight += change[:-1].to(weight)
     if reader.bias is not None:
         bias = reader.bias.tensor.data

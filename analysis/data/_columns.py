@@ -15,7 +15,7 @@ _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class ColumnReading:
     """What one column holds, row by row."""
 
     column: Column
@@ -52,19 +52,19 @@ class Reading:
         return np.array(names)[self.column.which], has_none[self.column.which]
 
 
-def read_column(column: Column, mark: str = ".") -> Reading:
+def read_column(column: Column, mark: str = ".") -> ColumnReading:
     if not isinstance(column, Cells):
         if column.dtype.kind != "f" or np.isfinite(column).all():
             nowhere = np.broadcast_to(False, len(column))
-            return Reading(column, column, nowhere, nowhere)
-        return Reading(column, column, np.isnan(column), np.isinf(column))
+            return ColumnReading(column, column, nowhere, nowhere)
+        return ColumnReading(column, column, np.isnan(column), np.isinf(column))
     words = [str(value).lower() for value in column.values]
     is_gap = np.array([word in MISSING for word in words])
     filled = set(words) - MISSING
     are_truths = bool(filled) and filled <= _TRUTHS.keys()
     values = np.array([_TRUTHS.get(word, np.nan) for word in words]) if are_truths else column.numbers(mark)
     rows = column.which
-    return Reading(column, values[rows], is_gap[rows], (np.isnan(values) & ~is_gap)[rows], are_truths)
+    return ColumnReading(column, values[rows], is_gap[rows], (np.isnan(values) & ~is_gap)[rows], are_truths)
 
 
 def class_name(value: Any) -> str:

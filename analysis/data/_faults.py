@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from condensation.analysis.data._cells import describe
-from condensation.analysis.data._columns import Reading
+from condensation.analysis.data._columns import ColumnReading
 from condensation.analysis.data._table import Table
 from condensation.core import DataError, Mask, counted
 
@@ -23,7 +23,7 @@ class ColumnsError(DataError):
 
 def columns_error(
     table: Table,
-    readings: Mapping[int, Reading],
+    readings: Mapping[int, ColumnReading],
     faulty: list[int],
     gaps: Mapping[int, Mask],
     outputs: list[int],
@@ -60,7 +60,7 @@ def _joined(old: Any, new: Any, name: str) -> Any:
     return old if old is True else [*([old] if isinstance(old, str) or not np.iterable(old) else old), *new]
 
 
-def _problem(table: Table, k: int, reading: Reading, gaps: Mask | None, is_target: bool) -> str:
+def _problem(table: Table, k: int, reading: ColumnReading, gaps: Mask | None, is_target: bool) -> str:
     rows = reading.is_text if gaps is None else gaps
     row = int(rows.argmax())
     line, cells = table.locate(row)
@@ -79,12 +79,12 @@ def _problem(table: Table, k: int, reading: Reading, gaps: Mask | None, is_targe
     return f"{where}: {cell}, one of {counted(_n_classes(reading), 'different value')}."
 
 
-def _n_classes(reading: Reading) -> int:
+def _n_classes(reading: ColumnReading) -> int:
     classes, has_none = reading.classes()
     return len(np.unique(classes[~has_none]))
 
 
-def _is_category(reading: Reading) -> bool:
+def _is_category(reading: ColumnReading) -> bool:
     if reading.kind not in ("text", "typos"):
         return False
     count = _n_classes(reading)
@@ -94,7 +94,7 @@ def _is_category(reading: Reading) -> bool:
 
 
 def _remedy(
-    table: Table, readings: Mapping[int, Reading], faulty: list[int], gaps: Mapping[int, Mask], outputs: list[int]
+    table: Table, readings: Mapping[int, ColumnReading], faulty: list[int], gaps: Mapping[int, Mask], outputs: list[int]
 ) -> tuple[dict[str, Any], str]:
     """Return keywords that read the table, and a sentence on what they do. They are empty if none do."""
     remedy: dict[str, Any] = {}

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from condensation.analysis.data._cells import Cells
-from condensation.analysis.data._columns import MOST_ENCODED, Reading, one_hot_columns, read_column
+from condensation.analysis.data._columns import MOST_ENCODED, ColumnReading, one_hot_columns, read_column
 from condensation.analysis.data._dataset import Dataset, from_pair
 from condensation.analysis.data._decimal_marks import decimal_marks
 from condensation.analysis.data._faults import columns_error
@@ -68,7 +68,7 @@ def _as_view(table: Table, inputs: list[int]) -> NDArray[Any] | None:
     return None
 
 
-def _to_encode(table: Table, options: Options, inputs: list[int], readings: Mapping[int, Reading]) -> list[int]:
+def _to_encode(table: Table, options: Options, inputs: list[int], readings: Mapping[int, ColumnReading]) -> list[int]:
     named = [] if isinstance(options.one_hot, bool) else table.positions(options.one_hot, "one_hot")
     if strays := [k for k in named if k not in inputs]:
         raise DataError(

@@ -20,7 +20,7 @@ from condensation.core import (
     warns_of_doubts,
 )
 from condensation.verify.models.pruning._prune_error import OutputError, output_error
-from condensation.verify.models.pruning._prune_job import Goal, Job
+from condensation.verify.models.pruning._prune_job import Job, SizeGoal
 from condensation.verify.models.pruning._pruning import Pruning
 from condensation.verify.models.pruning._sizes import check_width
 from condensation.verify.models.pruning._surgery import count_parameters
@@ -94,7 +94,7 @@ def _read_goal(
     width: int | Mapping[str, int] | None,
     method: str,
     angle: float,
-) -> Goal:
+) -> SizeGoal:
     check_positive("eps", eps, or_zero=True)
     check_positive("max_error", max_error, optional=True, or_zero=True)
     check_positive("keep", keep, optional=True)
@@ -114,11 +114,11 @@ def _read_goal(
     if given and (method == "merge" or eps != DEFAULT_EPS):
         raise SettingError(f"{given[0]} chooses the size for method 'rank'. Leave out `eps` and `method`.")
     if keep is not None or width is not None:
-        return Goal(width=width, keep=keep)
-    return Goal(eps, bool(relative), angle if method == "merge" else None, is_searched=max_error is not None)
+        return SizeGoal(width=width, keep=keep)
+    return SizeGoal(eps, bool(relative), angle if method == "merge" else None, is_searched=max_error is not None)
 
 
-def _search(job: Job, goal: Goal, max_error: float) -> tuple[Pruning, OutputError]:
+def _search(job: Job, goal: SizeGoal, max_error: float) -> tuple[Pruning, OutputError]:
     """Bisect for a large ε whose error stays within the limit."""
     n_groups = len(job.groups)
     best_eps, fewest = None, count_parameters(job.original.model)
@@ -137,7 +137,7 @@ def _search(job: Job, goal: Goal, max_error: float) -> tuple[Pruning, OutputErro
     return job.run(replace(goal, eps=0.0), cutting=False)
 
 
-def _doubts(job: Job, goal: Goal, error: OutputError, max_error: float | None) -> list[str]:
+def _doubts(job: Job, goal: SizeGoal, error: OutputError, max_error: float | None) -> list[str]:
     if not job.groups:
         return [Doubt("No layer can be cut safely, so the copy is as large as the model.")]
     was_allowed = max_error is not None and error.error <= max_error

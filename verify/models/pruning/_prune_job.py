@@ -24,7 +24,7 @@ _NODES_PER_NEURON = 2  # with no more than these, the kept neurons fit the data 
 
 
 @dataclass(frozen=True)
-class Goal:
+class SizeGoal:
     """How many neurons each group keeps: its rank at ε, one for each direction, or a given width."""
 
     eps: float = math.nan
@@ -40,7 +40,7 @@ class Goal:
 
 
 class Job:
-    def __init__(self, traced: TracedModel, batches: Batches, selection: Selection, goal: Goal) -> None:
+    def __init__(self, traced: TracedModel, batches: Batches, selection: Selection, goal: SizeGoal) -> None:
         broken = next((name for name, weight in traced.model.named_parameters() if weight.isnan().any()), None)
         if broken is not None:
             raise DataError(f"The model's {broken} holds NaN. Prune a checkpoint from before training diverged.")
@@ -67,7 +67,7 @@ class Job:
                 f"`width` names {unknown[0]!r}, which is no chosen layer. Use names from {list(chosen)[:30]}."
             )
 
-    def try_out(self, goal: Goal) -> tuple[float, int]:
+    def try_out(self, goal: SizeGoal) -> tuple[float, int]:
         """Return the error and the number of parameters at an ε. Many values of ε give the same widths."""
         widths: tuple[int, ...] = ()
         while widths in self._received:
@@ -79,7 +79,7 @@ class Job:
             self._outcomes[widths] = result.error, result.parameters_after
         return self._outcomes[widths]
 
-    def run(self, goal: Goal, *, cutting: bool = True, is_trial: bool = False) -> tuple[Pruning, OutputError]:
+    def run(self, goal: SizeGoal, *, cutting: bool = True, is_trial: bool = False) -> tuple[Pruning, OutputError]:
         """Cut the groups in the order in which they run, each on the outputs of those already cut.
 
         A trial leaves out each layer's own error, and the tests that a group has passed before.
@@ -139,7 +139,7 @@ class Job:
         )
         return result, error
 
-    def _read(self, traced: TracedModel, group: Group, goal: Goal, earlier_widths: tuple[int, ...]) -> Received:
+    def _read(self, traced: TracedModel, group: Group, goal: SizeGoal, earlier_widths: tuple[int, ...]) -> Received:
         eps = None if goal.is_size else goal.eps
         received = self._received.get(earlier_widths)
         if received is None or not received.decides(eps, goal.relative):
@@ -148,7 +148,7 @@ class Job:
             self._received[earlier_widths] = received
         return received
 
-    def _widths(self, goal: Goal) -> dict[str, int]:
+    def _widths(self, goal: SizeGoal) -> dict[str, int]:
         if goal.keep is not None and self.groups:
             return widths_within(self.original, self.groups, self.batches, goal.keep)
         return {} if goal.width is None else given_widths(self.groups, goal.width)
@@ -161,7 +161,7 @@ def _is_inside_adapter(traced: TracedModel, group: Group) -> bool:
 
 
 def _choose(
-    traced: TracedModel, group: Group, received: Received, goal: Goal, width: int | None, notes: list[str]
+    traced: TracedModel, group: Group, received: Received, goal: SizeGoal, width: int | None, notes: list[str]
 ) -> Choice:
     readout = np.hstack(readouts(group))
     spectrum = received.spectrum
@@ -182,7 +182,7 @@ def _choose(
     return by_rank(spectrum, readout, eps)
 
 
-def _absolute_eps(goal: Goal, spectrum: Spectrum) -> float:
+def _absolute_eps(goal: SizeGoal, spectrum: Spectrum) -> float:
     return goal.eps * float(spectrum.eigenvalues[0]) if goal.relative else goal.eps
 
 

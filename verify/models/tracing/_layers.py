@@ -20,7 +20,7 @@ from condensation.verify.models.tracing._branches import LinearMap, Uses, linear
 from condensation.verify.models.tracing._flow import Flow
 from condensation.verify.models.tracing._graph import Graph, Op, Value
 from condensation.verify.models.tracing._marks import NO_NEURON, Columns, numbered
-from condensation.verify.models.tracing._neurons import Neurons, find_neurons
+from condensation.verify.models.tracing._neurons import LayerNeurons, find_neurons
 from condensation.verify.models.tracing._weights import WeightUse, find_uses, name_of_layer, owner_of, stored_axis
 
 Site: TypeAlias = Literal["input", "preactivation", "activation", "neurons"]
@@ -44,7 +44,7 @@ class Tap:
 class LayerCall:
     linear: LinearMap
     flow: Flow
-    neurons: Neurons
+    neurons: LayerNeurons
 
     @property
     def use(self) -> WeightUse:
@@ -70,7 +70,7 @@ class Layer:
         return self.calls[0].use
 
     @property
-    def neurons(self) -> Neurons:
+    def neurons(self) -> LayerNeurons:
         return self.calls[0].neurons
 
     @property

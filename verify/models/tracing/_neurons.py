@@ -20,7 +20,7 @@ _LONGEST_FORMULA = 80  # characters; past this, the names of its functions say m
 
 
 @dataclass(frozen=True, eq=False)
-class Neurons:
+class LayerNeurons:
     flow: Flow
     preactivation: Value
     value: Value | None  # None if they cannot be told; ``doubt`` then says why
@@ -95,21 +95,21 @@ class Neurons:
         return call_expression(op.func, [*map(self._expression, op.args)], keywords)
 
 
-def find_neurons(flow: Flow, preactivation: Value) -> Neurons:
+def find_neurons(flow: Flow, preactivation: Value) -> LayerNeurons:
     carried = flow.carried
     exits = [end for end in flow.exits if end.value.dtype.is_floating_point]
     nonlinear = [end for end in exits if carried[end.value].activated]
     nonlinear = nonlinear or [end for end in exits if carried[end.value].gated]
     if not nonlinear:
         doubt = _hiding_place(flow.exits)
-        return Neurons(flow, preactivation, None if doubt else preactivation, doubt=doubt)
+        return LayerNeurons(flow, preactivation, None if doubt else preactivation, doubt=doubt)
 
     value = _last_function(flow, exits) or _last_function(flow, nonlinear) or _last_function(flow, nonlinear[:1])
     assert value is not None
     others = [end for end in exits if value not in carried[end.value].through]
     read_elsewhere = set().union(*(_neurons_in(flow, end.value) for end in others))
     if not read_elsewhere <= _neurons_in(flow, value) or not Columns(carried[value].labels).is_regular:
-        return Neurons(
+        return LayerNeurons(
             flow, preactivation, None, doubt="its outputs are split up, and read through different functions"
         )
     activations = [one for one in _latest_first(carried[value].through) if _is_activation(flow, one)]
@@ -117,7 +117,7 @@ def find_neurons(flow: Flow, preactivation: Value) -> Neurons:
     # Where a sum or a norm comes first, other readers of that sum are usual, as in a pre-activation ResNet.
     is_direct = activation is not None and carried[activation].argument is preactivation
     bypassed = any(is_direct or carried[end.value].activated for end in others)
-    return Neurons(flow, preactivation, value, activation, bypassed=bypassed)
+    return LayerNeurons(flow, preactivation, value, activation, bypassed=bypassed)
 
 
 def _hiding_place(exits: list[Exit]) -> str | None:

@@ -119,8 +119,21 @@ def _read_goal(
 
 
 def _search(job: Job, goal: SizeGoal, max_error: float) -> tuple[Pruning, OutputError]:
-    """Bisect for a large ε whose error stays within the limit."""
-    n_groups = len(job.groups)
+    """Cut at a large ε whose error stays within the limit, or not at all."""
+    while True:
+        n_groups = len(job.groups)
+        eps = _best_eps(job, goal, max_error)
+        if eps is None:
+            return job.uncut()
+        result, error = job.run(replace(goal, eps=eps))
+        if result.error <= max_error:
+            return result, error
+        if len(job.groups) == n_groups:  # or else a group failed its test, and the trials that cut it are void
+            return job.uncut()
+
+
+def _best_eps(job: Job, goal: SizeGoal, max_error: float) -> float | None:
+    """Bisect for the ε that leaves the fewest parameters within the limit, if any makes the model smaller."""
     best_eps, fewest = None, count_parameters(job.original.model)
     low, high = _SEARCH_RANGE
     for _ in progress(_SEARCH_STEPS, "searching for ε", "try"):
@@ -129,12 +142,7 @@ def _search(job: Job, goal: SizeGoal, max_error: float) -> tuple[Pruning, Output
         low, high = (middle, high) if error <= max_error else (low, middle)
         if error <= max_error and parameters < fewest:
             best_eps, fewest = 10**middle, parameters
-    found = job.run(replace(goal, eps=best_eps or 0.0), cutting=best_eps is not None)
-    if found[0].error <= max_error or best_eps is None:
-        return found
-    if len(job.groups) < n_groups:  # a layer failed its test at this width
-        return _search(job, goal, max_error)
-    return job.run(replace(goal, eps=0.0), cutting=False)
+    return best_eps
 
 
 def _doubts(job: Job, goal: SizeGoal, error: OutputError, max_error: float | None) -> list[str]:

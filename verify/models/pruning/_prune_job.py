@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,7 +40,14 @@ class SizeGoal:
         return self.width is not None or self.keep is not None
 
 
+class _FailedCut(NamedTuple):
+    group: str
+    reason: str
+
+
 class Job:
+    """The groups of a model that can be cut, as far as is known, and what earlier trials found."""
+
     def __init__(self, traced: TracedModel, batches: Batches, selection: Selection, goal: SizeGoal) -> None:
         broken = next((name for name, weight in traced.model.named_parameters() if weight.isnan().any()), None)
         if broken is not None:
@@ -79,27 +87,48 @@ class Job:
             self._outcomes[widths] = result.error, result.parameters_after
         return self._outcomes[widths]
 
-    def run(self, goal: SizeGoal, *, cutting: bool = True, is_trial: bool = False) -> tuple[Pruning, OutputError]:
-        """Cut the groups in the order in which they run, each on the outputs of those already cut.
+    def run(self, goal: SizeGoal, *, is_trial: bool = False) -> tuple[Pruning, OutputError]:
+        """Prune a copy. A group whose cut fails is left whole from then on, and the work starts again.
 
         A trial leaves out each layer's own error, and the tests that a group has passed before.
         """
+        outcome = self._attempt(goal, is_trial)
+        while isinstance(outcome, _FailedCut):  # that copy may be broken
+            self._leave_whole(outcome)
+            outcome = self._attempt(goal, is_trial)
+        return outcome
+
+    def uncut(self) -> tuple[Pruning, OutputError]:
+        """Return a copy with all its neurons."""
+        return self._result(self._copy(), 0.0, {}, [*self.batches.notes, *self.original.notes])
+
+    def _leave_whole(self, failed: _FailedCut) -> None:
+        self.skipped |= dict.fromkeys(self.groups[failed.group].members, failed.reason)
+        del self.groups[failed.group]
+        self._received.clear()
+        self._outcomes.clear()
+
+    def _copy(self) -> TracedModel:
         traced = TracedModel(copy_of(self.original.model), self.batches)
         if traced.layers.keys() != self.original.layers.keys():
             raise SettingError(
                 "A copy of the model still calls the original's layers. Let `forward` call the model that it is "
                 "given, and replace lambdas over `self` by methods."
             )
-        names = list(self.groups) if cutting else []
+        return traced
+
+    def _attempt(self, goal: SizeGoal, is_trial: bool) -> tuple[Pruning, OutputError] | _FailedCut:
+        """Cut the groups of a new copy in the order in which they run, each on the outputs of those already cut."""
+        traced = self._copy()
+        names = list(self.groups)
         widths = self._widths(goal)
         cuts: dict[str, LayerCut] = {}
         notes = [*self.batches.notes, *self.original.notes]
         for k in progress(len(names), "cutting", "layer"):
             name = names[k]
-            inherits_error = any(len(done.kept) < done.width for done in cuts.values())
+            if name not in traced.traces:
+                return _FailedCut(name, "after the earlier cuts, the data no longer reaches it")
             try:
-                if name not in traced.traces:
-                    raise CannotCut("after the earlier cuts, the data no longer reaches it")
                 group = group_of(traced.traces[name], name)
                 received = self._read(traced, group, goal, tuple(len(cuts[done].kept) for done in names[:k]))
                 choice = _choose(traced, group, received, goal, widths.get(name), notes)
@@ -107,20 +136,22 @@ class Job:
                     made = cut_unmeasured(traced, group, choice)
                 else:
                     made = cut(traced, group, choice, received, self.batches)
-                cuts |= dict.fromkeys(group.members, made)
             except CannotCut as reason:
-                self.skipped |= dict.fromkeys(self.groups.pop(name).members, str(reason))
-                self._received.clear()
-                self._outcomes.clear()
-                return self.run(goal, is_trial=is_trial)
+                return _FailedCut(name, str(reason))
             if len(made.kept) < made.width:
                 self._has_passed.add(name)
                 traced = TracedModel(traced.model, self.batches)
-            for reader in group.readers.values() if inherits_error else ():
+            for reader in group.readers.values() if _removes_neurons(cuts) else ():
                 # At an ε the errors are small, and each layer keeps the weights for which its bound holds.
                 if goal.is_size or traced.layers[reader.name].is_last:
                     refit(self.original, traced, reader, self.batches)
-        if hasattr(traced.model, "save_pretrained") and any(len(done.kept) < done.width for done in cuts.values()):
+            cuts |= dict.fromkeys(group.members, made)
+        return self._result(traced, goal.eps, cuts, notes)
+
+    def _result(
+        self, traced: TracedModel, eps: float, cuts: dict[str, LayerCut], notes: list[str]
+    ) -> tuple[Pruning, OutputError]:
+        if hasattr(traced.model, "save_pretrained") and _removes_neurons(cuts):
             notes.append("The copy's `config` has the old widths. Set the new one there before `save_pretrained`.")
         error = output_error(self.original, traced, self.batches)
         result = Pruning(
@@ -128,7 +159,7 @@ class Job:
             relative_error=error.relative,
             validation_error=None,
             relative_validation_error=None,
-            eps=goal.eps,
+            eps=eps,
             layers=cuts,
             removed={name: done.width - len(done.kept) for name, done in cuts.items()},
             skipped=dict(self.skipped),
@@ -152,6 +183,10 @@ class Job:
         if goal.keep is not None and self.groups:
             return widths_within(self.original, self.groups, self.batches, goal.keep)
         return {} if goal.width is None else given_widths(self.groups, goal.width)
+
+
+def _removes_neurons(cuts: Mapping[str, LayerCut]) -> bool:
+    return any(len(done.kept) < done.width for done in cuts.values())
 
 
 def _is_inside_adapter(traced: TracedModel, group: Group) -> bool:

@@ -18,6 +18,7 @@ from condensation.verify.models.tracing import (
     Batch,
     Columns,
     Reading,
+    Site,
     TracedModel,
     Value,
     evaluate,
@@ -115,24 +116,19 @@ def _applied(reader: ReadingLayer, weight: Tensor, inputs: Tensor) -> Tensor:
 
 def _shrink_and_test(traced: TracedModel, group: Group, choice: Choice, batches: Iterable[Batch]) -> None:
     """Take the folded neurons out. The readers' outputs must not notice, and training must still run."""
-    example, expected = next((batch, found) for batch in batches if (found := _readers_outputs(traced, group, batch)))
+    places: list[tuple[str, Site]] = [(name, "preactivation") for name in group.readers if name not in group.members]
+    outputs = ((batch, traced.rows_of_each([batch], places)) for batch in batches)
+    example, expected = next((batch, rows) for batch, rows in outputs if any(map(len, rows)))
     trained = _trains(traced, example)
     shrink(group, choice.kept)
     try:
-        found = _readers_outputs(TracedModel(traced.model, []), group, example)
+        found = TracedModel(traced.model, []).rows_of_each([example], places)
     except DataError as error:
         raise CannotCut(_RELIES_ON_WIDTH) from error
-    if len(found) != len(expected) or not all(map(_agree, found, expected)):
+    if not all(map(_agree, found, expected)):
         raise CannotCut(_RELIES_ON_WIDTH)
     if trained and not _trains(traced, example):
         raise CannotCut(_RELIES_ON_WIDTH)
-
-
-def _readers_outputs(traced: TracedModel, group: Group, batch: Batch) -> list[Tensor]:
-    found: list[Tensor] = []
-    wanted = [name for name in group.readers if name not in group.members]
-    traced.run(batch, [(name, "preactivation") for name in wanted], lambda seen: found.append(seen.rows().clone()))
-    return found
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

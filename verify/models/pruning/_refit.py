@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
 
 from condensation.analysis.rank import MOST_WIDTH, GramAccumulator, gram_matrix, least_squares_from_gram
 from condensation.core import in_float64
 from condensation.verify.models.pruning._groups import ReadingLayer
-from condensation.verify.models.tracing import Batch, Reading, TracedModel
+from condensation.verify.models.tracing import Batch, TracedModel
 
 _NODES_PER_INPUT = 2  # with fewer, a fit would learn the data by heart
 
@@ -21,19 +20,15 @@ def refit(original: TracedModel, smaller: TracedModel, reader: ReadingLayer, bat
     gram = GramAccumulator(precise=False)
     n_nodes = 0
     for batch in batches:
-        wanted = _seen(original, reader.name, batch).get("preactivation")
-        seen = _seen(smaller, reader.name, batch)
-        if wanted is None and not seen:
+        wanted = original.rows([batch], reader.name, "preactivation")
+        inputs, outputs = smaller.rows_of_each([batch], [(reader.name, "input"), (reader.name, "preactivation")])
+        if not len(wanted) and not len(outputs):
             continue
-        if (
-            wanted is None
-            or not seen
-            or wanted.shape != seen["preactivation"].shape
-            or len(wanted) != len(seen["input"])
-        ):
+        if wanted.shape != outputs.shape or len(wanted) != len(inputs):
             return  # a router now sends it other rows, or it has lost neurons of its own
-        constant = wanted.new_full((len(wanted), 1), float(reader.bias is not None))
-        gram.add(torch.cat([seen["input"], constant, wanted - seen["preactivation"]], dim=1))
+        errors = in_float64(wanted) - in_float64(outputs)
+        constant = errors.new_full((len(errors), 1), float(reader.bias is not None))
+        gram.add(torch.cat([in_float64(inputs), constant, errors], dim=1))
         n_nodes += len(wanted)
     count = len(weight) + 1
     if n_nodes < _NODES_PER_INPUT * count:
@@ -44,13 +39,3 @@ def refit(original: TracedModel, smaller: TracedModel, reader: ReadingLayer, bat
     if reader.bias is not None:
         bias = reader.bias.tensor.data
         bias += change[-1].reshape(bias.shape).to(bias)
-
-
-def _seen(traced: TracedModel, name: str, batch: Batch) -> dict[str, Tensor]:
-    parts: dict[str, list[Tensor]] = {}
-
-    def listen(reading: Reading) -> None:
-        parts.setdefault(reading.site, []).append(in_float64(reading.rows()).clone())
-
-    traced.run(batch, [(name, "input"), (name, "preactivation")], listen)
-    return {site: torch.cat(rows) for site, rows in parts.items() if sum(map(len, rows))}

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +83,17 @@ class TracedModel:
             "The model takes another path each time that it runs on the same batch. Turn off its random choices "
             "in evaluation mode, or draw them from torch's own generator."
         )
+
+    def rows(self, batches: Iterable[Batch], name: str, site: Site) -> Tensor:
+        """Return a copy of a layer's values, as ``Reading.rows`` has them. It has no rows if no batch reaches it."""
+        return self.rows_of_each(batches, [(name, site)])[0]
+
+    def rows_of_each(self, batches: Iterable[Batch], wanted: Sequence[tuple[str, Site]]) -> list[Tensor]:
+        """Return the ``rows`` at several places, from one pass over the batches."""
+        parts: dict[tuple[str, Site], list[Tensor]] = {place: [] for place in wanted}
+        for batch in batches:
+            self.run(batch, wanted, lambda seen: parts[seen.name, seen.site].append(seen.rows().clone()))
+        return [torch.cat(found) if found else torch.empty(0, 0, device=self.device) for found in parts.values()]
 
     def output(self, batch: Batch) -> Any:
         """Run the model unwatched."""

@@ -47,6 +47,7 @@ class Body:
         self._source, self._delimiter, self._width = source, delimiter, len(layout.names)
         self._first_line = layout.body[0][0]
         self._sample = list(itertools.zip_longest(*(cells for _, cells in layout.body), fillvalue=""))
+        self._own_marks = [evidence(cells)[0] for cells in self._sample]  # the decimal marks that each column shows
         self._content = _without_comments(content, delimiter)
         self.has_skipped_lines = len(self._content) < len(content)
 
@@ -66,23 +67,29 @@ class Body:
 
         A column stays text if pandas does not read it as numbers, or might do so with the wrong mark.
         """
-        own_marks = [evidence(cells)[0] for cells in self._sample]
-        marks = set().union(*own_marks)
-        mark = decimal or ("," if marks == {","} and self._delimiter != "," else ".")
-        as_text = {k for k, cells in enumerate(self._sample) if _is_text(cells)}
-        as_text &= set(range(self._width))
-        frame = self._frame(mark, as_text)
-        mixed = {k for k, kind in enumerate(frame.dtypes) if kind.kind not in "fiu"} - as_text
-        shown = marks.union(*(evidence(Cells(frame[k]).texts)[0] for k in mixed))
-        if not (decimal or shown == {mark} or (self._delimiter == "," and not shown)):
-            settled = {k for k, own in enumerate(own_marks) if own == {mark}}
-            if not shown and self._delimiter != ";":  # 1.234 is then a decimal, unless it stands beside 950
-                settled = {k for k, cells in enumerate(self._sample) if all("." in cell for cell in cells)}
-            mixed |= {k for k, kind in enumerate(frame.dtypes) if kind.kind == "f" and frame[k].notna().any()} - settled
-        if any(frame[k].dtype != "string" for k in mixed):
-            frame = self._frame(mark, as_text | mixed)
-        as_text |= mixed
-        return [Cells(cells) if k in as_text else cells.to_numpy() for k, cells in frame.items()], marks
+        sample_marks = set().union(*self._own_marks)
+        mark = decimal or ("," if sample_marks == {","} and self._delimiter != "," else ".")
+        worded = {k for k, cells in enumerate(self._sample[: self._width]) if _is_text(cells)}
+        frame = self._frame(mark, worded)
+        unread = {k for k, kind in enumerate(frame.dtypes) if kind.kind not in "fiu"} - worded
+        if not decimal:
+            all_marks = sample_marks.union(*(evidence(Cells(frame[k]).texts)[0] for k in unread))
+            unread |= self._maybe_misread(frame, mark, all_marks)
+        as_text = worded | unread
+        if any(frame[k].dtype != "string" for k in unread):
+            frame = self._frame(mark, as_text)
+        return [Cells(cells) if k in as_text else cells.to_numpy() for k, cells in frame.items()], sample_marks
+
+    def _maybe_misread(self, frame: Any, mark: str, shown: set[str]) -> set[int]:
+        """Return the columns of decimals for which ``mark`` may be wrong, given the marks that the file shows."""
+        if shown == {mark} or (not shown and self._delimiter == ","):
+            return set()
+        if shown or self._delimiter == ";":
+            certain = {k for k, own in enumerate(self._own_marks) if own == {mark}}
+        else:  # 1.234 is then a decimal, unless it stands beside 950
+            certain = {k for k, cells in enumerate(self._sample) if all("." in cell for cell in cells)}
+        decimals = {k for k, kind in enumerate(frame.dtypes) if kind.kind == "f" and frame[k].notna().any()}
+        return decimals - certain
 
     def _frame(self, mark: str, as_text: Collection[int]) -> Any:
         import pandas as pd

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -20,6 +20,7 @@ _UNITS = re.compile(r"\(.*\)|\[.*\]|[-=_:]*")
 _BARE_UNITS = re.compile(rf"{_UNITS.pattern}|(?:1/)?{_UNIT}(?:[/·*]{_UNIT})*")
 _GAP = re.compile(r"#\S+[!?]|[<>] ?[\d.,]+|[+-]?inf\w*|n\.[ad]\.|" + AMOUNT.pattern)
 SAMPLE = 200  # rows from which the layout is judged
+_FEW_COLUMNS = 2  # with no more than these, a single cell is half of a row
 
 
 def usual_width(rows: Rows) -> int:
@@ -35,13 +36,6 @@ def _holds_only_categories(rows: Rows) -> bool:
     if len(rows) < 3 or {len(cells) for _, cells in rows} != {max(len(rows[0][1]), 2)}:
         return False
     return any(len(set(column)) < len(column) for column in zip(*(cells for _, cells in rows), strict=True))
-
-
-def _comes_again(sample: list[list[str]], columns: list[int]) -> bool:
-    """Tell whether most cells of the first row in these columns are categories that stand below it too."""
-    return 2 * sum(
-        bool(sample[0][k]) and any(row[k] == sample[0][k] for row in sample if row != sample[0]) for k in columns
-    ) > len(columns)
 
 
 @dataclass(frozen=True)
@@ -63,7 +57,7 @@ def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows = (), *
     width = usual_width(rows)
     if not width:
         raise DataError(f"{source} has no rows of numbers. Give one row for each sample, or set {option('delimiter')}.")
-    top, start = _top(source, rows, width, header)
+    top, start = _top(source, _Sample(rows, width), header)
     body, notes = rows[start:], []
     if not body:
         raise DataError(f"{source} has a header, but no rows of data. Give one row for each sample.")
@@ -110,56 +104,104 @@ def _is_gap(cell: str) -> bool:
     return cell.lower() in MISSING or bool(_GAP.fullmatch(cell.lower()))
 
 
-def _top(source: str, rows: Rows, width: int, header: bool | None) -> tuple[int | None, int]:
-    """Return the index of the header, if there is one, and that of the first row of data."""
-    sample = [(cells + [""] * width)[:width] for _, cells in rows]
-    counts = [sum(map(is_number, cells)) for cells in sample]
-    full = [cells for k, cells in enumerate(sample) if counts[k] and len(rows[k][1]) == width]
-    numeric = [k for k in range(width) if 2 * sum(is_number(cells[k]) for cells in full) >= len(full)]
-    filled = [k for k in range(width) if 2 * sum(bool(cells[k]) for cells in full) >= len(full)] or [0]
+class _Sample:
+    """The first rows of a file, beside the width of its table. A method's ``row`` is an index into them."""
 
-    worded_columns = [k for k in range(width) if k not in numeric or not full]
-    has_no_names = all(is_number(cell) or _is_gap(cell) for k, cell in enumerate(sample[0]) if k not in worded_columns)
-    if header is None and (has_no_names or len(worded_columns) > 2) and _comes_again(sample, worded_columns):
-        return None, 0
-    if not full:
-        return (None, 0) if header is False else (0, 1)
+    def __init__(self, rows: Rows, width: int) -> None:
+        self.rows = rows
+        self.width = width
+        self.cells = [(cells + [""] * width)[:width] for _, cells in rows]
+        self.n_numbers = [sum(map(is_number, cells)) for cells in self.cells]
+        typical = [cells for row, cells in enumerate(self.cells) if self.n_numbers[row] and self.length(row) == width]
+        self.has_numbers = bool(typical)
 
-    def is_data(cells: list[str]) -> bool:
-        found = sum(is_number(cells[k]) for k in numeric)
-        return 2 * found > len(numeric) and all(is_number(cells[k]) or cells[k].lower() in MISSING for k in numeric)
+        def columns_that_mostly(holds: Callable[[str], bool]) -> list[int]:
+            return [k for k in range(width) if 2 * sum(holds(cells[k]) for cells in typical) >= len(typical)]
 
-    def is_wide(k: int) -> bool:
-        """Tell whether a row names all columns but one, or all but those of an index."""
-        named = [bool(sample[k][column]) for column in filled]
-        indexed = named == sorted(named) and sum(named) >= (1 if len(named) < 3 else 2)
-        return not any(rows[k][1][width:]) and (
-            (indexed and not named[0]) or sum(map(bool, sample[k])) >= max(len(filled) - 1, 1 + named[0])
-        )
+        self.numeric = columns_that_mostly(is_number) if typical else []
+        self.filled = columns_that_mostly(bool) or [0]
 
-    def is_unit(k: int, cell: str) -> bool:
+    def length(self, row: int) -> int:
+        """Return how many cells the row has in the file."""
+        return len(self.rows[row][1])
+
+    def begins_with_categories(self) -> bool:
+        """Tell whether the words of the first row are data, since most of them stand below it too."""
+        first = self.cells[0]
+        worded = [k for k in range(self.width) if k not in self.numeric]
+        has_names = not all(is_number(first[k]) or _is_gap(first[k]) for k in self.numeric)
+        if has_names and len(worded) <= _FEW_COLUMNS:
+            return False
+        others = [cells for cells in self.cells if cells != first]
+        repeated = [k for k in worded if first[k] and any(cells[k] == first[k] for cells in others)]
+        return 2 * len(repeated) > len(worded)
+
+    def first_of_numbers(self) -> int:
+        """Return the first row that is plainly data, or else the first that holds a number."""
+        for row, cells in enumerate(self.cells):
+            others = [cells[k] for k in self.numeric if not is_number(cells[k])]
+            if 2 * len(others) < len(self.numeric) and all(cell.lower() in MISSING for cell in others):
+                return row
+        return next(row for row, count in enumerate(self.n_numbers) if count)
+
+    def spans_table(self, row: int) -> bool:
+        """Tell whether a row fills all columns but one, or all but those of an index. A title does not."""
+        if any(self.rows[row][1][self.width :]):
+            return False
+        named = [bool(self.cells[row][k]) for k in self.filled]
+        follows_index = not named[0] and named == sorted(named)
+        if follows_index and sum(named) >= (1 if len(named) <= _FEW_COLUMNS else 2):
+            return True
+        least = 2 if named[0] else 1  # a first cell alone is a title
+        return sum(map(bool, self.cells[row])) >= max(len(self.filled) - 1, least)
+
+    def is_unit(self, row: int, cell: str) -> bool:
         """Units without brackets count only right under a row that names the same columns."""
-        named = k > 0 and all(sample[k - 1][column] for column in numeric) and rows[k][0] == rows[k - 1][0] + 1
-        return bool((_BARE_UNITS if named else _UNITS).fullmatch(cell))
+        follows_row = row > 0 and self.rows[row][0] == self.rows[row - 1][0] + 1
+        follows_names = follows_row and all(self.cells[row - 1][k] for k in self.numeric)
+        return bool((_BARE_UNITS if follows_names else _UNITS).fullmatch(cell))
 
-    first = next((k for k, cells in enumerate(sample) if is_data(cells)), next(k for k, n in enumerate(counts) if n))
-    worded = [k for k in range(first) if not counts[k] and any(cell.lower() not in MISSING for cell in sample[k])]
-    wide = [k for k in worded if is_wide(k)]
-    # Under a header, a row of words may be units, or data whose numbers are all missing.
-    while len(wide) > 1 and all(is_unit(wide[-1], cell := sample[wide[-1]][k]) or _is_gap(cell) for k in numeric):
-        wide.pop()
-    if header and first and counts[first - 1] and is_wide(first - 1) and (not wide or len(rows[wide[-1]][1]) != width):
+    def names_above(self, first: int) -> int | None:
+        """Return the last row of words alone that names the columns, of those above the row ``first``."""
+        without_numbers = [row for row in range(first) if not self.n_numbers[row]]
+        worded = [row for row in without_numbers if any(cell.lower() not in MISSING for cell in self.cells[row])]
+        candidates = [row for row in worded if self.spans_table(row)]
+        # Under a header, a row of words may be units, or data whose numbers are all missing.
+        for row in reversed(candidates[1:]):
+            cells = [self.cells[row][k] for k in self.numeric]
+            if not all(self.is_unit(row, cell) or _is_gap(cell) for cell in cells):
+                return row
+        return candidates[0] if candidates else None
+
+    def end_of_title(self, first: int) -> int:
+        """Return the first row with a number that looks like a part of the table, which is ``first`` at the latest."""
+        for row, count in enumerate(self.n_numbers[:first]):
+            if count and (self.spans_table(row) or self.length(row) in (self.width, count)):
+                return row
+        return first
+
+
+def _top(source: str, sample: _Sample, header: bool | None) -> tuple[int | None, int]:
+    """Return the index of the header, if there is one, and that of the first row of data."""
+    if header is None and sample.begins_with_categories():
+        return None, 0
+    if not sample.has_numbers:
+        return (None, 0) if header is False else (0, 1)
+    first = sample.first_of_numbers()
+    names = None if header is False else sample.names_above(first)
+    has_all_names = names is not None and sample.length(names) == sample.width
+    may_follow_header_with_numbers = first > 0 and sample.n_numbers[first - 1] > 0 and sample.spans_table(first - 1)
+    if header and may_follow_header_with_numbers and not has_all_names:
         return first - 1, first
-    if header is not False and wide:
-        start = wide[-1] + 1
-        units = start < first and all(is_unit(start, cell) for cell in sample[start])
-        return wide[-1], start + units
+    if names is not None:
+        below = names + 1
+        has_units = below < first and all(sample.is_unit(below, cell) for cell in sample.cells[below])
+        return names, below + 1 if has_units else below
     # No row of words alone names the columns. What follows the title is data, or a header with numbers in it.
-    start = next(
-        (k for k in range(first) if counts[k] and (is_wide(k) or len(rows[k][1]) in (width, counts[k]))), first
-    )
+    start = sample.end_of_title(first)
     if header is None:
-        header = _is_numbered_header(source, rows[start][0], sample[start], sample[start + 1 :], numeric)
+        line = sample.rows[start][0]
+        header = _is_numbered_header(source, line, sample.cells[start], sample.cells[start + 1 :], sample.numeric)
     return (start, start + 1) if header else (None, start)
 
 

@@ -28,6 +28,7 @@ _TARGET_WORDS = {
     "gt",
 }
 _INPUT_WORDS = {"x", "xs", "data", "image", "images", "img", "imgs", "features", "input", "inputs"}
+_PLAIN_Y = ("y", "Y")
 _SPLIT = "|".join(sorted(_TRAINING | _HELD_OUT))
 _MOST_NAMED = 10
 
@@ -66,7 +67,7 @@ def from_arrays(
     usable = _of_one_set(usable, targets + inputs)
     if not usable:
         raise DataError(f"{source} needs arrays with a row for each sample, such as X and y, not {shapes}.")
-    usable.sort(key=lambda name: (_is_y(name), name in ("y", "Y")))
+    usable.sort(key=lambda name: (_is_y(name), name in _PLAIN_Y))
     main = targets[0] if targets and targets[0] in usable else _target_among(source, usable, shapes, inputs)
     n_rows = _n_samples(shapes[main], [shapes[name] for name in usable if name != main])
     fitting = {name: _with_rows(name, arrays[name], n_rows, table.notes) for name in usable}
@@ -77,12 +78,10 @@ def from_arrays(
         raise DataError(
             f"{source} needs arrays with the same rows, such as X and y, not {shapes}. Choose or save those."
         )
-    rivals = [name for name in usable if _is_y(name) and (name in kept or main not in ("y", "Y"))]
-    if len(rivals) > 1 and set(rivals) - {*targets, main} and (columns is None or not (target or "y" in rivals)):
-        raise DataError(
-            f"{source} holds several arrays that may be the target: {rivals}. Choose the `target`, and the inputs "
-            f"with {option('columns')}."
-        )
+    # Beside a target that is called just y, an array with other rows cannot be meant.
+    rivals = [name for name in (kept if main in _PLAIN_Y else usable) if _is_y(name)]
+    if len(rivals) > 1 and not set(rivals) <= {*targets, main}:
+        _require_choice(source, rivals, target, columns)
     if left_out := [repr(name) for name in arrays if name not in kept and name not in excluded]:
         table.notes.append(f"Left out, as held-out data or for their rows: {some_of(left_out, _MOST_NAMED)}.")
     for name, array in kept.items():
@@ -93,6 +92,16 @@ def from_arrays(
         if target is None and not _is_y(main):
             table.notes.append(f"The array {main!r} was taken for the target.")
     return table
+
+
+def _require_choice(source: str, rivals: list[str], target: Target, columns: Target) -> None:
+    """Refuse to guess among several arrays that are named like y, or to take the spare ones for inputs."""
+    if columns is not None and (target or "y" in rivals):
+        return
+    raise DataError(
+        f"{source} holds several arrays that may be the target: {rivals}. Choose the `target`, and the inputs "
+        f"with {option('columns')}."
+    )
 
 
 def _words(name: str) -> set[str]:

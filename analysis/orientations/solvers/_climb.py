@@ -15,7 +15,11 @@ KINK_ANGLE = 0.01  # radians within which the maxima that crowd on sharp kinks c
 _SOFTNESS = (1e-4, 1e-5, 1e-6, 1e-7, 1e-8)  # radians; any wider, and many maxima melt into their neighbours
 
 _MOST_TURNS = 100
-_WIDE_RADIUS = 0.1
+_MET = 1e-3  # radians within which climbs have met, so that one can finish for all
+# The longest first step, in radians.
+_FAR_RADIUS = 0.3  # from a random start
+_NEAR_RADIUS = 0.03  # for a neuron that has all but arrived, and must not jump to another maximum
+_WIDE_RADIUS = 0.1  # in high dimension
 _LEAST_STEP = 1e-3  # of a coordinate on the cube, from which Newton's method takes over
 _STEPS_ON_FACES = 30
 # In high dimension a climb has stages. Each ends at a slope, as a part of the height, and joins neurons
@@ -42,7 +46,7 @@ def settle(landscape: Landscape, w: Array, *, roughly: bool = False) -> Array:
     if form.order == 1 and not form.kink and landscape.on_cube:
         return _alternate(landscape.compact, w)
     if not form.sharp_kink:
-        return _settle_wide(landscape, w, roughly) if form.is_wide else climb(landscape, w, radius=0.03)[0]
+        return _settle_wide(landscape, w, roughly) if form.is_wide else _finish_climb(landscape, w)
     w = landscape.place(w)
     if landscape.on_cube or form.dim > _NEWTON_DIM:
         return w
@@ -72,7 +76,7 @@ def _settle_wide(landscape: Landscape, w: Array, roughly: bool) -> Array:
     if landscape.on_cube:
         return newton(landscape, _follow_signs(landscape.rough, w), radius=_WIDE_RADIUS, steps=_STEPS_ON_FACES)[0]
     for tolerance, angle in _STAGES:
-        w = _ascend(landscape.rough, w, _WIDE_RADIUS, 400, tolerance)
+        w = _ascend(landscape.rough, w, _WIDE_RADIUS, tolerance=tolerance)
         twins = representatives(landscape.form.fingerprint(w), angle, signed=not landscape.symmetric)
         kept, inverse = np.unique(twins, return_inverse=True)
         w, which = w[kept], inverse[which]
@@ -106,21 +110,34 @@ def _sharpen(landscape: Landscape, w: Array, angles: tuple[float, ...], steps: i
     return w[which], arrived
 
 
-def climb(landscape: Landscape, starts: Array, *, radius: float) -> tuple[Array, Mask]:
-    """Return where each start ends, and whether it converged. No first step is longer than ``radius``."""
+def climb(landscape: Landscape, starts: Array) -> tuple[Array, Mask]:
+    """Return where each start ends, however far from a maximum it is, and whether it converged."""
     w = landscape.place(starts)
-    if landscape.form.dim > (_NEWTON_DIM if radius > 0.1 or landscape.on_cube else _FEW_DIM):
-        w = _ascend(landscape, w, radius, 400, 1e-6)
-    elif radius > 0.1:  # cheap steps bring most starts together, and Newton's method takes the rest
-        w = _ascend(landscape, w, radius, 40, 1e-3)
-    first = representatives(landscape.form.fingerprint(w), 1e-3, signed=True)
+    if landscape.form.dim > _NEWTON_DIM:
+        w = _ascend(landscape, w, _FAR_RADIUS)
+    else:  # a few cheap steps bring most starts together, and Newton's method takes the rest
+        w = _ascend(landscape, w, _FAR_RADIUS, steps=40, tolerance=1e-3)
+    return _newton_on_distinct(landscape, w, _FAR_RADIUS)
+
+
+def _finish_climb(landscape: Landscape, w: Array) -> Array:
+    """Return the maxima that these neurons are near."""
+    w = landscape.place(w)
+    most_for_newton_alone = _NEWTON_DIM if landscape.on_cube else _FEW_DIM
+    if landscape.form.dim > most_for_newton_alone:
+        w = _ascend(landscape, w, _NEAR_RADIUS)
+    return _newton_on_distinct(landscape, w, _NEAR_RADIUS)[0]
+
+
+def _newton_on_distinct(landscape: Landscape, w: Array, radius: float) -> tuple[Array, Mask]:
+    first = representatives(landscape.form.fingerprint(w), _MET, signed=True)
     distinct, which = np.unique(first, return_inverse=True)
     ends, converged = newton(landscape, w[distinct], radius=radius)
     return ends[which], converged[which]
 
 
-def _ascend(landscape: Landscape, w: Array, radius: float, steps: int, tolerance: float) -> Array:
-    """Take gradient steps of Barzilai–Borwein length, refusing any that loses height."""
+def _ascend(landscape: Landscape, w: Array, radius: float, *, steps: int = 400, tolerance: float = 1e-6) -> Array:
+    """Take gradient steps of Barzilai–Borwein length that lose no height, until slope ≤ ``tolerance`` × height."""
     ends, moving = w.copy(), np.arange(len(w))
     a, height, slope = landscape.slope(w)
     size = length(slope)

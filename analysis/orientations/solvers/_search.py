@@ -41,7 +41,7 @@ def search_maxima(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     found, used, settled = _corners(quick), 0, False
     while used < most and not settled and len(found) < crowded:
         count = min(max(used, 256), most - used)
-        climbs = [climb(side, _starts(landscape.form, count, rng), radius=0.3) for side in _sides(quick)]
+        climbs = [climb(side, _starts(landscape.form, count, rng)) for side in _sides(quick)]
         both = np.vstack([found, *(_above_noise(landscape, ends[converged]) for ends, converged in climbs)])
         which = representatives(landscape.form.fingerprint(both), SAME, signed=not landscape.symmetric)
         first, hits = np.unique(which, return_counts=True)

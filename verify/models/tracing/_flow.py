@@ -194,35 +194,54 @@ class Flow:
         return True
 
     def _entrywise(self, op: Op, mine: list[Value]) -> bool:
-        result = op.outputs[0]
-        aligned = [labels for value in mine if (labels := fitted(self.carried[value].labels, result.shape)) is not None]
+        shape = op.outputs[0].shape
+        aligned = [labels for value in mine if (labels := fitted(self.carried[value].labels, shape)) is not None]
         if len(aligned) < len(mine):
             return False
         labels = aligned[0]
         foreign = self._foreign(op, labels)
-        nonlinear = not is_linear(op, mine)
+        if all(other.equal(labels) for other in aligned[1:]):
+            return self._neuron_by_neuron(op, mine, labels, foreign)
+        if is_linear(op, mine):  # as in a rotary embedding
+            return self._mix(op, mine, labels, "its neurons are added to each other")
+        return self._fused_gate(op, mine, aligned)
+
+    def _neuron_by_neuron(self, op: Op, mine: list[Value], labels: Tensor, foreign: list[Value]) -> bool:
+        """Pass an entrywise call in which no neuron meets another of this layer."""
+        other_data = [value for value in foreign if not self._is_own_statistic(value)]
+        if self._is_skip_connection(op, mine, other_data):
+            self._exit(mine, op, SKIP_CONNECTION)
+            return True
+        self.partners += [(op, value) for value in other_data if _varies_with(value, labels)]
+        gates = _gates(op, mine[0], other_data)
+        only_scales_or_shifts = is_linear(op, mine) and not gates
+        if only_scales_or_shifts and other_data:
+            return self._mix(op, mine, labels)
+        if only_scales_or_shifts and foreign:  # by its own statistics
+            return self._normalise(op, mine, labels)
+        return self._activate(op, mine, labels, gates, is_alone=not foreign)
+
+    def _is_own_statistic(self, value: Value) -> bool:
+        """Tell a mean or a variance of this layer's values, as in a norm that is written by hand."""
+        return bool(value.statistic and value.layers & self._bit)
+
+    def _is_skip_connection(self, op: Op, mine: list[Value], other_data: list[Value]) -> bool:
+        """Tell a sum that ends the layer from one that only adds to its pre-activations."""
+        if not other_data or op.name not in SUMS:
+            return False
         joined = self._joined(mine)
-        if any(other.shape != labels.shape or not other.equal(labels) for other in aligned[1:]):
-            if not nonlinear:  # as in a rotary embedding
-                return self._mix(op, mine, labels, "its neurons are added to each other")
-            return self._fused_gate(op, mine, aligned)
-        others = [value for value in foreign if not (value.statistic and value.layers & self._bit)]  # not its own norm
-        if others and op.name in SUMS:
-            is_skipped_over = any(value.layers & self._bit for value in others)
-            if is_skipped_over or joined.activated or joined.past:
-                self._exit(mine, op, SKIP_CONNECTION)
-                return True
-        self.partners += [(op, value) for value in others if _varies_with(value, labels)]
-        gates = [value for value in others if value.layers and not value.statistic and value.shape == result.shape]
-        is_gate = bool(gates) and op.name not in SUMS and not _is_spread(mine[0], op)
-        if foreign and not (is_gate or nonlinear):
-            return self._mix(op, mine, labels) if others else self._normalise(op, mine, labels)
-        if nonlinear:
+        is_skipped_over = any(value.layers & self._bit for value in other_data)
+        return is_skipped_over or joined.activated or joined.past
+
+    def _activate(self, op: Op, mine: list[Value], labels: Tensor, gates: list[Value], *, is_alone: bool) -> bool:
+        """Pass a step of an activation or a gate. It ``is_alone`` if its other operands are all constants."""
+        joined = self._joined(mine)
+        if not is_linear(op, mine):
             functions = joined.functions if op.name == "mul" and joined.functions else (*joined.functions, op.name)
             joined = replace(joined, functions=functions, activated=True)
-        if is_gate:
+        if gates:
             joined = replace(joined, gated=True, activated=joined.activated or any(gate.activated for gate in gates))
-        self._carry(result, replace(joined, labels=labels, argument=None if foreign else joined.argument))
+        self._carry(op.outputs[0], replace(joined, labels=labels, argument=joined.argument if is_alone else None))
         return True
 
     def _foreign(self, op: Op, labels: Tensor) -> list[Value]:
@@ -326,6 +345,14 @@ class Flow:
         self.obstacles.append(f"it feeds `{op.name}`")
         self._carry(result, replace(self.carried[mine[0]], argument=None, functions=(op.name,), activated=True))
         return True
+
+
+def _gates(op: Op, own: Value, other_data: list[Value]) -> list[Value]:
+    """Return the neurons of other layers by which an entrywise call scales this layer's, one by one."""
+    if op.name in SUMS or _is_spread(own, op):
+        return []
+    shape = op.outputs[0].shape
+    return [value for value in other_data if value.layers and not value.statistic and value.shape == shape]
 
 
 def _is_spread(value: Value, op: Op) -> bool:

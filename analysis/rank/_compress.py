@@ -81,7 +81,7 @@ def compress(
     z = vectors[:, p:].T @ difference
     z_squared = (difference**2).sum()  # with its part along the eigenvectors that are left out
     factor = gram_factor(spectrum)
-    correction = least_squares(factor[:, kept], factor @ difference, spectrum)
+    correction = least_squares(factor[:, kept], factor @ difference, cutoff=np.sqrt(floor / (values[0] or 1)))
     difference[kept] -= correction
     paper_bound = float((readout**2).sum() * (p + 1) * (width - p) ** 2 * max(eps, 4 * floor))
     slack = np.sqrt(floor * (z_squared + (readout**2).sum())) if p < width else 0.0

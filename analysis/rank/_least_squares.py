@@ -8,35 +8,29 @@ import math
 
 import numpy as np
 
-from condensation.analysis.rank._spectrum import ROUNDING, Spectrum, relative_floor
+from condensation.analysis.rank._spectrum import ROUNDING, relative_floor
 from condensation.core import EPS, Array, interruptible
 
 
-def least_squares(columns: Array, target: Array, spectrum: Spectrum | None = None) -> Array:
+def least_squares(columns: Array, target: Array, *, cutoff: float = ROUNDING) -> Array:
     """Return the shortest b that minimises ‖columns·b − target‖. The shapes are (N, n) and (N, K).
 
-    Columns of ``gram_factor(spectrum)`` are only as precise as that ``spectrum``, so pass it too.
+    Singular values below ``cutoff`` times the largest count as 0. The default is for columns that are exact but for
+    their own rounding.
 
     >>> least_squares(np.array([[1.0, 1.0], [2.0, 2.0]]), np.array([[4.0], [8.0]])).round(9).tolist()
     [[2.0], [2.0]]
     """
-    if spectrum is None:  # nothing was summed, and the floor's margin for sums would cost the fit a digit or two
-        return _solve(columns, target, ROUNDING)
-    floor = spectrum.precision_floor / (spectrum.eigenvalues[0] or 1)
-    return _solve(columns, target, math.sqrt(floor))  # a singular value is the root of an eigenvalue
+    from scipy.linalg import lstsq
+
+    if not columns.size:
+        return np.zeros((columns.shape[1], target.shape[1]))
+    return np.asarray(interruptible(lstsq, columns, target, cond=cutoff, lapack_driver="gelsy", check_finite=False)[0])
 
 
 def least_squares_from_gram(gram: Array, overlap: Array) -> Array:
     """Make the same fit from columnsᵀ·columns and columnsᵀ·target, which hold half as many of its digits."""
-    return _solve(gram, overlap, relative_floor(len(gram), is_factor=False))
-
-
-def _solve(matrix: Array, target: Array, cutoff: float) -> Array:
-    from scipy.linalg import lstsq
-
-    if not matrix.size:
-        return np.zeros((matrix.shape[1], target.shape[1]))
-    return np.asarray(interruptible(lstsq, matrix, target, cond=cutoff, lapack_driver="gelsy", check_finite=False)[0])
+    return least_squares(gram, overlap, cutoff=relative_floor(len(gram), is_factor=False))
 
 
 def ridge_within(norm: float, singular_values: Array, along: Array) -> float:

@@ -20,6 +20,10 @@ from condensation.analysis.rank import (
 from condensation.core import Array, Indices
 from condensation.verify.models.pruning._received import Received
 
+# Of the largest singular value. Neurons that are chosen by direction alone can be all but dependent, and a fit down to
+# the precision floor would give them huge weights, which distort the directions of the next layer.
+_MERGE_CUTOFF = 1e-6
+
 
 @dataclass(frozen=True, eq=False)
 class Choice:
@@ -84,5 +88,5 @@ def by_merging(w: Array, spectrum: Spectrum, readout: Array, angle: float) -> Ch
     kept = np.sort(chosen)
     factor = gram_factor(spectrum)
     lost = factor @ readout - factor[:, kept] @ readout[kept]
-    coefficients = readout[kept] + least_squares(factor[:, kept], lost, spectrum)
+    coefficients = readout[kept] + least_squares(factor[:, kept], lost, cutoff=_MERGE_CUTOFF)
     return Choice(kept, _spread(kept, coefficients, len(readout)))

@@ -52,4 +52,6 @@ def representatives(rows: Array, tolerance: float, *, signed: bool) -> Indices:
 
 def without_coordinates(v: Array, coordinates: tuple[int, ...]) -> Array:
     """Set these coordinates to 0, and scale what is left to length 1."""
-    return unit(v * ~np.isin(np.arange(v.shape[-1]), coordinates))
+    kept = np.ones(v.shape[-1], dtype=bool)
+    kept[list(coordinates)] = False
+    return unit(v * kept)

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from condensation.analysis.data import SAMPLES
+from condensation.analysis.run import LOSSES, OPTIMIZERS
 
 _ACT_HELP = "a name such as gelu, or a formula such as 'x^2 tanh(x)'"
+_OPTIMIZERS = ", ".join(OPTIMIZERS)
+_HALF = ", here with a factor ½: its gradient is half that of torch's mse_loss on one output"
 _LIST_FLAGS = {  # how many columns each takes, and what for
     "--columns": ("+", "the inputs (default: all but the target)"),
     "--exclude": ("+", "columns to leave out"),
@@ -67,10 +70,12 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "data", metavar="FILE", help=f"a table (CSV, Excel and more), or sample:NAME ({', '.join(SAMPLES)})"
         )
-        sub.add_argument("--optimizer", help="gd (gradient descent, the default), adam, sgd or adamw")
-        sub.add_argument("--momentum", type=float, help="momentum of gd or sgd (default: 0)")
-        sub.add_argument("--weight-decay", type=float, help="weight decay, as torch's optimisers take it (default: 0)")
-        sub.add_argument("--adam-eps", type=float, help="the small number that Adam adds to each step's divisor")
+        sub.add_argument("--optimizer", help=f"one of {_OPTIMIZERS} (default: gd, gradient descent)")
+        sub.add_argument("--momentum", type=float, help="momentum of gd, sgd, rmsprop or muon (default: torch's)")
+        sub.add_argument("--weight-decay", type=float, help="weight decay (default: torch's, which is mostly 0)")
+        sub.add_argument(
+            "--adam-eps", type=float, help="the small number that Adam and its like add to each step's divisor"
+        )
         sub.add_argument("--no-bias", dest="bias", action="store_false", help="neurons have no bias")
     for sub in (predict, verify):
         sub.add_argument("--batch-size", type=int, help="rows in a minibatch (default: all)")
@@ -106,14 +111,15 @@ def build_parser() -> argparse.ArgumentParser:
         "uniform_density (spread at random over the inputs' range)",
     )
     stairs.add_argument("--gamma", type=float, help="how steep the neurons of --init uniform_density are")
-    stairs.add_argument("--optimizer", help="adam (default) or gd")
+    stairs.add_argument("--optimizer", help=f"one of {_OPTIMIZERS} (default: adam)")
     stairs.add_argument("--every", type=int, help="steps between records")
     for sub in (forecast, stairs):
         sub.add_argument("--eps", type=float, help="how little a neuron may add and still count (default: 1e-6)")
     for sub in (predict, verify, forecast, stairs):
         sub.add_argument("--target", action="append", metavar="COLUMN", help="to predict (default: the last one)")
         sub.add_argument("--output-bias", action="store_true", help="the output has a bias")
-        sub.add_argument("--loss", help="mse (squared error, the default), or cross_entropy for class labels")
+        scale = _HALF if sub in (predict, verify) else ""
+        sub.add_argument("--loss", help=f"one of {', '.join(LOSSES)} (default: mse, the squared error{scale})")
         _add_reading_flags(sub)
         needed = sub is forecast
         sub.add_argument("--width", type=int, required=needed, help="neurons in a hidden layer")
@@ -148,6 +154,7 @@ def _add_reading_flags(command: argparse.ArgumentParser) -> None:
     reading = command.add_argument_group("reading the file")
     for flag, (count, purpose) in _LIST_FLAGS.items():
         reading.add_argument(flag, nargs=count, action="extend", metavar="COLUMN", help=purpose)
+    reading.add_argument("--sample-weight", metavar="COLUMN", help="the column by which each row counts in the loss")
     reading.add_argument("--drop-incomplete", action="store_true", help="leave out rows with a missing value")
     reading.add_argument(
         "--standardize", "--standardise", action="store_true", help="give each input mean 0, variance 1"

@@ -15,13 +15,12 @@ from condensation._arguments import build_parser
 from condensation._report import write_picture
 from condensation._terminal import Flags, remark, show
 from condensation.analysis.data import ColumnsError, read_data
-from condensation.analysis.run import LOSSES
+from condensation.analysis.run import read_data_loss, read_loss
 from condensation.core import (
     CondensationError,
     CondensationWarning,
     Interrupted,
     SettingError,
-    check_choice,
     check_writable,
     is_still_factorising,
     plain,
@@ -107,11 +106,11 @@ def _run(options: dict[str, Any], flags: Flags) -> int:
 
 def _read_the_file(options: dict[str, Any]) -> None:
     """Replace the path and the flags for reading by the data."""
-    check_choice("loss", options.get("loss", "mse"), LOSSES)
+    loss = read_loss(options.get("loss", "mse"))
     reading = {name: options.pop(name) for name in _READING if name in options}
     if reading.get("one_hot") == []:
         reading["one_hot"] = True
     if options.get("data", "sample:poisson") != "sample:poisson":
-        options["data"] = read_data(options["data"], labels=options.get("loss") == "cross_entropy", **reading)
+        options["data"] = read_data_loss(loss, options["data"], **reading).data
     elif reading:
         raise SettingError(f"sample:poisson is no table. Leave out `{next(iter(reading))}`.")

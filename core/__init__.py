@@ -30,11 +30,13 @@ from condensation.core._progress import Progress, progress, shows_progress
 from condensation.core._result import Result, as_frame, frame_of_lines, plain, summary_of
 from condensation.core._summary import Summary
 from condensation.core._threads import interruptible, is_still_factorising, one_blas_thread, rewound
+from condensation.core._torch_loss import IGNORED_LABEL, Shape, TorchLoss, gradient_of
 from condensation.core._words import counted, named_direction, percent, some_of
 
 __all__ = [
     "BLOCK",
     "EPS",
+    "IGNORED_LABEL",
     "ActivationError",
     "Array",
     "CondensationError",
@@ -49,8 +51,10 @@ __all__ = [
     "Result",
     "Seed",
     "SettingError",
+    "Shape",
     "Summary",
     "TheoryError",
+    "TorchLoss",
     "as_floats",
     "as_frame",
     "as_inputs",
@@ -62,6 +66,7 @@ __all__ = [
     "doubts_among",
     "frame_of_lines",
     "generator",
+    "gradient_of",
     "in_float64",
     "interruptible",
     "is_still_factorising",

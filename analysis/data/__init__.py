@@ -1,11 +1,13 @@
 """Data intake: arrays, tables and files."""
 
+from condensation.analysis.data._columns import MOST_ENCODED
 from condensation.analysis.data._dataset import (
-    IGNORED_LABEL,
     DataLike,
     Dataset,
     input_matrix,
     largest_inputs,
+    row_weights,
+    rows_of_data,
     scale_doubts,
 )
 from condensation.analysis.data._faults import ColumnsError
@@ -14,7 +16,7 @@ from condensation.analysis.data._samples import SAMPLES
 from condensation.analysis.data._table import Target
 
 __all__ = [
-    "IGNORED_LABEL",
+    "MOST_ENCODED",
     "SAMPLES",
     "ColumnsError",
     "DataLike",
@@ -23,5 +25,7 @@ __all__ = [
     "input_matrix",
     "largest_inputs",
     "read_data",
+    "row_weights",
+    "rows_of_data",
     "scale_doubts",
 ]

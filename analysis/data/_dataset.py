@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from condensation.analysis.data._columns import MOST_ENCODED
 from condensation.core import (
+    IGNORED_LABEL,
     Array,
     DataError,
+    Indices,
     Mask,
     NotANumberError,
     Result,
@@ -26,7 +28,6 @@ from condensation.core import (
 
 DataLike: TypeAlias = Any
 
-IGNORED_LABEL = -100  # torch's cross-entropy leaves out the rows that have it
 _ILL_SCALED = 1000
 
 
@@ -40,6 +41,9 @@ class Dataset(Result):
     outputs: tuple[str, ...]
     precision: float  #: relative rounding of the numbers as they arrived
     notes: tuple[str, ...] = ()  #: whatever was left out or changed in reading
+    sample_weight: Array | None = None  #: (n,), by which each row counts in a loss; None if all count alike
+    _has_one_target: bool = False  # the targets came as a vector, or as one column of a table
+    _is_derived: bool = False  # the user cannot standardise these inputs; a deeper layer's are tiny by design
 
     def to_frame(self) -> Any:
         """Return the inputs and then the targets as a pandas DataFrame."""
@@ -52,7 +56,8 @@ class Dataset(Result):
         answer = (
             f"The data has {rows}, with {counted(len(self.inputs), 'input')} to predict {some_of(self.outputs, 3)}."
         )
-        return Summary(answer, rows, {"inputs": self.inputs, "target": self.outputs}, notes=self.notes)
+        title = rows if self.sample_weight is None else f"{rows}, with weights"
+        return Summary(answer, title, {"inputs": self.inputs, "target": self.outputs}, notes=self.notes)
 
     @functools.cached_property
     def _ranges(self) -> Array:
@@ -75,12 +80,34 @@ class Dataset(Result):
 
 def scale_doubts(data: Dataset) -> list[str]:
     """Say whether the inputs differ so much in scale that results on them are hard to trust."""
-    return data._doubts()
+    return [] if data._is_derived else data._doubts()
 
 
 def largest_inputs(data: Dataset) -> Array:
     """Return the largest absolute value of each input, (d,), from an even sample if there are many rows."""
     return np.asarray(np.abs(data._ranges).max(axis=0))
+
+
+def row_weights(data: Dataset) -> Array | None:
+    """Return the sample weights, scaled to a mean of 1."""
+    if data.sample_weight is None:
+        return None
+    weights = data.sample_weight / data.sample_weight.max()
+    return np.asarray(weights / weights.mean())
+
+
+def rows_of_data(data: Dataset, rows: Indices) -> Dataset:
+    weights = None if data.sample_weight is None else data.sample_weight[rows]
+    return replace(data, x=data.x[rows], y=data.y[rows], sample_weight=weights)
+
+
+def as_sample_weight(given: Any, n_rows: int) -> Array:
+    weights = as_floats("`sample_weight`", given)
+    if weights.shape not in ((n_rows,), (n_rows, 1)):
+        raise DataError(f"`sample_weight` needs a number for each of the {n_rows:,} rows, not shape {weights.shape}.")
+    if weights.min(initial=0) < 0 or not weights.any():
+        raise DataError("`sample_weight` must be 0 or more in each row, and above 0 in some. Correct it.")
+    return weights.flatten()
 
 
 def input_matrix(x: Array, *, bias: bool) -> Array:
@@ -115,22 +142,29 @@ def class_rows(y: Any) -> tuple[Array, tuple[str, ...]]:
     return (which[:, None] == np.arange(len(names))).astype(float), tuple(map(str, names))
 
 
-def from_pair(x: Any, y: Any, labels: bool, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Dataset:
+def from_pair(
+    x: Any, y: Any, labels: bool, inputs: Sequence[str] = (), outputs: Sequence[str] = (), weights: Any = None
+) -> Dataset:
     features = as_inputs("X", x)
+    if weights is not None and features.ndim:
+        weights = as_sample_weight(weights, len(features))
     notes: tuple[str, ...] = ()
     if labels and (ignored := _ignored_rows(y, features)).any():
         features, y = features[~ignored], to_numpy("y", y)[~ignored]
+        weights = None if weights is None else weights[~ignored]
         notes = (
             f"{counted(int(ignored.sum()), 'row')} with the label {IGNORED_LABEL} left out, as torch's loss does.",
         )
     if labels:
         targets, classes = class_rows(y)
         outputs = classes or outputs
+        has_one_target = bool(classes)
     else:
         try:
             targets = as_floats("y", y)
         except NotANumberError as error:
             raise DataError(f"{error} For class labels, use `loss='cross_entropy'`.") from None
+        has_one_target = targets.ndim == 1
     if features.size == 0 or targets.size == 0:
         raise DataError(f"The data is empty: X has shape {features.shape} and y {targets.shape}. Give it rows.")
     if features.ndim == 0 or targets.ndim not in (1, 2) or len(targets) != len(features):
@@ -145,6 +179,8 @@ def from_pair(x: Any, y: Any, labels: bool, inputs: Sequence[str] = (), outputs:
         tuple(outputs) or names_of(y, "y", targets.shape[1]),
         max(precision_of(x), precision_of(y)),
         notes,
+        weights,
+        has_one_target,
     )
 
 

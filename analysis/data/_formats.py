@@ -59,6 +59,7 @@ class Options:
     columns: Target
     exclude: Target
     one_hot: Target
+    sample_weight: Any
     labels: bool
     drop_incomplete: bool
     delimiter: str | None

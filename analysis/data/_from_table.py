@@ -9,20 +9,25 @@ from numpy.typing import NDArray
 
 from condensation.analysis.data._cells import Cells
 from condensation.analysis.data._columns import MOST_ENCODED, ColumnReading, one_hot_columns, read_column
-from condensation.analysis.data._dataset import Dataset, from_pair
+from condensation.analysis.data._dataset import Dataset, as_sample_weight, from_pair
 from condensation.analysis.data._decimal_marks import decimal_marks
 from condensation.analysis.data._faults import columns_error
 from condensation.analysis.data._formats import Options
-from condensation.analysis.data._table import Table
+from condensation.analysis.data._table import Table, listed
 from condensation.core import BLOCK, EPS, DataError, Mask, counted, precision_of
 
 
 def from_table(table: Table, options: Options, given: Mapping[str, Any], shown_as: str) -> Dataset:
     """``given`` and ``shown_as`` are the user's keywords and data, for the call that an error suggests."""
-    inputs, outputs = table.split(options.target, options.columns, options.exclude)
+    weighing = _weight_column(table, options)
+    excluded = [*listed(options.exclude), *map(table.handle, weighing)]
+    inputs, outputs = table.split(options.target, options.columns, excluded)
+    weights = None
+    if options.sample_weight is not None and not weighing:
+        weights = as_sample_weight(options.sample_weight, len(table.columns[0]))
     is_plain = not options.drop_incomplete and options.one_hot in (None, True, False)
     view = _as_view(table, inputs) if is_plain else None
-    wanted = outputs if view is not None else inputs + outputs
+    wanted = (outputs if view is not None else inputs + outputs) + weighing
     marks = decimal_marks(table, wanted, options.decimal)
     readings = {k: read_column(table.columns[k], marks.get(k, ".")) for k in wanted}
     encoded = _to_encode(table, options, inputs, readings) if view is None else []
@@ -41,22 +46,36 @@ def from_table(table: Table, options: Options, given: Mapping[str, Any], shown_a
     incomplete = np.any(list(gaps.values()), axis=0) if gaps else None
     may_drop = options.drop_incomplete and not (incomplete is not None and incomplete.all())
     if faulty := sorted(k for k in wanted if k not in values or (k in gaps and not may_drop)):
+        for k in set(weighing).intersection(faulty):
+            raise DataError(f"`sample_weight` needs a number in every row of {table.name(k)!r}. Correct that column.")
         everything = {k: readings.get(k) or read_column(table.columns[k]) for k in inputs + outputs}
         raise columns_error(table, everything, faulty, gaps, outputs, given, shown_as)
     if incomplete is not None:
         first = table.locate(int(incomplete.argmax()))[0]
         table.notes.append(f"Left out {counted(int(incomplete.sum()), 'incomplete row')}, first {first}.")
         values = {k: column[~incomplete] for k, column in values.items()}
+        weights = None if weights is None else weights[~incomplete]
 
     if view is None:
         names, x = _input_matrix(table, inputs, values, encoded)
     else:
         names, x = [table.name(k) for k in inputs], view
-    y = np.column_stack([values[k] for k in outputs])
-    found = from_pair(x, y, options.labels, names, [table.name(k) for k in outputs])
+    y = np.column_stack([values[k] for k in outputs]) if len(outputs) > 1 else values[outputs[0]]
+    weights = values[weighing[0]] if weighing else weights
+    found = from_pair(x, y, options.labels, names, [table.name(k) for k in outputs], weights)
     numeric = [table.columns[k] for k in inputs + outputs if not isinstance(table.columns[k], Cells)]
     precision = max(map(precision_of, numeric), default=EPS)
     return dataclasses.replace(found, precision=precision, notes=(*table.notes, *found.notes))
+
+
+def _weight_column(table: Table, options: Options) -> list[int]:
+    """Return the position of the column that `sample_weight` names, in a list that is empty if it names none."""
+    if not isinstance(options.sample_weight, str | int):
+        return []
+    found = table.positions(options.sample_weight, "sample_weight")
+    if len(found) != 1 or found[0] in table.positions(options.target, "target"):
+        raise DataError("`sample_weight` must name one column, which is not the `target`.")
+    return found
 
 
 def _as_view(table: Table, inputs: list[int]) -> NDArray[Any] | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from condensation.analysis.data._dataset import DataLike, Dataset, class_rows, from_pair, names_of
+from condensation.analysis.data._dataset import DataLike, Dataset, as_sample_weight, class_rows, from_pair, names_of
 from condensation.analysis.data._formats import Options, read_table
 from condensation.analysis.data._from_table import from_table
 from condensation.analysis.data._samples import SAMPLES
@@ -24,6 +24,7 @@ def read_data(
     exclude: Target = None,
     one_hot: Target | bool = None,
     labels: bool = False,
+    sample_weight: Any = None,
     drop_incomplete: bool = False,
     standardize: bool = False,
     standardize_target: bool = False,
@@ -38,7 +39,8 @@ def read_data(
     ``target`` (default: the last column), ``columns`` (default: the others) and ``exclude`` hold names or
     positions. ``one_hot`` names columns that become one input for each of their values; ``True`` takes every
     column of text. With ``labels`` the target holds classes. ``standardize`` gives each input mean 0 and
-    variance 1, and ``standardize_target`` each target. The last five are found from the file unless given.
+    variance 1, and ``standardize_target`` each target. ``sample_weight`` is a column, or an array, by which each
+    row counts in a loss. The last five are found from the file unless given.
 
     >>> import pandas as pd
     >>> frame = pd.DataFrame({"id": [7, 8, 9], "sex": ["f", "m", "f"], "age": [31, 45, 27], "y": [1.0, 0.5, 2.0]})
@@ -59,6 +61,7 @@ def read_data(
         exclude=exclude,
         one_hot=one_hot,
         labels=labels,
+        sample_weight=sample_weight,
         drop_incomplete=drop_incomplete,
         delimiter=delimiter,
         decimal=decimal,
@@ -69,6 +72,8 @@ def read_data(
     keywords = vars(options) | {"standardize": standardize, "standardize_target": standardize_target}
     # For `header`, False says something, and is not the default.
     given = {name: one for name, one in keywords.items() if one is not None and (one is not False or name == "header")}
+    if not isinstance(sample_weight, str | int):  # an array is too long for the call that an error suggests
+        given.pop("sample_weight", None)
     found = _read(data, options, given)
     if standardize:
         x, notes = _standardised(found.x, found.inputs)
@@ -98,17 +103,23 @@ def _read(data: DataLike, options: Options, given: dict[str, Any]) -> Dataset:
     if _is_frame(data):
         return from_table(from_frame(data), options, given, "data")
     is_pair = isinstance(data, tuple) and len(data) == 2
-    for_tables = [name for name in ("target", "columns", "exclude", "one_hot", "drop_incomplete") if name in given]
+    for_tables = [
+        name
+        for name in ("target", "columns", "exclude", "one_hot", "drop_incomplete", "sample_weight")
+        if name in given
+    ]
     if is_pair and _is_frame(data[0]) and "target" not in given and (for_tables or _has_text(data[0])):
         return from_table(_with_target(*data), options, given, "data")
     if for_tables:
         raise DataError(f"`{for_tables[0]}` suits a table or a file, but the data is neither. Leave it out.")
     if is_pair:
-        return from_pair(data[0], data[1], options.labels)
+        return from_pair(data[0], data[1], options.labels, weights=options.sample_weight)
     if isinstance(data, Dataset):
+        if options.sample_weight is not None:
+            data = dataclasses.replace(data, sample_weight=as_sample_weight(options.sample_weight, len(data.x)))
         return _with_classes(data) if options.labels else data
     if any(kind.__module__.startswith("torch.utils.data") for kind in type(data).__mro__):
-        return from_pair(*_drain(data), options.labels)
+        return from_pair(*_drain(data), options.labels, weights=options.sample_weight)
     kind = f"a tuple of {len(data)}" if isinstance(data, tuple) else type(data).__name__
     raise DataError(f"`data` must be a tuple (X, y), a DataFrame, a file path or a torch Dataset, not {kind}.")
 
@@ -138,7 +149,7 @@ def _with_target(frame: Any, y: Any) -> Table:
 
 def _with_classes(data: Dataset) -> Dataset:
     if len(data.outputs) == 1:
-        found = from_pair(data.x, data.y, True, data.inputs)
+        found = from_pair(data.x, data.y, True, data.inputs, weights=data.sample_weight)
         data = dataclasses.replace(found, notes=(*data.notes, *found.notes))
     return dataclasses.replace(data, y=class_rows(data.y)[0])
 

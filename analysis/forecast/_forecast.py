@@ -7,15 +7,24 @@ from typing import Any, cast
 import numpy as np
 
 from condensation.analysis.data import DataLike, Target, scale_doubts
-from condensation.analysis.forecast._follow import Course, Goal, first_plateau_end, follow
+from condensation.analysis.engine import Course, Network, follow
 from condensation.analysis.forecast._initial import Weights, read_initial
-from condensation.analysis.forecast._network import Network
 from condensation.analysis.forecast._plateaus import describe_plateaus, rank_at
 from condensation.analysis.forecast._result import Forecast
-from condensation.analysis.forecast._seeds import representative_starts, spread_of
+from condensation.analysis.forecast._seeds import goal_from, representative_starts, spread_of
 from condensation.analysis.forecast._words import doubts_of, float32_doubt, why_stopped
 from condensation.analysis.rank import DEFAULT_EPS
-from condensation.analysis.run import Setup, escape_step, find_stairs, read_setup, thinned
+from condensation.analysis.run import (
+    MEAN,
+    LossLike,
+    OptimizerLike,
+    Setup,
+    escape_step,
+    find_stairs,
+    read_loss,
+    read_setup,
+    thinned,
+)
 from condensation.core import (
     EPS,
     Doubt,
@@ -48,14 +57,15 @@ def forecast(
     act: ActivationLike,
     data: DataLike,
     *,
-    lr: float,
+    lr: float | None = None,
     width: int | None = None,
     init_std: float | None = None,
     initial: Any = None,
     steps: int | None = None,
     target: Target = None,
-    optimizer: str = "gd",
-    loss: str = "mse",
+    sample_weight: Any = None,
+    optimizer: OptimizerLike = "gd",
+    loss: LossLike = "mse",
     bias: bool = True,
     output_bias: bool = False,
     momentum: float | None = None,
@@ -67,10 +77,11 @@ def forecast(
 ) -> Forecast:
     r"""Forecast when each plateau of a two-layer network ends, at what loss, and along which lines.
 
-    The run is full-batch ``torch.optim.SGD`` at rate ``lr`` on torch's own ``mse_loss`` or ``cross_entropy``. Where
-    the weights change slowly it follows :math:`d\theta/dk = -\mathrm{lr}\,\nabla L/(1 - \mathrm{momentum})`, which is
-    integrated in long strides. Elsewhere the optimiser's own steps are taken. For Adam the forecast stops at the end
-    of the first plateau. Without ``steps`` it goes on until no further drop is in sight.
+    The run is that of a plain torch loop on full batches. ``optimizer`` is a name with ``lr`` and its other settings,
+    or your ``torch.optim`` instance. Every ``loss`` has torch's own scale here, "mse" too. Where the weights change
+    slowly, descent follows :math:`d\theta/dk = -\mathrm{lr}\,\nabla L/(1 - \mathrm{momentum})`, which is integrated in
+    long strides. Elsewhere the optimiser's own steps are taken. For an optimiser without such a flow, as Adam is, the
+    forecast stops at the end of the first plateau. Without ``steps`` it goes on until no further drop is in sight.
 
     ``initial`` is a two-layer torch model, or ``(W, a)`` with W of shape (width, D), the bias last, and a of shape
     (width,) or (width, K); a third entry is the output's bias. From ``width`` and ``init_std`` instead, the forecast
@@ -81,7 +92,6 @@ def forecast(
     >>> f"{run.escape_step:.2g}", len(run.plateaus)
     ('1.3e+07', 1)
     """
-    check_positive("lr", lr)
     check_positive("eps", eps, or_zero=True)
     steps = int(steps) if isinstance(steps, float) and steps.is_integer() else steps
     check_count("steps", steps, most=1e300, optional=True)
@@ -91,30 +101,35 @@ def forecast(
         data,
         target=target,
         optimizer=optimizer,
-        loss=loss,
+        loss=read_loss(loss, mse=MEAN),
+        sample_weight=sample_weight,
         bias=bias,
         output_bias=output_bias,
         width=width,
         init_std=init_std,
-        lr=float(lr),
+        lr=lr,
         steps=steps,
         momentum=momentum,
         weight_decay=weight_decay,
         adam_eps=adam_eps,
     )
+    if setup.lr is None:
+        raise SettingError("A forecast needs the learning rate. Give `lr`, or pass your own optimiser as `optimizer`.")
     given = None
     if initial is not None:
-        setup, given = read_initial(initial, setup)
+        setup, given = read_initial(initial, setup, optimizer)
     _check_size(setup)
     network, random = Network(setup), generator(rng)
-    goal = Goal(steps=steps, most_passes=_OPEN_PASSES if steps is None else _MOST_PASSES)
+    most_passes = _OPEN_PASSES if steps is None else _MOST_PASSES
     is_coarse = hasattr(initial, "parameters") and precision_of(next(initial.parameters())) > EPS
     with np.errstate(all="ignore"):
         try:
-            starts = [network.joined(*given)] if given else representative_starts(network, goal, n_runs, random)
+            starts = [network.joined(*given)] if given else representative_starts(network, most_passes, n_runs, random)
             typical = starts.pop(len(starts) // 2)
-            level = first_plateau_end(network, typical) if setup.adam else goal.level
-            course = follow(network, typical, replace(goal, level=level))
+            goal = goal_from(network, typical, most_passes)
+            if not setup.optimizer.has_flow:
+                goal = replace(goal, level=goal.escape_level)
+            course = follow(network, setup.optimizer, typical, goal)
         except Interrupted as stop:
             course = cast(Course, stop.partial)
         try:
@@ -129,7 +144,7 @@ def forecast(
             return replace(result, notes=(*result.notes, note)) if is_cut_short else result
         levels = [plateau.drop_loss for plateau in result.plateaus if plateau.drop_loss is not None]
         try:
-            return replace(result, spread=spread_of(network, goal, course, starts, levels))
+            return replace(result, spread=spread_of(network, most_passes, course, starts, levels))
         except KeyboardInterrupt:
             raise Interrupted(result) from None
 
@@ -157,11 +172,14 @@ def _check_size(setup: Setup) -> None:
 
 def _forecast_of(network: Network, whole: Course, eps: float, rng: np.random.Generator, *, is_coarse: bool) -> Forecast:
     setup = network.setup
+    assert setup.lr is not None
     course = _without_long_tail(whole)
     stairs = find_stairs(course.steps, course.loss, stops_at_drop=course.stop == "level")
     doubts, notes = [*scale_doubts(setup.data), *doubts_of(network, course, stairs)], list(setup.data.notes)
     if doubt := float32_doubt(network, course, stairs):
         (doubts if is_coarse else notes).append(doubt)
+    if not setup.optimizer.condenses:
+        notes.append(f"{setup.optimizer.title} is taken to treat a layer's weights and its biases as one matrix.")
     if not stairs and course.stop != "interrupted" and course.unstable_step is None:
         notes.append("The loss has no plateau here. Plateaus come from small initial weights.")
     steps = np.unique(course.steps[thinned(course.steps, course.loss)].round())
@@ -170,8 +188,8 @@ def _forecast_of(network: Network, whole: Course, eps: float, rng: np.random.Gen
     latest = np.searchsorted(np.round([point.step for point in points]), steps, side="right") - 1
     return Forecast(
         activation=setup.term.activation,
-        optimizer=setup.optimizer,
-        lr=network.lr,
+        optimizer=setup.optimizer.name,
+        lr=setup.lr,
         width=network.width,
         eps=eps,
         coordinates=setup.coordinates,

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from condensation.analysis.forecast._network import Network
-from condensation.analysis.run import Setup
+from condensation.analysis.engine import Network
+from condensation.analysis.run import OptimizerLike, Setup, read_data_loss, squared_loss_on, untrained_by
 from condensation.core import Array, SettingError, as_floats
 
 _TRIAL_SIZES = (0.1, 1.0, 5.0)  # of pre-activations, at which a model must compute what is forecast
@@ -23,17 +23,19 @@ class Weights(NamedTuple):
     b: Array  # (K,), the output's bias; 0 if it has none
 
 
-def read_initial(initial: Any, setup: Setup) -> tuple[Setup, Weights]:
-    """Return the weights, and the setup with the width and the biases that they have."""
+def read_initial(initial: Any, setup: Setup, optimizer: OptimizerLike) -> tuple[Setup, Weights]:
+    """Return the weights, and the setup with the width and the biases that they have. ``optimizer`` is as given."""
     if hasattr(initial, "named_modules"):
-        return _from_model(initial, setup)
+        return _from_model(initial, setup, untrained_by(optimizer, initial))
     if not isinstance(initial, tuple | list) or len(initial) not in (2, 3):
         raise SettingError(
             f"`initial` must be a two-layer torch model, (W, a), or (W, a, b) with the output's bias, "
             f"not {type(initial).__name__}."
         )
-    n_outputs, columns = setup.data.y.shape[1], len(setup.coordinates)
     w, a = as_floats("W", initial[0]), as_floats("a", initial[1])
+    if a.shape[1:] in ((), (1,)):
+        setup = _with_one_output(setup)
+    n_outputs, columns = setup.data.y.shape[1], len(setup.coordinates)
     b = as_floats("b", initial[2]).reshape(-1) if len(initial) == 3 else np.zeros(n_outputs)
     if w.ndim != 2 or w.shape[1] != columns or not len(w):
         last = "and then the bias" if setup.bias else "and none for a bias, as `bias` is False"
@@ -52,14 +54,22 @@ def read_initial(initial: Any, setup: Setup) -> tuple[Setup, Weights]:
     return setup, Weights(w.copy(), a.reshape(len(w), n_outputs).copy(), b.copy())
 
 
-def _from_model(model: Any, setup: Setup) -> tuple[Setup, Weights]:
+def _with_one_output(setup: Setup) -> Setup:
+    """A classifier of two classes may have a single logit."""
+    loss = setup.loss.for_outputs(1)
+    return setup if loss is setup.loss else replace(setup, data_loss=read_data_loss(loss, setup.data))
+
+
+def _from_model(model: Any, setup: Setup, untrained: list[str]) -> tuple[Setup, Weights]:
     layers = {name: part for name, part in model.named_modules() if getattr(getattr(part, "weight", 0), "ndim", 0) == 2}
     if len(layers) != 2:
         raise SettingError(
             f"A forecast covers two linear layers with an activation between, but the model has {len(layers)} "
             f"linear layers. `predict_layers` and `Monitor` take any model. {_OR_ARRAYS}"
         )
-    _check_plain_training(model, layers)
+    _check_plain_training(model, layers, untrained)
+    if len(list(layers.values())[-1].weight) == 1:
+        setup = _with_one_output(setup)
     n_inputs, n_outputs = setup.data.x.shape[1], setup.data.y.shape[1]
     problem = None
     for hidden, readout in itertools.permutations(layers):
@@ -80,18 +90,19 @@ def _from_model(model: Any, setup: Setup) -> tuple[Setup, Weights]:
     )
 
 
-def _check_plain_training(model: Any, layers: dict[str, Any]) -> None:
+def _check_plain_training(model: Any, layers: dict[str, Any], untrained: list[str]) -> None:
     own = {id(getattr(layer, name, None)) for layer in layers.values() for name in ("weight", "bias")}
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad != (id(parameter) in own):
-            state = "is trained too" if parameter.requires_grad else "is frozen"
+        is_trained = parameter.requires_grad and name not in untrained
+        if is_trained != (id(parameter) in own):
+            state = "is trained too" if is_trained else "is frozen, or is not in `optimizer`"
             raise SettingError(
                 f"A forecast trains the weights and biases of both layers, and nothing else, but {name!r} {state}. "
-                "Change its `requires_grad`, or follow the real run with `Monitor`."
+                "Change that, or follow the real run with `Monitor`."
             )
     for name, part in model.named_modules():
         kind = type(part).__name__
-        if "BatchNorm" in kind or ("Dropout" in kind and part.p > 0):
+        if "BatchNorm" in kind or ("Dropout" in kind and getattr(part, "p", 0) > 0):
             raise SettingError(f"A forecast does not cover {name!r}, a {kind}. Take it out, or use `Monitor`.")
 
 
@@ -115,7 +126,7 @@ def _difference(model: Any, hidden: str, readout: str, setup: Setup) -> str | No
     rng = np.random.default_rng(0)
     x = rng.standard_normal((_TRIAL_ROWS, setup.data.x.shape[1]))
     no_targets = np.zeros((_TRIAL_ROWS, setup.data.y.shape[1]))
-    network = Network(replace(setup, data=replace(setup.data, x=x, y=no_targets), loss="mse", optimizer="gd"))
+    network = Network(replace(setup, data_loss=squared_loss_on(replace(setup.data, x=x), no_targets)))
     for size in _TRIAL_SIZES:
         for parameter in itertools.chain(*(layer.parameters() for layer in layers)):
             values = rng.standard_normal(tuple(parameter.shape)) * size / np.sqrt(x.shape[1] + 1)

@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from condensation.analysis.forecast._follow import Course
-from condensation.analysis.forecast._motion import Point
-from condensation.analysis.forecast._network import Network
+from condensation.analysis.engine import Course, Network, Point
 from condensation.analysis.geometry import angles_between, length, unit
 from condensation.analysis.orientations import predict
 from condensation.analysis.rank import count_above, spectrum_for
-from condensation.analysis.run import Setup, Stair, passage
+from condensation.analysis.run import Stair, passage, squared_loss_on
 from condensation.core import Array, CondensationError, Indices, Mask, Result
 
 _DORMANT = 0.01  # all dormant neurons together add less than this part of the targets' size to the output
@@ -92,24 +90,16 @@ def describe_plateaus(
 
 def _active(network: Network, point: Point) -> Mask:
     added = length(network.parts(point.weights)[1]) * length(network.rises(point.weights))
-    return np.asarray(added > _DORMANT / network.width * np.linalg.norm(network.setup.residual))
+    return np.asarray(added > _DORMANT / network.width * np.linalg.norm(network.setup.misfit))
 
 
 def _lines(network: Network, point: Point, active: Mask, rng: np.random.Generator) -> Array:
     """Predict as at the start of training, with what is left to fit in the place of the targets."""
     setup = network.setup
-    problem = Setup(
-        term=setup.term,
-        data=setup.data,
-        bias=setup.bias,
-        output_bias=setup.output_bias,
-        optimizer=setup.optimizer,
-        loss=setup.loss,
-        width=setup.width,
-    )
+    problem = replace(setup, optimizer=setup.optimizer.in_the_limit(), init_std=None)
     try:
         if active.any():
-            problem = replace(problem, data=replace(setup.data, y=network.residual(point.weights)), loss="mse")
+            problem = replace(problem, data_loss=squared_loss_on(setup.data, network.residual(point.weights)))
         return predict(problem, rng, with_race=False).lines
     except CondensationError:  # the theory has no lines here, but the forecast of the loss stands
         return np.zeros((0, network.n_inputs))

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from condensation.analysis.forecast._follow import Stop
+from condensation.analysis.engine import Stop
 from condensation.analysis.forecast._initial import Weights
 from condensation.analysis.forecast._plateaus import Plateau
 from condensation.analysis.forecast._seeds import Spread
 from condensation.analysis.forecast._words import range_text, step_text
-from condensation.analysis.run import Setup, method_in_words
+from condensation.analysis.run import Setup
 from condensation.core import Array, Indices, Result, Summary, as_frame, counted
 
 
@@ -81,8 +81,8 @@ class Forecast(Result):
 
     def _summary(self) -> Summary:
         setup = self._setup
-        extras = {"momentum": setup.momentum, "weight decay": setup.decay}
-        training = [method_in_words(self.optimizer, setup.loss), f"lr {self.lr:g}"]
+        extras = {"momentum": setup.optimizer.momentum, "weight decay": setup.optimizer.decay}
+        training = [setup.method, f"lr {self.lr:g}"]
         training += [f"{name} {value:g}" for name, value in extras.items() if value]
         facts = {
             "loss": f"from {self.loss[0]:.3g} to {self.loss[-1]:.3g} at step {step_text(self.steps[-1])}",

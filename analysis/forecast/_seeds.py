@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from condensation.analysis.forecast._follow import Course, Goal, first_plateau_end, follow
-from condensation.analysis.forecast._network import Network
+from condensation.analysis.engine import ROUGH, Course, Goal, Network, follow
 from condensation.analysis.run import FALL, passage
-from condensation.core import Array, Interrupted, Result, progress
+from condensation.core import Array, Interrupted, Result, SettingError, progress
 
 _CANDIDATES_PER_RUN = 5
 _RANGE = 0.1, 0.9
@@ -36,7 +35,20 @@ def random_weights(network: Network, rng: np.random.Generator) -> Array:
     return np.asarray(rng.normal(0, network.setup.init_std, network.size))
 
 
-def representative_starts(network: Network, goal: Goal, n_runs: int, rng: np.random.Generator) -> list[Array]:
+def goal_from(network: Network, initial: Array, most_passes: float) -> Goal:
+    """Return the goal of following the setup's steps. Fitting a constant does not end the first plateau."""
+    setup, level = network.setup, network.loss(initial)
+    if level < 0:
+        raise SettingError(
+            f"A forecast measures falls as parts of the loss, but {setup.loss.title} starts below 0. Add a constant "
+            "to it, so that it cannot be negative."
+        )
+    if setup.has_constant:
+        level = min(level, setup.data_loss.constant_fit.loss)
+    return Goal(escape_level=(1 - FALL) * level, steps=setup.steps, most_passes=most_passes)
+
+
+def representative_starts(network: Network, most_passes: float, n_runs: int, rng: np.random.Generator) -> list[Array]:
     """Return starts at evenly spaced quantiles of the first plateau's length, shortest first.
 
     One lucky neuron decides that length, and the first plateau is cheap to follow, so more are drawn than are kept.
@@ -47,8 +59,9 @@ def representative_starts(network: Network, goal: Goal, n_runs: int, rng: np.ran
     starts, ends = [], []
     for _ in progress(_CANDIDATES_PER_RUN * (n_runs + 1) - 1, "drawing starts", "start"):
         starts.append(random_weights(network, rng))
-        level = first_plateau_end(network, starts[-1])
-        course = follow(network, starts[-1], replace(goal, level=level, ends_first_plateau=True, is_rough=True))
+        goal = goal_from(network, starts[-1], most_passes)
+        level, accuracy = goal.escape_level, replace(ROUGH, ends_with_first_plateau=True)
+        course = follow(network, network.setup.optimizer, starts[-1], replace(goal, level=level, accuracy=accuracy))
         if course.stop == "interrupted":
             raise Interrupted(course)
         ends.append((float(passage(course.steps, course.loss, level)), course.loss[-1] / level if level else 0.0))
@@ -59,18 +72,19 @@ def representative_starts(network: Network, goal: Goal, n_runs: int, rng: np.ran
 
 
 def spread_of(
-    network: Network, goal: Goal, typical: Course, others: Sequence[Array], levels: Sequence[float]
+    network: Network, most_passes: float, typical: Course, others: Sequence[Array], levels: Sequence[float]
 ) -> Spread:
     """Follow the other starts down to the levels of the typical run's drops."""
 
     def passages(course: Course) -> Array:
         return passage(course.steps, course.loss, np.array([(1 - FALL) * course.loss[0], *levels]))
 
-    most_passes = min(goal.most_passes, max(_WORK * typical.n_passes, _LEAST_PASSES))
+    most_passes = min(most_passes, max(_WORK * typical.n_passes, _LEAST_PASSES))
     found = [passages(typical)]
     for k in progress(len(others), "following other starts", "start"):
-        lowest = min([first_plateau_end(network, others[k]), *levels])
-        course = follow(network, others[k], replace(goal, level=lowest, most_passes=most_passes, is_rough=True))
+        goal = goal_from(network, others[k], most_passes)
+        goal = replace(goal, level=min([goal.escape_level, *levels]), accuracy=ROUGH)
+        course = follow(network, network.setup.optimizer, others[k], goal)
         if course.stop == "interrupted":
             raise KeyboardInterrupt
         found.append(passages(course))

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from condensation.analysis.forecast._follow import FITTED, SETTLED, Course
-from condensation.analysis.forecast._network import Network
+from condensation.analysis.engine import FITTED, SETTLED, Course, Network
 from condensation.analysis.forecast._plateaus import point_near
 from condensation.analysis.geometry import length
-from condensation.analysis.run import ADAM_EPS, Stair
+from condensation.analysis.run import Stair
 from condensation.core import Array
 
 _LONGEST_REAL_RUN = 1e8  # steps: hours even for the smallest network
@@ -27,18 +26,18 @@ def range_text(pair: Array) -> str:
 
 
 def why_stopped(network: Network, course: Course) -> str:
-    last = step_text(course.steps[-1])
+    last, optimizer = step_text(course.steps[-1]), network.setup.optimizer
     if course.stop == "work" and course.unstable_step is not None:
         return f"The forecast stops at step {last}, as `lr` is too large well before that."
     if course.stop == "stuck":
         cause = "the weights only shrink, or come to rest within the precision of float64"
-        if network.setup.decay:
+        if optimizer.decay:
             cause += "; lower `weight_decay`, or start larger"
         return f"The loss never leaves its first plateau: {cause}."
     return {
         "steps": f"The forecast covers the {last} steps that were asked for.",
-        "level": "For Adam the forecast stops at the end of the first plateau. Its later steps stay large, so only "
-        "training can tell the rest: `staircase` runs it.",
+        "level": f"For {optimizer.title} the forecast stops at the end of the first plateau. Its later steps stay "
+        "large, so only training can tell the rest: `staircase` runs it.",
         "fitted": f"The forecast stops at step {last}, where the loss is down to {FITTED:g} of its first value.",
         "settled": f"No further drop is in sight: from step {step_text(course.last_drop)} to step "
         f"{last}, no doubling of the steps lowers the loss by {SETTLED:.0%}. Give `steps` to look further.",
@@ -51,7 +50,7 @@ def why_stopped(network: Network, course: Course) -> str:
 
 def doubts_of(network: Network, course: Course, stairs: list[Stair]) -> list[str]:
     """Return the reasons for which a real run would part from the forecast, or never get as far."""
-    doubts = []
+    doubts, optimizer = [], network.setup.optimizer
     if course.unstable_step is not None:
         doubts.append(
             f"From step {step_text(course.unstable_step)} on, `lr` is too large for the forecast to hold: the loss "
@@ -67,9 +66,9 @@ def doubts_of(network: Network, course: Course, stairs: list[Stair]) -> list[str
             f"The plateau at a loss of {too_long.level:.3g} would outlast any real run: it is at least "
             f"{step_text(too_long.end - too_long.start)} steps long. {remedy}."
         )
-    if network.setup.adam and course.stop == "work":
+    if optimizer.eps and course.stop == "work":
         doubts.append(
-            f"Adam hardly moves while the gradients are far below its eps of {network.setup.adam_eps or ADAM_EPS:g}. "
+            f"{optimizer.title} hardly moves while the gradients are far below its eps of {optimizer.eps:g}. "
             "Lower `adam_eps`, or start from larger weights."
         )
     return doubts
@@ -85,14 +84,16 @@ def float32_doubt(network: Network, course: Course, stairs: list[Stair]) -> str 
         return (
             f"In float32 this forecast does not hold: the activation loses its digits at such small weights. {remedy}"
         )
-    if network.setup.adam:
+    optimizer = network.setup.optimizer
+    if not optimizer.has_flow:
         return None
-    rate = network.lr / (1 - network.momentum)
+    assert optimizer.lr is not None
+    rate = optimizer.lr * optimizer.speed
     for stair in stairs:
         if stair.drop_level is None:
             continue
         weights = point_near(course, stair.start + (stair.end - stair.start) / 4).weights
-        moves = rate * length(network.neurons(network.loss_and_gradient(weights)[1]))
+        moves = rate * length(network.neurons(network.loss_and_gradient(weights)[1] + optimizer.decay * weights))
         if not (moves > _FEWEST_ROUNDINGS * _SINGLE * length(network.neurons(weights))).any():
             return (
                 f"In float32 the plateau at a loss of {stair.level:.3g} may never end: a step changes the weights by "

@@ -11,7 +11,7 @@ from condensation.analysis.orientations._measure import (
     with_names,
 )
 from condensation.analysis.orientations._neuron_rows import ATTENTION_PARTS, WeightLayout, neuron_rows
-from condensation.analysis.orientations._notes import FULL_BATCHES
+from condensation.analysis.orientations._notes import full_batch_remarks
 from condensation.analysis.orientations._outlook import eps_stalls
 from condensation.analysis.orientations._predict import predict, predict_orientations, with_doubts, with_outlook
 from condensation.analysis.orientations._prediction import Prediction, given_prediction, limit_strength, printed_order
@@ -19,7 +19,6 @@ from condensation.analysis.orientations._shares import Tally
 
 __all__ = [
     "ATTENTION_PARTS",
-    "FULL_BATCHES",
     "MOST_PRINTED_LINES",
     "FixedPoints",
     "Measurement",
@@ -30,6 +29,7 @@ __all__ = [
     "eps_stalls",
     "fixed_point_polynomial",
     "fixed_points",
+    "full_batch_remarks",
     "given_prediction",
     "limit_strength",
     "line_sizes",

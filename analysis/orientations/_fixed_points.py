@@ -210,7 +210,7 @@ def fixed_point_polynomial(
     setup = _polynomial(read_setup(act, data, target=target, output_bias=output_bias))
     if setup.data.x.shape[1] != 1:
         raise DataError(f"The polynomial needs one input, not {setup.data.x.shape[1]}. Use `fixed_points`.")
-    p, r, y = setup.order, setup.residual[:, 0], setup.data.y[:, 0]
+    p, r, y = setup.order, setup.residual[:, 0], setup.first_residual[:, 0]
     with np.errstate(over="ignore", invalid="ignore"):
         powers = setup.data.x ** np.arange(p + 1)
         moment, size = r @ powers / len(r), (np.abs(r) + np.abs(y)) @ np.abs(powers) / len(r)

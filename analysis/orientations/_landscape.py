@@ -10,7 +10,7 @@ from condensation.analysis.geometry import unit
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._input_matrix import InputMatrix
 from condensation.analysis.orientations._quadratic_form import has_small_matrices, with_matrices
-from condensation.analysis.run import damped_step
+from condensation.analysis.run import GRADIENT_DESCENT, Optimizer, damped_step
 from condensation.core import Array, Mask, interruptible
 
 
@@ -18,16 +18,20 @@ from condensation.core import Array, Mask, interruptible
 class Landscape:
     """The largest a·F(w) over the readouts a that a neuron can take.
 
-    Under gradient descent w and a lie on unit spheres, so the height is ‖F‖₂. Under Adam they lie on
-    cubes, so it is ‖F‖₁. Where an offset has fixed the readout of every neuron, it is F itself.
+    Under gradient descent w and a lie on unit spheres, so the height is ‖F‖₂. Under Adam and its like
+    they lie on cubes, so it is ‖F‖₁. Where an offset has fixed the readout of every neuron, it is F itself.
     With minibatches Adam climbs no height, and its neurons follow ``damped_steps`` instead.
     """
 
     form: Form
     one_sided: bool
-    on_cube: bool = False
+    optimizer: Optimizer = GRADIENT_DESCENT
     batch_noise: float = 0.0
     full: "Landscape | None" = None  # the landscape on all the data, if this one stands in for it
+
+    @property
+    def on_cube(self) -> bool:
+        return self.optimizer.on_cube
 
     @property
     def symmetric(self) -> bool:
@@ -42,9 +46,10 @@ class Landscape:
     def rough(self) -> "Landscape":
         """The quickest stand-in, which may be good to only six digits."""
         form = self.compact.form
-        return self.on(
-            with_matrices(form) if form.is_wide and has_small_matrices(form) else form.rough, one_sided=self.one_sided
-        )
+        if not (form.is_wide and has_small_matrices(form)):
+            return self.on(form.rough, one_sided=self.one_sided)
+        has_closed_form = form.outputs == 1 and not self.on_cube  # which has summed the exact matrix already
+        return self.on(with_matrices(form, exact=has_closed_form), one_sided=self.one_sided)
 
     @functools.cached_property
     def span(self) -> "tuple[Landscape, Array] | None":
@@ -60,7 +65,7 @@ class Landscape:
         return Landscape(inner, self.one_sided), axes.T
 
     def on(self, form: Form, *, one_sided: bool) -> "Landscape":
-        return Landscape(form, one_sided, self.on_cube, self.batch_noise, full=self)
+        return Landscape(form, one_sided, self.optimizer, self.batch_noise, full=self)
 
     @functools.cached_property
     def undetermined(self) -> Mask:

@@ -1,17 +1,41 @@
 """What a prediction says about itself: doubts, which are also warned of, and plain remarks."""
 
-import numpy as np
-
 from condensation.analysis.data import scale_doubts
 from condensation.analysis.orientations._landscape import Maxima
 from condensation.analysis.orientations._prediction import Prediction
-from condensation.analysis.run import ORDINARY_INIT_STD, Setup, is_one_sided, largest_start, readout_shift
-from condensation.core import counted, some_of
+from condensation.analysis.run import ORDINARY_INIT_STD, Optimizer, Setup, is_one_sided, largest_start, readout_shift
+from condensation.core import Doubt, counted, some_of
 
-FULL_BATCHES = "These lines are for full batches. With minibatches Adam takes others: give `batch_size`."
 _SLOW_GAP = 0.05
 _SLOW_GAP_WITH_BATCHES = 0.25  # Adam grows only linearly, so even 10,000 steps then leave about 5°
 _SMALL_OFFSET = 0.05  # of the leading coefficient
+
+
+def full_batch_remarks(optimizer: Optimizer) -> list[str]:
+    if not optimizer.on_cube:
+        return []
+    return [f"These lines are for full batches. With minibatches {optimizer.title} takes others: give `batch_size`."]
+
+
+def estimate_doubts(setup: Setup) -> list[str]:
+    """Say why the lines are only an estimate, however small the start."""
+    found = []
+    if setup.batch_noise and not setup.optimizer.knows_batch_noise:
+        found.append(
+            f"We have no law for {setup.optimizer.title} with minibatches, so these lines are an estimate: they allow "
+            "for the batches' noise as Adam does. Give `init_std` and `lr` to see how close neurons come."
+        )
+    if not setup.data_loss.is_smooth:
+        fit = setup.data_loss.constant_fit
+        # The fit of the mean settles the residual of one such row.
+        count = fit.rows_on_kinks(fit.constant if setup.fits_mean else 0 * setup.mean)
+        if count > setup.fits_mean:
+            found.append(
+                f"These lines are an estimate: {setup.loss.title} has a kink at the early output for "
+                f"{counted(count, 'row')}, as where a target equals it. The pull of such rows depends on the random "
+                "start. A smooth loss, such as 'huber', avoids that."
+            )
+    return found
 
 
 def doubts(setup: Setup, prediction: Prediction, maxima: Maxima, vanishes: bool) -> list[str]:
@@ -37,12 +61,12 @@ def doubts(setup: Setup, prediction: Prediction, maxima: Maxima, vanishes: bool)
     if prediction.undetermined:
         names = [setup.coordinates[k] for k in prediction.undetermined]
         found.append(
-            f"The early gradient does not depend on {some_of(names, 5)}, so the theory does not say how Adam moves "
-            "those weights. They are given as 0, and each line may split along them."
+            f"The early gradient does not depend on {some_of(names, 5)}, so the theory does not say how "
+            f"{setup.optimizer.title} moves those weights. They are given as 0, and each line may split along them."
         )
     found += scale_doubts(setup.data)
     found += _decay_doubts(setup, prediction)
-    slow_gap = _SLOW_GAP_WITH_BATCHES if setup.batch_noise else 0.0 if setup.adam else _SLOW_GAP
+    slow_gap = _SLOW_GAP_WITH_BATCHES if setup.batch_noise else 0.0 if setup.optimizer.on_cube else _SLOW_GAP
     is_rehearsed = setup.batch_noise and setup.init_std  # which tells more exactly
     if len(gap) and gap.min() < slow_gap and not is_rehearsed:
         found.append(
@@ -60,12 +84,13 @@ def doubts(setup: Setup, prediction: Prediction, maxima: Maxima, vanishes: bool)
 
 def _decay_doubts(setup: Setup, prediction: Prediction) -> list[str]:
     """Weight decay pulls in proportion to w. Only for p = 1 does the gradient keep pace with it as w shrinks."""
-    if not setup.decay or setup.optimizer == "adamw" or not prediction.n_lines:
+    decay = setup.optimizer.decay_in_gradient
+    if not (decay and prediction.n_lines):
         return []
-    if setup.adam:
+    if setup.optimizer.on_cube:
         return [
-            "The theory does not cover Adam with weight decay in its gradient: the decay is rescaled too, and takes "
-            "neurons off these lines unless it is far below their strength. Use 'adamw'."
+            f"The theory does not cover {setup.optimizer.title} with weight decay in its gradient: the decay is "
+            "rescaled too, and takes neurons off these lines unless it is far below their strength. Use 'adamw'."
         ]
     if is_one_sided(setup) or setup.order > 1:
         doubt = (
@@ -73,21 +98,25 @@ def _decay_doubts(setup: Setup, prediction: Prediction) -> list[str]:
             "Give `init_std` to see whether they grow, or leave out `weight_decay`."
         )
         return [doubt] if setup.init_std is None else []  # a rehearsal will show it
-    stopped = [str(k + 1) for k, strength in enumerate(prediction.strengths) if strength <= setup.decay]
+    stopped = [str(k + 1) for k, strength in enumerate(prediction.strengths) if strength <= decay]
     if not stopped:
         return []
-    return [f"No neuron grows on line {some_of(stopped, 5)}: `weight_decay` is above its strength. Lower it."]
+    doubt = f"No neuron grows on line {some_of(stopped, 5)}: `weight_decay` is above its strength. Lower it."
+    return [doubt + setup.loss.scale_remark]
 
 
-def unused_setting_doubts(setup: Setup) -> list[str]:
+def unused_setting_notes(setup: Setup) -> list[str]:
     """Name the settings whose effect depends on the size of the weights, if that is not given."""
-    settings = {"lr": setup.lr, "adam_eps": setup.adam_eps}
-    if setup.optimizer == "adamw":
-        settings["weight_decay"] = setup.weight_decay
+    optimizer = setup.optimizer
+    has_own_decay = optimizer.has_own_decay and not optimizer.decay_in_gradient
+    settings = {"lr": setup.lr, "adam_eps": optimizer.has_own_eps, "weight_decay": has_own_decay}
     given = [f"`{name}`" for name, value in settings.items() if value]
-    if setup.init_std is not None or not given:
+    if setup.init_std is not None or not (given and optimizer.condenses):
         return []
-    return [f"These lines take no account of {' or '.join(given)}. Give `init_std` too, to see whether they hold."]
+    if optimizer.is_users_own:  # it brings these settings whether or not the user wants them counted
+        return ["These lines are for tiny weights. Give `init_std` to see whether they hold at your optimiser's rate."]
+    doubt = f"These lines take no account of {' or '.join(given)}. Give `init_std` too, to see whether they hold."
+    return [Doubt(doubt)]
 
 
 def race_doubts(setup: Setup, strength: float) -> list[str]:
@@ -110,15 +139,19 @@ def remarks(setup: Setup, maxima: Maxima, count: int) -> list[str]:
     found = list(setup.data.notes)
     if not maxima.complete and not maxima.doubts:
         found.append("These lines come from a search, so one that attracts very few neurons may be missing.")
-    if setup.adam:
-        found.append(
-            "This holds if `lr` is about the size of the initial weights, and the gradients exceed Adam's eps."
-        )
+    optimizer = setup.optimizer
+    if optimizer.on_cube:
+        above_eps = f", and the gradients exceed {optimizer.title}'s eps" if optimizer.eps else ""
+        found.append(f"This holds if `lr` is about the size of the initial weights{above_eps}.")
     found += _batch_remarks(setup)
-    if setup.adam and setup.sharp_kink:
-        found.append("Adam can hold a neuron on the activation's kink, so these lines are simulated, to about 1°.")
-    if setup.fits_mean and not np.any(setup.unfitted_mean):
-        found.append("The network fits the mean of the targets first, so the neurons see the targets less their mean.")
+    if optimizer.on_cube and setup.sharp_kink:
+        found.append("A neuron can be held on the activation's kink, so these lines are simulated, to about 1°.")
+    if setup.fits_mean and setup.unfitted_mean is None:
+        found.append(
+            "The network fits the mean of the targets first, so the neurons see the targets less their mean."
+            if setup.loss.is_squared
+            else "The network first fits the constant with the least loss, so the neurons see what that leaves."
+        )
     if is_one_sided(setup):
         found.append("As the activation is not 0 at 0, neurons may take only some lines, or one side of a line.")
     elif readout_shift(setup).any():
@@ -134,10 +167,10 @@ def remarks(setup: Setup, maxima: Maxima, count: int) -> list[str]:
 def _batch_remarks(setup: Setup) -> list[str]:
     rows = len(setup.data.x)
     if setup.batch_size is None:
-        return [FULL_BATCHES] if setup.adam else []
+        return full_batch_remarks(setup.optimizer)
     if setup.batch_size >= rows:
         return [f"A batch holds all {rows} rows, so there is no batch noise."]
-    if not setup.adam:
+    if setup.optimizer.has_flow:
         return ["Minibatches leave the lines of gradient descent as they are, and add a jitter about them."]
     if setup.drop_last and rows % setup.batch_size:
         return [

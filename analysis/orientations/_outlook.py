@@ -5,23 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from condensation.analysis.data import input_matrix
+from condensation.analysis.data import input_matrix, rows_of_data
+from condensation.analysis.engine import Moment, rehearse
 from condensation.analysis.geometry import length
-from condensation.analysis.run import (
-    ADAM_EPS,
-    ALIGNED,
-    STAGE_TOLERANCE,
-    Approach,
-    Moment,
-    Setup,
-    adam_fits_mean_early,
-    is_one_sided,
-    rehearse,
-)
+from condensation.analysis.run import ALIGNED, STAGE_TOLERANCE, Approach, DataLoss, Setup, fits_mean_early, is_one_sided
 from condensation.core import Array
 
-_USUAL_ADAM_RATE = 1e-3  # torch's default
-_LEAST_ORDINARY_START = 1e-6  # who starts lower studies the limit, and has set Adam's rate and eps to match
+_LEAST_ORDINARY_START = 1e-6  # who starts lower studies the limit, and has set the rate and eps to match
 _MOST_ENTRIES, _FEWEST_ROWS = 100_000, 256  # of the inputs in a rehearsal
 _AS_GOOD_AS_ON = 0.1  # degrees; a rehearsal stops here
 _ENOUGH_GROWTH = 30.0  # for neurons to have a direction
@@ -37,16 +27,17 @@ class Outlook:
     assumption: str | None  # what was taken for a setting that the user left open
 
 
-def thinned(setup: Setup) -> Setup:
+def on_fewer_rows(setup: Setup) -> Setup:
     """Return the setup on so few rows that a rehearsal takes seconds at most. A small one stays as it is."""
     data = setup.data
     rows = max(_FEWEST_ROWS, _MOST_ENTRIES // len(setup.coordinates))
     if len(data.x) <= 2 * rows:
         return setup
     chosen = np.random.default_rng(0).choice(len(data.x), rows, replace=False)
-    if setup.loss == "cross_entropy":  # no class may go missing
-        chosen = np.union1d(chosen, data.y.argmax(axis=0))
-    return replace(setup, data=replace(data, x=input_matrix(data.x[chosen], bias=False), y=data.y[chosen]))
+    if not setup.loss.is_squared:  # no class may go missing, or no constant would be best
+        weighted = data.y if data.sample_weight is None else data.y * data.sample_weight[:, None]
+        chosen = np.union1d(chosen, weighted.argmax(axis=0))
+    return replace(setup, data_loss=DataLoss(setup.loss, rows_of_data(data, chosen)))
 
 
 def unfitted_mean(setup: Setup, rng: np.random.Generator) -> Array:
@@ -54,7 +45,7 @@ def unfitted_mean(setup: Setup, rng: np.random.Generator) -> Array:
     total, weights = np.zeros(setup.data.y.shape[1]), 0.0
     before: Moment | None = None
     first_size = 0.0
-    for now in rehearse(thinned(setup), rng):
+    for now in rehearse(on_fewer_rows(setup), rng):
         size = float(length(now.w.ravel()))
         first_size = first_size or size
         if before is not None:
@@ -89,51 +80,55 @@ def outlook(setup: Setup, lines: Array, left_out: tuple[int, ...], rng: np.rando
         cause = _cause(rehearsed, moments[0], moments[approach.closest_step], moments[-1])
         doubt = f"From this start, neurons will come no closer to these lines than about {angle:.0f}°. {cause}"
     elif rehearsed.lr and (steps := moments[aligned[0]].step) > _TOO_MANY_STEPS:
-        cause = _EPS_CAUSE if setup.adam and eps_stalls(rehearsed) else "Raise `lr` or `init_std` to see them sooner."
+        cause = _eps_cause(setup) if eps_stalls(rehearsed) else "Raise `lr` or `init_std` to see them sooner."
         doubt = f"Neurons will need about {steps:.0g} steps to reach these lines. {cause}"
     return Outlook(angle, doubt, assumption)
 
 
 def _with_usual_settings(setup: Setup) -> tuple[Setup, str | None]:
     assert setup.init_std is not None
-    if not setup.adam:
+    optimizer = setup.optimizer
+    if optimizer.has_flow:
         is_noisy = setup.lr is None and setup.has_minibatches
         return (
             setup,
             "That angle is for small steps. Give `lr` to have the batches' jitter counted." if is_noisy else None,
         )
     if setup.lr is None and setup.init_std < _LEAST_ORDINARY_START:
-        return replace(setup, lr=setup.init_std), None
-    usual = replace(setup, lr=setup.lr or _USUAL_ADAM_RATE, adam_eps=setup.adam_eps or ADAM_EPS)
+        return replace(setup, optimizer=optimizer.with_tiny_eps().at_rate(setup.init_std)), None
     if setup.lr:
-        return usual, None
-    return usual, f"That angle is for Adam's default rate of {_USUAL_ADAM_RATE:g}. Give `lr` if yours differs."
+        return setup, None
+    assumption = (
+        f"That angle is for {optimizer.title}'s usual rate of {optimizer.usual_lr:g}. Give `lr` if yours differs."
+    )
+    return replace(setup, optimizer=optimizer.at_rate(optimizer.usual_lr)), assumption
 
 
-_EPS_CAUSE = (
-    "The first gradients are far below Adam's `eps`, so Adam acts as slow gradient descent. "
-    "Lower `adam_eps`, or start larger."
-)
+def _eps_cause(setup: Setup) -> str:
+    return (
+        f"The first gradients are far below {setup.optimizer.title}'s `eps`, so it acts as slow gradient descent. "
+        "Lower `adam_eps`, or start larger."
+    )
 
 
 def eps_stalls(setup: Setup) -> bool:
-    """Tell whether Adam's first steps are cut to a tenth or less by its eps."""
+    """Tell whether the optimiser's first steps are cut to a tenth or less by its eps."""
     assert setup.init_std is not None
     typical_input = float(np.sqrt(np.mean(input_matrix(setup.data.x, bias=setup.bias) ** 2))) or 1.0
     preactivation = setup.init_std * typical_input * math.sqrt(len(setup.coordinates))
     gradient = setup.size * float(np.abs(setup.residual).mean()) * min(preactivation, 1.0) ** setup.order
-    return not setup.offset and gradient < (setup.adam_eps or 0.0)
+    return not setup.offset and gradient < setup.optimizer.eps
 
 
 def _cause(setup: Setup, first: Moment, closest: Moment, last: Moment) -> str:
     """Name the likeliest reason why the rehearsed neurons did not align, with a remedy."""
     if first.error > STAGE_TOLERANCE:
         return "The weights are too large for the theory from the first step. Lower `init_std`."
-    if setup.decay and length(last.w).max() < length(first.w).max():
-        return "Weight decay shrinks the neurons faster than they grow. Lower `weight_decay`."
-    if setup.adam and eps_stalls(setup):
-        return _EPS_CAUSE
-    if not setup.adam and setup.order > 1 and not is_one_sided(setup):
+    if setup.optimizer.decay and length(last.w).max() < length(first.w).max():
+        return "Weight decay shrinks the neurons faster than they grow. Lower `weight_decay`." + setup.loss.scale_remark
+    if eps_stalls(setup):
+        return _eps_cause(setup)
+    if setup.optimizer.has_flow and setup.order > 1 and not is_one_sided(setup):
         return (
             "Under gradient descent with this activation, a few neurons run ahead and end the initial stage before "
             "the rest have turned. Only those few will lie on the lines. Adam moves all neurons alike."
@@ -142,8 +137,9 @@ def _cause(setup: Setup, first: Moment, closest: Moment, last: Moment) -> str:
         return (
             f"At this rate the theory is far off by step {max(last.step, 1):.0f}. Lower `lr`, and `init_std` with it."
         )
-    if adam_fits_mean_early(setup) and (setup.output_bias or setup.offset):
-        return "Adam fits the targets' mean before they have turned, which moves the lines. Lower `init_std` and `lr`."
+    if fits_mean_early(setup) and setup.has_constant:
+        return "The targets' mean is fitted before they have turned, which moves the lines. Lower `init_std` and `lr`."
     growth = length(closest.w).max() / length(first.w).max()
-    remedy = "Lower `init_std` and `lr`." if setup.adam or (setup.lr and setup.has_minibatches) else "Lower `init_std`."
+    has_long_steps = setup.lr and (setup.has_minibatches or not setup.optimizer.has_flow)
+    remedy = "Lower `init_std` and `lr`." if has_long_steps else "Lower `init_std`."
     return f"They are closest when they have grown {growth:.3g}-fold, which is too little for these lines. {remedy}"

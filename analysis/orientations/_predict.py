@@ -2,16 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.geometry import angles_between, length, representatives, unit, upright
 from condensation.analysis.orientations._landscape import Landscape, Maxima
-from condensation.analysis.orientations._notes import doubts, race_doubts, remarks, unused_setting_doubts
-from condensation.analysis.orientations._outlook import outlook, thinned, unfitted_mean
+from condensation.analysis.orientations._notes import (
+    doubts,
+    estimate_doubts,
+    race_doubts,
+    remarks,
+    unused_setting_notes,
+)
+from condensation.analysis.orientations._outlook import on_fewer_rows, outlook, unfitted_mean
 from condensation.analysis.orientations._prediction import Prediction, ready_to_print
 from condensation.analysis.orientations._scaling import landscape_of, rescaled
+from condensation.analysis.orientations._shares import Tally
 from condensation.analysis.orientations.solvers._climb import gaps
 from condensation.analysis.orientations.solvers._closed_form import (
     MOST_LISTED_OUTPUTS,
@@ -22,7 +30,7 @@ from condensation.analysis.orientations.solvers._closed_form import (
 from condensation.analysis.orientations.solvers._plane_piecewise import arc_maxima
 from condensation.analysis.orientations.solvers._plane_smooth import polynomial_maxima
 from condensation.analysis.orientations.solvers._search import SAME, minibatch_lines, search_maxima, simulated_maxima
-from condensation.analysis.run import ALIGNED, Setup, races_mean, read_setup
+from condensation.analysis.run import ALIGNED, LossLike, OptimizerLike, Setup, races_mean, read_setup
 from condensation.core import Doubt, Seed, generator, shows_progress, warns_of_doubts
 from condensation.multiplicity import ActivationLike
 
@@ -36,8 +44,9 @@ def predict_orientations(
     data: DataLike,
     *,
     target: Target = None,
-    optimizer: str = "gd",
-    loss: str = "mse",
+    sample_weight: Any = None,
+    optimizer: OptimizerLike = "gd",
+    loss: LossLike = "mse",
     bias: bool = True,
     output_bias: bool = False,
     width: int | None = None,
@@ -55,12 +64,16 @@ def predict_orientations(
     With :math:`\sigma(z) \approx \sigma(0) + c z^p` and residuals :math:`r` frozen at their early value,
     the roots of Zhou et al.'s Eq. 9 are the critical points of :math:`F(w) = c\,\mathrm{mean}_i\,
     r_i (w \cdot x_i)^p` on the sphere. Neurons condense only on the local maxima of :math:`|F|`:
-    over the sphere for ``optimizer="gd"``, and over the cube :math:`[-1, 1]^D` for ``"adam"``. With
-    several outputs :math:`|F|` is the 2-norm or the 1-norm, and at a kink each side has its own :math:`c`.
+    over the sphere for ``optimizer="gd"``, and over the cube :math:`[-1, 1]^D` for ``"adam"`` and its
+    like. With several outputs :math:`|F|` is the 2-norm or the 1-norm, and at a kink each side has its own :math:`c`.
 
     ``data`` is a tuple ``(X, y)``, a torch Dataset or DataLoader, or a DataFrame or file whose ``target``
     column (by default the last) is y. For ``loss="cross_entropy"``, y holds class labels or one-hot rows.
     ``bias`` and ``output_bias`` say which biases the network has.
+
+    ``loss`` is a name, a torch loss module, or a function of the output and the target. It enters only through r,
+    which is minus its gradient; ``sample_weight``, an array or a column, multiplies each row's. ``optimizer`` is a
+    name, or a ``torch.optim`` instance, whose settings are read and which is never stepped.
 
     With ``batch_size``, Adam moves coordinate k at :math:`g_k / \sqrt{g_k^2 + v s_k^2}`, where g is the gradient,
     s² its variance over the rows, and v = (N − B)/((N − 1)B). The lines are then the directions that this step
@@ -68,7 +81,8 @@ def predict_orientations(
 
     Without ``init_std`` the limit of small weights is taken. With it, and ``width``, the lines allow for a mean
     that is not fitted in time, and ``expected_angle`` says how close neurons will come to them. For that angle
-    give your ``lr``, ``momentum``, ``weight_decay`` and ``adam_eps`` too; the squared loss has a factor ½.
+    pass your own loss and optimiser, or give ``lr``, ``momentum``, ``weight_decay`` and ``adam_eps``. The name "mse"
+    has a factor ½ here, and sums over the outputs; ``torch.nn.MSELoss()`` has torch's scale.
 
     >>> x = np.linspace(-1, 1.5, 40)
     >>> predict_orientations("x^2 tanh(x)", (x, np.sin(3 * x) + np.sin(6 * x) / 2)).lines.round(4)
@@ -82,6 +96,7 @@ def predict_orientations(
         target=target,
         optimizer=optimizer,
         loss=loss,
+        sample_weight=sample_weight,
         bias=bias,
         output_bias=output_bias,
         width=width,
@@ -94,13 +109,17 @@ def predict_orientations(
         adam_eps=adam_eps,
     )
     random = generator(rng)
-    prediction = with_doubts(predict(setup, random), unused_setting_doubts(setup))
+    prediction = with_notes(predict(setup, random), unused_setting_notes(setup))
     return ready_to_print(with_outlook(prediction, setup, random))
 
 
 def with_doubts(prediction: Prediction, more: Iterable[str]) -> Prediction:
-    """Add doubts to the notes, in which all doubts come before the remarks."""
-    notes = (*prediction.notes, *map(Doubt, more))
+    return with_notes(prediction, map(Doubt, more))
+
+
+def with_notes(prediction: Prediction, more: Iterable[str]) -> Prediction:
+    """Add to the notes, in which all doubts come before the remarks."""
+    notes = (*prediction.notes, *more)
     return replace(prediction, notes=tuple(sorted(notes, key=lambda note: not isinstance(note, Doubt))))
 
 
@@ -109,7 +128,7 @@ def predict(setup: Setup, rng: np.random.Generator, *, with_race: bool = True) -
     limit = _lines_for(setup, rng)
     strength = float(limit.strengths.max(initial=0))
     limit = replace(limit, _limit_strength=strength)
-    if not with_race:
+    if not (with_race and setup.optimizer.condenses):
         return limit
     if setup.init_std is None or setup.protocol in ("clock", "flow") or not races_mean(setup, strength):
         return with_doubts(limit, race_doubts(setup, strength))
@@ -129,6 +148,7 @@ def predict(setup: Setup, rng: np.random.Generator, *, with_race: bool = True) -
         status="degenerate" if raced.status == "degenerate" else "estimate",
         notes=(*raced.notes, note) if turn < ALIGNED else (Doubt(note), *raced.notes),
         _limit_strength=strength,
+        _is_raced=raced.status != "degenerate",
     )
 
 
@@ -136,7 +156,7 @@ def with_outlook(prediction: Prediction, setup: Setup, rng: np.random.Generator)
     """Add how close neurons will come from the setup's initial scale, if it has one."""
     if setup.init_std is None or not prediction.n_lines:
         return prediction
-    sample = thinned(setup)
+    sample = on_fewer_rows(setup)
     target = prediction if sample is setup else predict(sample, rng)  # a sample has lines of its own
     found = outlook(sample, target.lines, target.undetermined, rng)
     notes = (*prediction.notes, found.assumption) if found.assumption else prediction.notes
@@ -146,7 +166,10 @@ def with_outlook(prediction: Prediction, setup: Setup, rng: np.random.Generator)
 
 def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
     landscape, log_factor = landscape_of(setup)
-    maxima = _solve(landscape, rng)
+    optimizer = setup.optimizer
+    maxima = (
+        _solve(landscape, rng) if optimizer.condenses else Maxima(np.zeros((0, landscape.form.dim)), "-", False, True)
+    )
     form = landscape.form
     # For p ≤ 2 the compact form is exact, and spares a pass over the data.
     _, heights, slopes = (landscape.compact if form.order <= 2 and maxima.complete else landscape).slope(maxima.points)
@@ -172,8 +195,8 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
     prediction = Prediction(
         activation=setup.term.activation,
         multiplicity=setup.term.multiplicity,
-        optimizer=setup.optimizer,
-        loss=setup.loss,
+        optimizer=optimizer.name,
+        loss=setup.loss.name,
         coordinates=setup.coordinates,
         outputs=setup.data.outputs,
         lines=lines,
@@ -188,8 +211,14 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
         notes=tuple(remarks(setup, maxima, len(lines))),
         _landscape=landscape,
         _neurons=maxima.neurons or seed,
+        _training=setup.method,
         batch_size=setup.batch_size,
     )
+    if not optimizer.condenses:
+        return replace(prediction, notes=setup.data.notes, _given_tally=Tally(np.zeros(0), 1.0, 0))
+    if len(lines) and (reasons := estimate_doubts(setup)):
+        prediction = replace(prediction, status="degenerate" if degenerate else "estimate", complete=False)
+        prediction = with_doubts(prediction, reasons)
     return with_doubts(prediction, doubts(setup, prediction, maxima, vanishes))
 
 

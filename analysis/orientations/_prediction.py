@@ -11,7 +11,7 @@ from condensation.analysis.orientations._landscape import Destinations, Landscap
 from condensation.analysis.orientations._measure import MOST_PRINTED_LINES
 from condensation.analysis.orientations._shares import Tally, counted_tally, exact_tally
 from condensation.analysis.orientations.solvers._simulation import simulation_is_long
-from condensation.analysis.run import ALIGNED, method_in_words
+from condensation.analysis.run import ALIGNED
 from condensation.core import (
     Array,
     Indices,
@@ -37,7 +37,7 @@ class Prediction(Result):
     outputs: tuple[str, ...]
     lines: Array  #: (k, D), unit rows, strongest first
     orientations: Array  #: (j, D), the signed directions that neurons take
-    strengths: Array  #: (k,), the size of F on each line; under Adam, where the line meets the cube
+    strengths: Array  #: (k,), the size of F on each line; on the cube, where the line meets it
     gaps: Array  #: (k,), a neuron's angle to the line falls as growth^(−gap); at most 1
     residuals: Array  #: (k,), the field across each line as a part of the field along it; NaN for sharp kinks
     status: Literal["exact", "search", "estimate", "degenerate", "given"]
@@ -47,8 +47,10 @@ class Prediction(Result):
     notes: tuple[str, ...]
     _landscape: Landscape
     _neurons: Destinations | int  # those that found the lines, or else the seed of a simulation
+    _training: str  # the optimiser and the loss, in words
     _given_tally: Tally | None = None  # stands in for the simulation
     _limit_strength: float = 0.0  # of the strongest line in the limit of small weights
+    _is_raced: bool = False  # the lines are those of neurons that grow up before the mean is fitted
     batch_size: int | None = None
     expected_angle: float | None = None  #: the least median angle to the lines, in degrees, from a given ``init_std``
 
@@ -120,6 +122,12 @@ class Prediction(Result):
     def _answer(self) -> str:
         if self.status == "given":
             return f"You claim that the neurons condense on {counted(self.n_lines, 'line')}."
+        optimizer = self._landscape.optimizer
+        if not optimizer.condenses:
+            return (
+                f"Expect little or no condensation under {optimizer.title}: {optimizer.why_no_lines}. No line is "
+                "predicted, but `verify_orientations` measures what training does."
+            )
         if not self.n_lines:
             return "No line is predicted, so expect no condensation. The notes below say why, and what to try."
         on_lines = percent(float(self.shares.sum()))
@@ -143,7 +151,7 @@ class Prediction(Result):
         if self.status == "degenerate":
             return "But some neurons will spread out instead. The notes below say why."
         if self.status == "estimate":
-            return "For this start the lines are only an estimate: `verify_orientations` tests them by training."
+            return "But the lines are only an estimate, as a note says: `verify_orientations` tests them by training."
         if doubts_among(self.notes):
             return "But that may not hold for your run: see the first note below."
         if not self.complete:
@@ -154,7 +162,7 @@ class Prediction(Result):
         batches = f", batches of {self.batch_size}" if self.batch_size else ""
         facts = {
             "target": self.outputs,
-            "training": method_in_words(self.optimizer, self.loss) + batches,
+            "training": self._training + batches,
             "multiplicity": (
                 f"{self.multiplicity}, the lowest power of x in the activation near 0"
                 if self.multiplicity

@@ -47,9 +47,9 @@ class QuadraticForm(Form):
         return lambda v: (hessians @ v.astype(hessians.dtype)[:, :, None])[:, :, 0].astype(float)
 
 
-def with_matrices(form: Form) -> QuadraticForm:
-    """Find the matrices in the quickest number type, unless the form has them already."""
-    matrices = form.matrix[None] if "matrix" in vars(form) else _by_classes(form.rough)
+def with_matrices(form: Form, *, exact: bool) -> QuadraticForm:
+    """Take the ``exact`` matrix of a form with one output, or else find the matrices in the quickest number type."""
+    matrices = form.matrix[None] if exact else _by_classes(form.rough)
     return QuadraticForm(form.x, form.r, form.order, form.rounding, matrices=matrices)
 
 

@@ -9,19 +9,21 @@ from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._input_matrix import InputMatrix
 from condensation.analysis.orientations._landscape import Landscape
 from condensation.analysis.run import Setup, driving_residual, is_one_sided
-from condensation.core import Array, DataError
+from condensation.core import Array, DataError, TheoryError
 
 MOST_SCALE_RATIO = 1e8
+_MOST_INPUTS = 16_384  # where D × D matrices are needed
 _LARGEST_LOGARITHM = 700  # of a float64, with a little room
 
 
 def landscape_of(setup: Setup) -> tuple[Landscape, float]:
     """Return the landscape, and the logarithm of the factor that F lost in the scaling."""
+    _check_theory(setup)
     columns = largest_inputs(setup.data)
     if setup.bias:
         columns = np.append(columns, 1.0)
     _check_scales(setup, columns)
-    y, r = setup.data.y, driving_residual(setup)
+    y, r = setup.first_residual, driving_residual(setup)
     x_size = float(columns.max()) or 1.0
     y_size = float(np.abs(y).max()) or 1.0
     x = InputMatrix(setup.data.x, setup.bias, x_size)
@@ -32,7 +34,7 @@ def landscape_of(setup: Setup) -> tuple[Landscape, float]:
     kink = None if left == right else (left / c, right / c)
     form = Form(InputMatrix(x.dense()) if x.stride == 1 else x, r, setup.order, rounding, kink)
     log_factor = math.log(abs(c)) + math.log(y_size) + setup.order * math.log(x_size)
-    return Landscape(form, is_one_sided(setup), on_cube=setup.adam, batch_noise=setup.batch_noise), log_factor
+    return Landscape(form, is_one_sided(setup), setup.optimizer.in_the_limit(), setup.batch_noise), log_factor
 
 
 def rescaled(values: Array, log_factor: float) -> Array:
@@ -45,8 +47,23 @@ def rescaled(values: Array, log_factor: float) -> Array:
     return np.asarray(np.sign(values) * np.exp(logs))
 
 
+def _check_theory(setup: Setup) -> None:
+    n_inputs = setup.data.x.shape[1]
+    if n_inputs > _MOST_INPUTS and (setup.order > 1 or setup.term.kind == "kink"):
+        raise DataError(f"{n_inputs:,} inputs pass the limit of {_MOST_INPUTS:,} for this activation. Use fewer.")
+    if not (setup.optimizer.on_cube and setup.offset) or setup.mean.all():
+        return
+    if setup.order > 1 or setup.mean.any() or setup.batch_noise:
+        raise TheoryError(
+            f"The theory does not cover {setup.optimizer.title} with centred targets (or balanced classes) and an "
+            "activation that is not 0 at 0: the output then jitters about the mean by more than the data pulls the "
+            "neurons. Subtract the activation's value at 0 from it, leave the targets uncentred, or use gradient "
+            "descent."
+        )
+
+
 def _check_scales(setup: Setup, columns: Array) -> None:
-    if (setup.adam and len(columns) > 2) or (setup.order == 1 and not setup.sharp_kink):
+    if (not setup.optimizer.has_flow and len(columns) > 2) or (setup.order == 1 and not setup.sharp_kink):
         return
     large = columns.argmax()
     small = np.where(columns > 0, columns, np.inf).argmin()

@@ -8,12 +8,12 @@ from condensation.analysis.rank._accumulator import (
     eigenvalue_spectrum,
     gram_matrix,
 )
-from condensation.analysis.rank._best_readout import ReadoutFit, best_cross_entropy, best_squares
+from condensation.analysis.rank._best_readout import ReadoutFit, best_by_descent, best_squares
 from condensation.analysis.rank._bound import Bound, LossBound, loss_bound, poisson_stability_constant
 from condensation.analysis.rank._compress import Compression, compress
 from condensation.analysis.rank._distances import Distances, rigorous_distances
 from condensation.analysis.rank._least_squares import least_squares, least_squares_from_gram
-from condensation.analysis.rank._quadrature import Quadrature, as_box, node_weights, quadrature_rule
+from condensation.analysis.rank._quadrature import Quadrature, as_box, data_weights, quadrature_rule
 from condensation.analysis.rank._rank import Dependence, epsilon_rank, gram_spectrum, linear_dependence, spectrum_for
 from condensation.analysis.rank._selection import Ranking, rank_neurons
 from condensation.analysis.rank._spectrum import (
@@ -44,11 +44,12 @@ __all__ = [
     "Stretch",
     "added_up",
     "as_box",
-    "best_cross_entropy",
+    "best_by_descent",
     "best_squares",
     "check_width",
     "compress",
     "count_above",
+    "data_weights",
     "decides",
     "eigenvalue_spectrum",
     "epsilon_rank",
@@ -60,7 +61,6 @@ __all__ = [
     "least_squares_from_gram",
     "linear_dependence",
     "loss_bound",
-    "node_weights",
     "plateau_stretches",
     "poisson_stability_constant",
     "quadrature_rule",

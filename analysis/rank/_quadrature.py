@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from condensation.analysis.data import Dataset, row_weights
 from condensation.core import (
     Array,
     DataError,
@@ -92,6 +93,12 @@ def _random_points(rule: str, count: int, dim: int, rng: np.random.Generator) ->
     from scipy.stats import qmc
 
     return np.asarray(qmc.Sobol(dim, seed=rng).random_base2(int(count - 1).bit_length())[:count])
+
+
+def data_weights(quadrature: Any, data: Dataset) -> Array:
+    """Return the weights of the data's rows as nodes, times their sample weights."""
+    weights, own = node_weights(quadrature, len(data.x)), row_weights(data)
+    return weights if own is None else weights * own
 
 
 def node_weights(quadrature: Any, count: int) -> Array:

@@ -1,59 +1,58 @@
 """A training run as values: what is trained and how, what happened, and when its initial stage is over."""
 
 from condensation.analysis.run._approach import ALIGNED, Approach, leading_neurons, median_angle
+from condensation.analysis.run._constant_fit import ConstantFit
+from condensation.analysis.run._data_loss import DataLoss, output_size, read_data_loss, squared_loss_on
 from condensation.analysis.run._levels import FALL, Stair, escape_step, find_stairs, passage, thinned
+from condensation.analysis.run._loss import HALF_SQUARES, LOSSES, MEAN, SUM, Loss, NamedLoss
 from condensation.analysis.run._mean_fit import (
-    adam_fits_mean_early,
-    adam_speed_to_mean,
+    USUAL_WIDTH,
     driving_residual,
+    fits_mean_early,
     is_one_sided,
     least_mean,
     readout_shift,
     sign_fades,
+    speed_to_mean,
 )
 from condensation.analysis.run._mean_race import ORDINARY_INIT_STD, largest_start, races_mean
-from condensation.analysis.run._minibatches import batch_mean_square, batch_sizes, damped_step, minibatches
+from condensation.analysis.run._minibatches import batch_sizes, batch_variance, damped_step, minibatches
+from condensation.analysis.run._optimizer import GRADIENT_DESCENT, OPTIMIZERS, SIGN_DESCENT, TINY_GRADIENT, Optimizer
+from condensation.analysis.run._own_loss import LossLike, read_loss
+from condensation.analysis.run._read_optimizer import OptimizerLike, is_instance, read_optimizer, untrained_by
 from condensation.analysis.run._recorded_loss import RecordedLoss, read_losses
-from condensation.analysis.run._rehearsal import Moment, rehearse
-from condensation.analysis.run._setup import (
-    ADAM_BETAS,
-    ADAM_EPS,
-    LOSSES,
-    OPTIMIZERS,
-    PROTOCOLS,
-    TORCH_OPTIMIZERS,
-    Setup,
-    method_in_words,
-    read_setup,
-)
+from condensation.analysis.run._setup import PROTOCOLS, Setup, read_setup
 from condensation.analysis.run._stage import (
     STAGE_TOLERANCE,
+    Stage,
     leading_term_error,
-    residual_drift,
     signal_size,
     stage_is_over,
+    varying_drift,
 )
 from condensation.analysis.run._step_sizes import (
-    ADAM_STEPS,
+    CUBE_STEPS,
     KINK_STEPS,
     MEAN_PACE,
     MINIBATCH_RATE,
     RATE,
     SHRUNK,
     Clock,
-    adam_rates,
     clock_rate,
+    rising_rates,
 )
+from condensation.analysis.run._targets import as_numbers_or_classes, has_labels
 from condensation.analysis.run._trajectory import MOST_NEURONS, Ending, NeuronPaths, PathRecorder, Probes, Trajectory
 
 __all__ = [
-    "ADAM_BETAS",
-    "ADAM_EPS",
-    "ADAM_STEPS",
     "ALIGNED",
+    "CUBE_STEPS",
     "FALL",
+    "GRADIENT_DESCENT",
+    "HALF_SQUARES",
     "KINK_STEPS",
     "LOSSES",
+    "MEAN",
     "MEAN_PACE",
     "MINIBATCH_RATE",
     "MOST_NEURONS",
@@ -62,46 +61,63 @@ __all__ = [
     "PROTOCOLS",
     "RATE",
     "SHRUNK",
+    "SIGN_DESCENT",
     "STAGE_TOLERANCE",
-    "TORCH_OPTIMIZERS",
+    "SUM",
+    "TINY_GRADIENT",
+    "USUAL_WIDTH",
     "Approach",
     "Clock",
+    "ConstantFit",
+    "DataLoss",
     "Ending",
-    "Moment",
+    "Loss",
+    "LossLike",
+    "NamedLoss",
     "NeuronPaths",
+    "Optimizer",
+    "OptimizerLike",
     "PathRecorder",
     "Probes",
     "RecordedLoss",
     "Setup",
+    "Stage",
     "Stair",
     "Trajectory",
-    "adam_fits_mean_early",
-    "adam_rates",
-    "adam_speed_to_mean",
-    "batch_mean_square",
+    "as_numbers_or_classes",
     "batch_sizes",
+    "batch_variance",
     "clock_rate",
     "damped_step",
     "driving_residual",
     "escape_step",
     "find_stairs",
+    "fits_mean_early",
+    "has_labels",
+    "is_instance",
     "is_one_sided",
     "largest_start",
     "leading_neurons",
     "leading_term_error",
     "least_mean",
     "median_angle",
-    "method_in_words",
     "minibatches",
+    "output_size",
     "passage",
     "races_mean",
+    "read_data_loss",
+    "read_loss",
     "read_losses",
+    "read_optimizer",
     "read_setup",
     "readout_shift",
-    "rehearse",
-    "residual_drift",
+    "rising_rates",
     "sign_fades",
     "signal_size",
+    "speed_to_mean",
+    "squared_loss_on",
     "stage_is_over",
     "thinned",
+    "untrained_by",
+    "varying_drift",
 ]

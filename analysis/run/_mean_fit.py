@@ -14,7 +14,7 @@ from condensation.analysis.run._setup import Setup
 from condensation.core import Array
 
 USUAL_WIDTH = 100  # assumed where the user gives none
-_ADAM_STEPS_TO_ALIGN = 100  # each is about as long as the initial scale
+_STEPS_TO_ALIGN = 100  # on the cube, where each is about as long as the initial scale
 _LAST_PREACTIVATION = 0.1  # about the size at which the initial stage is over
 
 
@@ -29,7 +29,7 @@ def readout_shift(setup: Setup) -> Array:
 def is_one_sided(setup: Setup) -> bool:
     """Tell whether δ outweighs the initial output weights, and so fixes their sign, for the whole initial stage."""
     shift = float(length(readout_shift(setup)))
-    if not shift or setup.init_std is None or setup.adam:
+    if not shift or setup.init_std is None or not setup.optimizer.has_flow:
         return shift > 0
     width = setup.width or USUAL_WIDTH
     largest_initial_weight = setup.init_std * math.sqrt(2 * math.log(2 * width))
@@ -47,15 +47,15 @@ def driving_residual(setup: Setup) -> Array:
     if not is_one_sided(setup):
         return setup.residual
     shift = readout_shift(setup)
-    readout = np.sign(shift) if setup.adam else shift / length(shift)
+    readout = np.sign(shift) if setup.optimizer.on_cube else shift / length(shift)
     if setup.batch_noise:  # each output weight follows σ(0) times its output's residual
         scaled = unit(setup.residual.T).T
         readout *= np.abs(damped_step(scaled.mean(axis=0), np.mean(scaled**2, axis=0), setup.batch_noise))
     return np.asarray(setup.residual @ readout[:, None])
 
 
-def adam_speed_to_mean(setup: Setup) -> float:
-    """Return how far the constant part of the output moves when Adam moves every weight by 1."""
+def speed_to_mean(setup: Setup) -> float:
+    """Return how far the constant part of the output moves when every weight moves by 1, as on the cube."""
     return (setup.width or USUAL_WIDTH) * abs(setup.offset) + setup.output_bias
 
 
@@ -64,8 +64,8 @@ def least_mean(mean: Array) -> float:
     return float(np.abs(mean[mean != 0]).min(initial=np.inf))
 
 
-def adam_fits_mean_early(setup: Setup) -> bool:
-    """Tell whether, at a given initial scale, Adam reaches the mean before the neurons have turned."""
-    if not (setup.adam and setup.init_std):
+def fits_mean_early(setup: Setup) -> bool:
+    """Tell whether, from a given start, steps on the cube reach the mean before the neurons have turned."""
+    if not (setup.optimizer.on_cube and setup.init_std):
         return False
-    return _ADAM_STEPS_TO_ALIGN * setup.init_std * adam_speed_to_mean(setup) > least_mean(setup.mean)
+    return _STEPS_TO_ALIGN * setup.init_std * speed_to_mean(setup) > least_mean(setup.mean)

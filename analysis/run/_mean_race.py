@@ -32,13 +32,13 @@ def largest_start(setup: Setup, strength: float) -> float:
     reach = centre if setup.order == 1 and not setup.sharp_kink else preactivation
     with np.errstate(over="ignore"):
         mean_strength = setup.size * float(np.float64(reach) ** setup.order)  # of F, for a constant residual of 1
-    # The mean residual falls as exp(−stiffness·t). So many of those times pass until its pull is negligible.
-    stiffness = setup.stiffness(setup.width or USUAL_WIDTH)
+    # The mean residual falls e-fold in each fitting time. So many of those pass until its pull is negligible.
+    gain = setup.constant_gain(setup.width or USUAL_WIDTH)
     first_mean = float(length(setup.first_residual.mean(axis=0)))
     excess = first_mean * mean_strength / (_NEGLIGIBLE_PULL * strength) if strength else 1.0
     if excess < 1:
         return math.inf
-    fitting_time = float(length(setup.mean)) / (first_mean * stiffness) if first_mean else 0.0
+    fitting_time = float(length(setup.mean)) / (first_mean * gain) if first_mean else 0.0
     # The integral of F over that time, which is what a neuron's growth depends on.
     work = fitting_time * (first_mean * mean_strength + strength * math.log(excess))
     last_size = _LAST_SIZE * min(1.0, setup.size ** (-1 / setup.order)) / preactivation

@@ -21,13 +21,12 @@ def minibatches(rows: int, sizes: list[int], n_networks: int, rng: np.random.Gen
         yield from np.split(rng.permuted(in_order, axis=1), np.cumsum(sizes), axis=1)[:-1]
 
 
-def batch_mean_square(mean: Array, row_mean_square: Array, batch_noise: float) -> Array:
-    """Return the mean square of a batch's gradient, g² + v·s², from the mean g and the mean square of one row's."""
-    variance = np.maximum(row_mean_square - mean * mean, 0)
-    return np.asarray(mean * mean + batch_noise * variance)
+def batch_variance(mean: Array, row_mean_square: Array, batch_noise: float) -> Array:
+    """Return the variance of a batch's gradient, v·s², from the mean g and the mean square of one row's."""
+    return np.asarray(batch_noise * np.maximum(row_mean_square - mean * mean, 0))
 
 
 def damped_step(mean: Array, row_mean_square: Array, batch_noise: float) -> Array:
     """Return Adam's mean step in units of its rate, g/√(g² + v·s²). Without noise it is the sign of g."""
-    size = np.sqrt(batch_mean_square(mean, row_mean_square, batch_noise))
+    size = np.sqrt(mean * mean + batch_variance(mean, row_mean_square, batch_noise))
     return np.asarray(mean / np.where(size > 0, size, 1))

@@ -6,67 +6,44 @@ from typing import Any
 
 import numpy as np
 
-from condensation.analysis.data import DataLike, Dataset, Target, read_data
+from condensation.analysis.data import DataLike, Dataset, Target
+from condensation.analysis.run._constant_fit import ConstantFit
+from condensation.analysis.run._data_loss import DataLoss, read_data_loss
+from condensation.analysis.run._loss import Loss
 from condensation.analysis.run._minibatches import batch_sizes
-from condensation.core import (
-    EPS,
-    Array,
-    DataError,
-    SettingError,
-    TheoryError,
-    check_choice,
-    check_count,
-    check_positive,
-)
+from condensation.analysis.run._optimizer import GRADIENT_DESCENT, Optimizer
+from condensation.analysis.run._own_loss import LossLike, read_loss
+from condensation.analysis.run._read_optimizer import OptimizerLike, read_optimizer
+from condensation.core import EPS, Array, DataError, TheoryError, check_count, check_positive
 from condensation.multiplicity import ActivationLike, LeadingTerm, has_sharp_kink, leading_term
 
 MOST_ORDER = 64
-MOST_INPUTS = 16_384  # where D × D matrices are needed
-OPTIMIZERS = ("gd", "adam")
-TORCH_OPTIMIZERS = ("sgd", "adamw")  # these names ask for ordinary training
-ADAM_BETAS = 0.9, 0.999  # torch's defaults, as are the next two
-ADAM_EPS = 1e-8
-_ADAMW_DECAY = 0.01
-LOSSES = ("mse", "cross_entropy")
-_SPELT_OUT = {
-    "gd": "gradient descent",
-    "sgd": "SGD",
-    "adam": "Adam",
-    "adamw": "AdamW",
-    "mse": "the squared loss",
-    "cross_entropy": "the cross-entropy",
-}
 PROTOCOLS = ("auto", "plain", "clock", "flow")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Setup:
-    """Two-layer networks on data, before any training. Prediction and training read the same one.
+    """Two-layer networks, their loss and their optimiser, before any training. Prediction and training share it.
 
     A setting that is ``None`` was left open by the user. A prediction then takes the limit of small weights,
     and a check chooses a value.
     """
 
     term: LeadingTerm
-    data: Dataset
+    data_loss: DataLoss
+    optimizer: Optimizer = GRADIENT_DESCENT
     bias: bool = True
     output_bias: bool = False
-    optimizer: str = "gd"
-    loss: str = "mse"
     width: int | None = None
     init_std: float | None = None
     n_networks: int | None = None
-    lr: float | None = None
     steps: int | None = None
     protocol: str = "auto"
     batch_size: int | None = None
     drop_last: bool = True  # the rows that do not fill a last batch are left out of that epoch
-    momentum: float | None = None
-    weight_decay: float | None = None
-    adam_eps: float | None = None
-    dtype: str | None = None
+    dtype: str = "float64"
     frozen: tuple[int, ...] = ()  # coordinates that are not trained; their inputs are 0 in ``data``
-    unfitted_mean: Array | float = 0.0  # (K,), the mean residual that is left while the neurons grow
+    unfitted_mean: Array | None = None  # (K,), the mean residual that is left while the neurons grow, if any is
 
     def __post_init__(self) -> None:
         orders = [side.order for side in (self.term.left, self.term.right) if side is not None]
@@ -77,38 +54,29 @@ class Setup:
             )
         if self.order > MOST_ORDER:
             raise TheoryError(f"Multiplicity {self.order} is past the limit of {MOST_ORDER}. Use a lower power.")
-        if self.data.x.shape[1] > MOST_INPUTS and (self.order > 1 or self.term.kind == "kink"):
-            n_inputs = self.data.x.shape[1]
-            raise DataError(f"{n_inputs:,} inputs pass the limit of {MOST_INPUTS:,} for this activation. Use fewer.")
-        if self.loss == "cross_entropy" and self.fits_mean and not self.data.y.any(axis=0).all():
-            raise DataError("A class has no sample, so no finite output fits the mean. Remove its column.")
-        if (
-            self.adam
-            and self.offset
-            and not self.mean.all()
-            and (self.order > 1 or self.mean.any() or self.batch_noise)
-        ):
-            raise TheoryError(
-                "The theory does not cover Adam with centred targets (or balanced classes) and an activation that is "
-                "not 0 at 0: the output then jitters about the mean by more than the data pulls the neurons. Subtract "
-                "the activation's value at 0 from it, leave the targets uncentred, or use gradient descent."
-            )
 
     @property
-    def adam(self) -> bool:
-        return self.optimizer in ("adam", "adamw")
+    def data(self) -> Dataset:
+        return self.data_loss.data
+
+    @property
+    def loss(self) -> Loss:
+        return self.data_loss.loss
+
+    @property
+    def lr(self) -> float | None:
+        return self.optimizer.lr
+
+    @property
+    def method(self) -> str:
+        """'gradient descent on the squared loss', or the like."""
+        weighted = "" if self.data.sample_weight is None else ", with sample weights"
+        return f"{self.optimizer.title} on {self.loss.title}{weighted}"
 
     @property
     def is_ordinary(self) -> bool:
         """Whether it asks for torch's own optimiser at one rate, with nothing solved for."""
-        settings = self.batch_size, self.momentum, self.weight_decay, self.adam_eps, self.dtype
-        return self.optimizer in TORCH_OPTIMIZERS or any(setting is not None for setting in settings)
-
-    @property
-    def decay(self) -> float:
-        if self.weight_decay is None and self.optimizer == "adamw":
-            return _ADAMW_DECAY
-        return self.weight_decay or 0.0
+        return self.optimizer.is_ordinary or self.has_minibatches or self.dtype != "float64"
 
     @property
     def batch_sizes(self) -> list[int]:
@@ -121,9 +89,9 @@ class Setup:
 
     @functools.cached_property
     def batch_noise(self) -> float:
-        """v: the variance of a batch's gradient over that of one row's. It counts only under Adam, and is else 0."""
+        """v: the variance of a batch's gradient over that of one row's. It counts only on the cube, and is else 0."""
         rows = len(self.data.x)
-        if not (self.adam and self.has_minibatches):
+        if not (self.optimizer.on_cube and self.has_minibatches):
             return 0.0
         return float(np.mean([(rows - size) / ((rows - 1) * size) for size in self.batch_sizes]))
 
@@ -157,44 +125,73 @@ class Setup:
         return float(self.term.value)
 
     @property
+    def has_constant(self) -> bool:
+        """Whether the network can output a constant while its neurons are still small."""
+        return self.output_bias or self.offset != 0
+
+    @property
     def fits_mean(self) -> bool:
-        """Whether the network fits a constant before its neurons turn. Adam is as slow at that as at the rest."""
-        return (self.output_bias or self.offset != 0) and not self.adam
+        """Whether the network fits that constant before its neurons turn."""
+        return self.has_constant and self.optimizer.fits_mean_first
+
+    def constant_gain(self, width: int) -> float:
+        """Return how fast the constant output follows its gradient, at this width."""
+        return width * self.offset**2 + self.output_bias
 
     def stiffness(self, width: int) -> float:
-        """Return the curvature of the loss along the mode that fits the mean, at this width."""
-        return width * self.offset**2 + self.output_bias
+        """Return the curvature of the loss along the mode that fits the mean."""
+        return self.constant_gain(width) * self.data_loss.curvature if self.has_constant else 0.0
 
     @property
     def precision(self) -> float:
         """Relative rounding of the data. Half precision counts as float32, or it would hide real signals."""
         return min(self.data.precision, 2.0**-23) + 16 * EPS
 
-    @functools.cached_property
+    @property
     def first_residual(self) -> Array:
-        """Minus the loss gradient at the output 0, (n, K)."""
-        y = self.data.y
-        return y - 1 / y.shape[1] if self.loss == "cross_entropy" else y
+        """The residuals at the output 0, (n, K)."""
+        return self.data_loss.constant_fit.first_residual
 
     @functools.cached_property
     def mean(self) -> Array:
         """The constant output that fits the targets best, (K,); exactly 0 where it is rounding noise.
 
-        Under Adam only the sign of the first step towards it matters, so it is the mean residual.
+        If it is not fitted first, only the first step towards it matters, so it is estimated from the mean residual.
         """
-        r = self.first_residual
-        mean, noise = r.mean(axis=0), self.precision * np.abs(r).mean(axis=0)
-        if self.loss == "cross_entropy" and self.fits_mean:
-            logits = np.log(self.data.y.mean(axis=0))
-            mean, noise = logits - logits.mean(), noise * r.shape[1]
+        r, curvature = self.first_residual, self.data_loss.curvature
+        mean, noise = r.mean(axis=0) / curvature, self.precision * np.abs(r).mean(axis=0) / curvature
+        if self.fits_mean:
+            mean = self._constant_fit.constant
+            noise = noise * (r.shape[1] if self.loss.takes_classes else 1)
         return np.where(np.abs(mean) > noise, mean, 0.0)
+
+    @property
+    def _constant_fit(self) -> ConstantFit:
+        if not self.data_loss.constant_fit.exists:
+            raise DataError(
+                f"No finite output fits the mean, as {self.loss.title} falls for ever. A class has no sample, or the "
+                "loss has no least value. Remove that class, or use a loss of raw outputs or logits."
+            )
+        return self.data_loss.constant_fit
 
     @functools.cached_property
     def residual(self) -> Array:
         """The residuals r, (n, K), that stay frozen through the initial stage."""
         if not self.fits_mean:
             return self.first_residual
-        return np.asarray(self.data.y - self.data.y.mean(axis=0) + self.unfitted_mean)
+        fitted = self._constant_fit.residual
+        if self.unfitted_mean is None:
+            return fitted
+        # What is left of the mean lies on the rows as the whole of it did at first.
+        unfitted = self.first_residual - fitted
+        has_mean = np.abs(unfitted.mean(axis=0)) > self.precision * np.abs(fitted).mean(axis=0)
+        profile = np.where(has_mean, unfitted / np.where(has_mean, unfitted.mean(axis=0), 1), 1)
+        return np.asarray(fitted + profile * self.unfitted_mean)
+
+    @property
+    def misfit(self) -> Array:
+        """Those residuals in units of the output: about the output that would cancel them."""
+        return self.residual / self.data_loss.curvature
 
     @property
     def coordinates(self) -> tuple[str, ...]:
@@ -206,46 +203,22 @@ def read_setup(
     data: DataLike,
     *,
     target: Target = None,
-    optimizer: str = "gd",
-    loss: str = "mse",
-    bias: bool = True,
-    output_bias: bool = False,
-    drop_last: bool = True,
-    **numbers: Any,
+    sample_weight: Any = None,
+    optimizer: OptimizerLike = "gd",
+    loss: LossLike = "mse",
+    lr: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    adam_eps: float | None = None,
+    **fields: Any,
 ) -> Setup:
-    """Check and read the arguments that prediction and verification share. ``numbers`` are fields of ``Setup``."""
-    check_choice("optimizer", optimizer, (*OPTIMIZERS, *TORCH_OPTIMIZERS))
-    check_choice("loss", loss, LOSSES)
-    _check_numbers(optimizer, numbers)
-    return Setup(
-        term=leading_term(act),
-        data=read_data(data, target=target, labels=loss == "cross_entropy"),
-        bias=bool(bias),
-        output_bias=bool(output_bias),
-        optimizer=optimizer,
-        loss=loss,
-        drop_last=bool(drop_last),
-        **numbers,
-    )
-
-
-def _check_numbers(optimizer: str, numbers: dict[str, Any]) -> None:
+    """Check and read the arguments that prediction and verification share. ``fields`` are those of ``Setup``."""
+    found = read_optimizer(optimizer, lr=lr, momentum=momentum, weight_decay=weight_decay, adam_eps=adam_eps)
+    loss = read_loss(loss)
     for name in ("width", "batch_size"):
-        check_count(name, numbers.get(name), optional=True)
-    for name in ("init_std", "lr", "adam_eps"):
-        check_positive(name, numbers.get(name), optional=True)
-    for name in ("momentum", "weight_decay"):
-        check_positive(name, numbers.get(name), or_zero=True, optional=True)
-    adam = optimizer in ("adam", "adamw")
-    momentum = numbers.get("momentum") or 0
-    if momentum and adam:
-        raise SettingError("Adam has its own momentum, of 0.9. Leave out `momentum`, or use optimizer 'sgd'.")
-    if momentum >= 1:
-        raise SettingError(f"`momentum` must be below 1, or the steps grow without end, but it is {momentum!r}.")
-    if numbers.get("adam_eps") is not None and not adam:
-        raise SettingError(f"`adam_eps` has no meaning for {optimizer!r}. Leave it out, or use optimizer 'adam'.")
-
-
-def method_in_words(optimizer: str, loss: str) -> str:
-    """Return 'gradient descent on the squared loss', or the like."""
-    return f"{_SPELT_OUT[optimizer]} on {_SPELT_OUT[loss]}"
+        check_count(name, fields.get(name), optional=True)
+    check_positive("init_std", fields.get("init_std"), optional=True)
+    fields |= {name: bool(fields[name]) for name in ("bias", "output_bias", "drop_last") if name in fields}
+    term = leading_term(act)
+    data_loss = read_data_loss(loss, data, target=target, sample_weight=sample_weight)
+    return Setup(term=term, data_loss=data_loss, optimizer=found, **fields)

@@ -4,11 +4,14 @@ The theory assumes two things: that the activation acts as its leading Taylor te
 small to change the residuals. The stage is over as soon as either is off by ``STAGE_TOLERANCE``.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from condensation.analysis.geometry import length, unit
+from condensation.analysis.run._mean_fit import least_mean
+from condensation.analysis.run._optimizer import Optimizer
 from condensation.core import Array, Mask
 from condensation.multiplicity import LeadingTerm, leading_part
 
@@ -18,7 +21,7 @@ _ROUNDING = 1e-12  # of the leading coefficient: a misfit below this is taken fo
 
 
 def stage_is_over(taylor_error: Array | float, output_drift: Array | float) -> Mask:
-    """Apply the rule to the results of ``leading_term_error`` and ``residual_drift``."""
+    """Apply the rule to the results of ``leading_term_error`` and ``Stage.drift``."""
     return np.asarray(np.maximum(taylor_error, output_drift) > STAGE_TOLERANCE)
 
 
@@ -42,26 +45,53 @@ def leading_term_error(term: LeadingTerm, z: Array, slope: Array) -> Array:
     return np.where(misfit.any(axis=-1), np.nan_to_num(error, nan=np.inf), 0.0)
 
 
-def signal_size(features: Array, residual: Array) -> float:
-    """Return the root-mean-square size of the most that any one feature can fit of the residuals.
+def signal_size(features: Array, misfit: Array) -> float:
+    """Return the root-mean-square size of the most that any one feature can fit of a misfit.
 
-    ``features`` is (m, n) and ``residual`` is (n, K). An output of this size would cancel what drives that feature.
-    Features that are all 0 say nothing yet, so then all of the residuals count.
+    ``features`` is (m, n) and ``misfit`` is (n, K). An output of this size would cancel what drives that feature.
+    Features that are all 0 say nothing yet, so then all of the misfit counts.
     """
-    fitted = length(unit(features) @ residual).max(initial=0) if features.any() else length(residual.ravel())
-    return float(fitted / np.sqrt(len(residual)))
+    fitted = length(unit(features) @ misfit).max(initial=0) if features.any() else length(misfit.ravel())
+    return float(fitted / np.sqrt(len(misfit)))
 
 
-def residual_drift(output: Array, signal: float, unfitted_mean: float | None) -> Array:
-    """Return by what part an output of shape (..., K, n) has changed the residuals that drive the neurons.
+def varying_drift(output: Array, signal: float) -> Array:
+    """Return by what part an output of shape (..., K, n), less its mean, has changed what drives the neurons."""
+    varying = length(length(output - output.mean(axis=-1, keepdims=True))) / np.sqrt(output.shape[-1])
+    return _ratio(varying, signal)
 
-    The constant part of the output counts only if ``unfitted_mean`` is given: the mean residual, under an
-    optimiser that does not fit it first. Adam follows its sign, so even a small one must not be used up.
-    """
-    constant = output.mean(axis=-1, keepdims=True)
-    varying = length(length(output - constant)) / np.sqrt(output.shape[-1])
+
+def _ratio(sizes: Array, limit: float) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
-        drift = varying / signal
-        if unfitted_mean is not None:
-            drift = np.fmax(drift, np.abs(constant).max(axis=(-2, -1)) / min(signal, unfitted_mean))
-    return np.asarray(np.nan_to_num(drift, nan=0.0, posinf=np.inf))
+        return np.asarray(np.nan_to_num(sizes / limit, nan=0.0, posinf=np.inf))
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """The residuals that the initial stage leaves as they are. Networks, layers and rehearsals all ask it."""
+
+    misfit: Array  # (n, K), in units of the output
+    fits_mean: bool  # a constant output is then no learning
+    least_mean: float = np.inf  # the smallest mean misfit that an optimiser follows by its sign alone
+
+    @classmethod
+    def under(cls, optimizer: Optimizer, misfit: Array, mean: Array, *, has_constant: bool) -> Self:
+        """``mean`` is each output's mean misfit, or 0 where it is too small to count."""
+        if optimizer.fits_mean_first:
+            return cls(misfit, fits_mean=has_constant)
+        return cls(misfit, fits_mean=False, least_mean=least_mean(mean))
+
+    def driven(self, features: Array) -> Array:
+        """Return the part of (m, n) features that the misfit can drive."""
+        return features - features.mean(axis=1, keepdims=True) if self.fits_mean else features
+
+    def signal(self, features: Array) -> float:
+        return signal_size(self.driven(features), self.misfit)
+
+    def drift(self, output: Array, signal: float) -> Array:
+        """Return by what part an output of shape (..., K, n) has changed what drives the neurons."""
+        drift = varying_drift(output, signal)
+        if self.fits_mean:
+            return drift
+        constant = np.abs(output.mean(axis=-1)).max(axis=-1)
+        return np.maximum(drift, _ratio(constant, min(signal, self.least_mean)))

@@ -13,17 +13,17 @@ _THROUGH_ZERO = 0.1  # of its initial size: the least size by which a neuron's s
 SHRUNK = 1e-3  # a neuron that falls to this part of its initial size has died
 MEAN_PACE = 0.1  # the part of the mean residual that one step may fit, where neurons race that fit
 KINK_STEPS = 2500
-ADAM_STEPS = 1500
+CUBE_STEPS = 1500
 MINIBATCH_RATE = 0.25  # of the initial scale: steps so short that the batches' noise does not choose a neuron's line
-_CONSTANT_STEPS = 200  # of Adam, before its rate rises
+_CONSTANT_STEPS = 200  # on the cube, before its rate rises
 
 
 def clock_rate(order: int) -> float:
     return min(RATE, _RATE_TIMES_ORDER / order)
 
 
-def adam_rates(steps: int, growth: float = np.inf) -> Array:
-    """Return Adam's learning rates in units of the initial scale, adding up to about ``growth`` at most.
+def rising_rates(steps: int, growth: float = np.inf) -> Array:
+    """Return rates for an optimiser without a flow, in units of the initial scale. They add up to ``growth`` at most.
 
     At a constant rate weights grow only linearly, and forget their start slowly. So the rate stays
     constant while neurons choose their lines, and then rises as a power of the step, at most the fourth.

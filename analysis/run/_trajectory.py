@@ -26,7 +26,7 @@ class NeuronPaths:
     final: Array  # (m, D), each neuron's input weights when its initial stage ended
     ended: Indices  # (m,), the step at which it did
     output_weights: Array | None = None  # (m, K), at that step
-    adam_reach: float = 0.0  # the sum of Adam's learning rates until then: about the farthest that a weight can go
+    reach: float = 0.0  # for an optimiser without a flow: about the farthest that its steps can have taken a weight
     init_std: float | None = None  # if the weights were drawn here, and not by the user
     least_init_std: float = 0.0  # below this, rounding spoils the activation's leading term
     is_standard: bool = False  # many Gaussian neurons, each with time to grow, at settings that the check chose
@@ -52,7 +52,7 @@ class Probes:
 class Trajectory:
     """The loss over a run, why the run ended, and whatever its observers kept."""
 
-    steps: Indices  # (t,), those at which the loss is known
+    steps: NDArray[Any]  # (t,), those at which the loss is known; on a flow they are no whole numbers
     loss: Array  # (t,)
     ending: Ending = "finished"
     records: Sequence[Mapping[str, Any]] = ()  # measurements by name, each with its "step"

@@ -9,8 +9,8 @@ from scipy.integrate import quad
 
 import condensation
 from condensation import CondensationWarning, Interrupted, SettingError, forecast
-from condensation.analysis.forecast._network import Curvature, Network
-from condensation.analysis.run import find_stairs, read_setup
+from condensation.analysis.engine import Network, largest_curvature
+from condensation.analysis.run import MEAN, find_stairs, read_loss, read_setup
 from condensation.multiplicity import ArrayActivation
 
 X = np.linspace(-1, 1, 20)
@@ -34,7 +34,7 @@ def test_derivatives_are_those_of_autograd(act, loss, outputs, output_bias):
     rng = np.random.default_rng(1)
     x = rng.standard_normal((12, 2))
     y = rng.standard_normal((12, outputs)) if loss == "mse" else np.eye(outputs)[np.arange(12) % outputs]
-    setup = read_setup(act, (x, y), loss=loss, output_bias=output_bias, width=3, lr=0.1, weight_decay=0.2)
+    setup = read_setup(act, (x, y), loss=read_loss(loss, mse=MEAN), output_bias=output_bias, width=3, lr=0.1)
     network, function = Network(setup), condensation.as_activation(act)
     weights = rng.standard_normal(network.size)
 
@@ -43,16 +43,16 @@ def test_derivatives_are_those_of_autograd(act, loss, outputs, output_bias):
         output = function(torch.tensor(x) @ rows[:, :2].T + rows[:, 2]) @ rows[:, 3:]
         output = output + flat[-outputs:] if output_bias else output
         criterion = torch.nn.functional.mse_loss if loss == "mse" else torch.nn.functional.cross_entropy
-        return criterion(output, torch.tensor(y)) + 0.1 * flat.square().sum()
+        return criterion(output, torch.tensor(y))
 
     hessian = torch.autograd.functional.hessian(objective, torch.tensor(weights)).numpy()
     gradient = torch.autograd.functional.jacobian(objective, torch.tensor(weights)).numpy()
-    curvature = Curvature(network, weights)
+    curvature = network.hessian(weights)
     assert network.loss_and_gradient(weights)[1] == pytest.approx(gradient)
     places, block = curvature.block(np.array([0, 2]))
     assert block == pytest.approx(hessian[np.ix_(places, places)])
     assert curvature.times(weights) == pytest.approx(hessian @ weights)
-    assert curvature.largest() == pytest.approx(np.linalg.eigvalsh(hessian)[-1], rel=0.01)
+    assert largest_curvature(curvature, network.size) == pytest.approx(np.linalg.eigvalsh(hessian)[-1], rel=0.01)
     assert curvature.bound() >= np.linalg.eigvalsh(hessian)[-1]
 
 

@@ -23,6 +23,7 @@ CNN = nn.Sequential(
 SMALL = c.init_small_(nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)), std=1e-3, rng=0)
 SMALL_CNN = c.init_small_(nn.Sequential(*copy.deepcopy(CNN[:2]), *copy.deepcopy(CNN[4:])), std=1e-3, rng=0)
 PRELU = nn.PReLU()
+WEIGHTED = nn.BCEWithLogitsLoss(pos_weight=torch.tensor(3.0))
 
 
 def monitored(on):
@@ -69,6 +70,10 @@ JOBS = {
     "revive_": lambda on: revived(on, False),
     "revive_ with a residual": lambda on: revived(on, True),
     "verify_orientations": lambda on: c.verify_orientations("tanh", "sample:fig5", steps=3).growth,
+    "a check with a user's loss and Lion": lambda on: (
+        c.verify_orientations("tanh", (X, Y > 0), loss=on(WEIGHTED), optimizer="lion", steps=3).growth
+    ),
+    "diagnose with a user's loss": lambda on: c.diagnose(on(SMALL), (X, 1.0 * (Y > 0)), loss=on(WEIGHTED)).loss,
     "verify_forecast": lambda on: (
         c.verify_forecast(c.forecast("tanh", (X, Y), lr=0.1, initial=on(SMALL), steps=5)).loss
     ),

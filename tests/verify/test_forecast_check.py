@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 import condensation
 from condensation import CondensationWarning, SettingError, forecast, verify_forecast
 from condensation._cli import main
-from condensation.analysis.forecast._network import Network
+from condensation.analysis.engine import Network
 
 X = np.linspace(-1, 1.5, 30)
 Y = np.sin(3 * X) + np.sin(6 * X) / 2

@@ -305,8 +305,8 @@ def test_a_monitor_tells_a_loop_when_to_revive_and_does_not_nag():
     [
         (X, {}, DataError, "needs targets"),
         ((X, X.repeat(1, 3)), {}, DataError, "targets have shape"),
-        ((X, X * torch.nan), {}, DataError, "loss is nan"),
-        ((X, X), {"loss": "cross_entropy"}, DataError, "an output for each class"),
+        ((X, X * torch.nan), {}, DataError, "holds nan"),
+        ((X, X), {"loss": "cross_entropy"}, DataError, "two classes"),
         (X, {"residual": lambda model: model(X).square().mean()}, SettingError, "before it is squared"),
         (X, {"residual": lambda model: model(X).detach()}, SettingError, "does not depend"),
         (X, {"residual": lambda model: model(X) - DRAWS.random()}, SettingError, "differs from call to call"),

@@ -16,11 +16,11 @@ from condensation.verify.checks._placement import Placement
 class ProbeRound(NamedTuple):
     distance: float  # degrees from a direction at which its probes start
     step: float  # degrees by which one step may turn them
-    adam_forgets: bool = False  # Adam keeps no averages, which is how it acts in the limit of tiny steps
+    forgets: bool = False  # on the cube, steps follow the gradient's signs, as they do in the limit of tiny steps
 
 
 # A shallow maximum loses a neuron that starts or steps too far out, so a direction that fails is tried again.
-PROBE_ROUNDS = (ProbeRound(0.3, 0.3), ProbeRound(0.03, 0.07, adam_forgets=True), ProbeRound(0.001, 0.02))
+PROBE_ROUNDS = (ProbeRound(0.3, 0.3), ProbeRound(0.03, 0.07, forgets=True), ProbeRound(0.001, 0.02))
 # Too slow to show that a line holds, but it keeps a true maximum with a tiny basin from being refuted.
 _LAST_ROUND_ON_KINKS = ProbeRound(0.0005, 0.0005)
 # Minibatches shake a probe, so its steps are shorter. Without its averages Adam would follow another law.
@@ -30,7 +30,7 @@ _MINIBATCH_ROUNDS = (ProbeRound(0.3, 0.07), ProbeRound(0.001, 0.02))
 def probe_rounds(setup: Setup) -> tuple[ProbeRound, ...]:
     if setup.batch_noise:
         return _MINIBATCH_ROUNDS
-    return (*PROBE_ROUNDS, _LAST_ROUND_ON_KINKS) if setup.sharp_kink and not setup.adam else PROBE_ROUNDS
+    return (*PROBE_ROUNDS, _LAST_ROUND_ON_KINKS) if setup.sharp_kink and setup.optimizer.has_flow else PROBE_ROUNDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +108,7 @@ def _probe_outcome(
     growth = length(end * kept) / length(start)
     angles = claim.angles(end.reshape(-1, end.shape[-1]))[:, j].reshape(growth.shape)
     stayed = (angles <= criteria.on_line) & (growth >= criteria.probe_growth)
-    if not (setup.adam or setup.sharp_kink):
+    if setup.optimizer.has_flow and not setup.sharp_kink:
         before, after = (length(unit(w[:, 0]) - unit(w[:, 1])) for w in (start, end))
         stayed = stayed.all(axis=1) & (after * criteria.probe_approach <= before)
     if stayed.any() and not setup.sharp_kink:

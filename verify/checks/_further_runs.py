@@ -11,7 +11,7 @@ import torch
 from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import degrees, length, unit
 from condensation.analysis.orientations import Prediction
-from condensation.analysis.run import NeuronPaths, Probes, Setup, Trajectory, is_one_sided, sign_fades
+from condensation.analysis.run import SIGN_DESCENT, NeuronPaths, Probes, Setup, Trajectory, is_one_sided, sign_fades
 from condensation.core import Array, Mask, SettingError
 from condensation.multiplicity import leading_term
 from condensation.verify.checks._attraction import probe_rounds
@@ -19,10 +19,18 @@ from condensation.verify.checks._claim import Claim
 from condensation.verify.checks._criteria import CRITERIA, Criteria
 from condensation.verify.checks._effort import choose_plan
 from condensation.verify.checks._judge import Judgement, judge
-from condensation.verify.training import HIDDEN, STANDARD_NEURONS, Plan, check_size, draw_weights, train_networks
+from condensation.verify.training import (
+    HIDDEN,
+    STANDARD_NEURONS,
+    NetworkPlan,
+    check_size,
+    draw_weights,
+    has_lone_winner,
+    train_networks,
+)
 
 _PAIRS = 2  # of probes for each direction
-_PROBE_GROWTH = 4.0  # aimed at where small steps make growth slow: under Adam and on sharp kinks
+_PROBE_GROWTH = 4.0  # aimed at where small steps make growth slow: on the cube and on sharp kinks
 _MOST_KINK_STEPS = 6000
 _MINIBATCH_SLOWING = 4  # times the steps, as batch noise slows Adam
 _GONE = 5.0  # degrees from its start at which a probe has clearly left, and need not be followed
@@ -39,22 +47,21 @@ class FurtherRuns:
         self._rng = rng
 
     @functools.cached_property
-    def _plan(self) -> Plan:
+    def _plan(self) -> NetworkPlan:
         setup = self._setup
-        if self._own.status == "estimate":  # the lines are those of this very start
+        if self._own._is_raced:  # the lines are those of this very start
             return choose_plan(replace(setup, n_networks=None, steps=None), self._own)
         # Only where δ is small does the user's initial scale decide which sides fill, and so belong to the claim.
         init_std = setup.init_std if sign_fades(setup) else None
-        width = setup.width if setup.offset and not setup.adam else None
+        width = setup.width if setup.offset and setup.optimizer.has_flow else None
         if width and not sign_fades(setup):
             width = min(width, _SOLO_WIDTH)
         open_settings = Setup(
             term=setup.term,
-            data=setup.data,
+            data_loss=setup.data_loss,
+            optimizer=setup.optimizer.in_the_limit(),
             bias=setup.bias,
             output_bias=setup.output_bias,
-            optimizer="adam" if setup.adam else "gd",
-            loss=setup.loss,
             width=width,
             init_std=init_std,
             batch_size=setup.batch_size if setup.batch_noise else None,
@@ -65,9 +72,9 @@ class FurtherRuns:
     def second_run(self) -> NeuronPaths:
         """Train Gaussian neurons so that each has time to grow: where they would race, each in a network of its own."""
         plan = self._plan
-        if not plan.is_race:
+        if not has_lone_winner(plan.setup, plan.protocol):
             return self._train(plan, *draw_weights(plan, self._rng))
-        w, a = draw_weights(replace(plan, n_networks=STANDARD_NEURONS, width=1), self._rng)
+        w, a = draw_weights(plan, self._rng, (STANDARD_NEURONS, 1))
         return self._train_alone(plan, w[:, 0], a[:, 0])
 
     def probes(self, claim: Claim, directions: Array, probe_round: int) -> Probes:
@@ -79,13 +86,13 @@ class FurtherRuns:
         centres = claim.compared(directions)[:, None]
         nudges = distance * self._nudges(claim, np.repeat(centres, _PAIRS, axis=1))
         start = unit(np.stack([centres + nudges, centres - nudges], axis=2))
-        if setup.adam:
-            # Adam moves each coordinate by about its rate, so a long start makes a step a small turn.
+        if setup.optimizer.on_cube:
+            # A step moves each coordinate by about its rate, so a long start makes a step a small turn.
             start *= plan.init_std / step / np.abs(start).max(axis=-1, keepdims=True)
             steps = int((_PROBE_GROWTH - 1) / step) * (_MINIBATCH_SLOWING if setup.batch_noise else 1)
-            plan = replace(
-                plan, setup=replace(setup, lr=plan.init_std), most_steps=steps, adam_forgets=settings.adam_forgets
-            )
+            optimizer = SIGN_DESCENT if settings.forgets else plan.optimizer
+            rates = plan.init_std * optimizer.even_rates(steps)
+            plan = replace(plan, optimizer=optimizer, most_steps=steps, rates=rates)
         else:
             size = plan.init_std * math.sqrt(start.shape[-1])
             start *= size
@@ -98,7 +105,7 @@ class FurtherRuns:
         def is_done(w: Array) -> Mask:
             done = np.zeros(w.shape[:2], dtype=bool)
             done[:, 0] = degrees((claim.compared(w[:, 0]) * unit(rows)).sum(axis=1)) > _GONE
-            if setup.adam:
+            if setup.optimizer.on_cube:
                 done[:, 0] |= (w[:, 0] * unit(rows)).sum(axis=1) > _PROBE_GROWTH * length(rows)
             return done
 
@@ -116,30 +123,31 @@ class FurtherRuns:
         nudges[shrunk] *= (own[shrunk] / nudged[shrunk])[:, None]
         return nudges
 
-    def _train_alone(self, plan: Plan, w: Array, a: Array, hold: Callable[[Array], Mask] | None = None) -> NeuronPaths:
+    def _train_alone(
+        self, plan: NetworkPlan, w: Array, a: Array, hold: Callable[[Array], Mask] | None = None
+    ) -> NeuronPaths:
         """Give each of these neurons a network in which all others start at 0, and return only their own paths."""
-        width = plan.width if plan.setup.offset and not plan.setup.adam else 1
+        width = plan.width if plan.setup.offset and plan.optimizer.has_flow else 1
         check_size(width, len(w), max(plan.setup.data.x.shape), "n_networks")
         padding = ((0, 0), (0, width - 1), (0, 0))
-        alone = replace(plan, width=width, n_networks=len(w))
-        paths = self._train(alone, np.pad(w[:, None], padding), np.pad(a[:, None], padding), hold)
+        paths = self._train(plan, np.pad(w[:, None], padding), np.pad(a[:, None], padding), hold)
         snapshots = {step: weights[::width] for step, weights in paths.snapshots.items()}
         return replace(paths, snapshots=snapshots, final=paths.final[::width], ended=paths.ended[::width])
 
-    def _train(self, plan: Plan, w: Array, a: Array, hold: Callable[[Array], Mask] | None = None) -> NeuronPaths:
+    def _train(self, plan: NetworkPlan, w: Array, a: Array, hold: Callable[[Array], Mask] | None = None) -> NeuronPaths:
         trajectory = train_networks(plan, w, a, self._device, hold, rng=self._rng)
         if trajectory.ending == "interrupted":
             raise KeyboardInterrupt
         return trajectory.layers[HIDDEN]
 
 
-def _with_mean_balanced(plan: Plan) -> Plan:
-    """Take σ(0) off where, under Adam, the targets have mean 0 and a whole layer's σ(0) terms cancel.
+def _with_mean_balanced(plan: NetworkPlan) -> NetworkPlan:
+    """Take σ(0) off where, on the cube, the targets have mean 0 and a whole layer's σ(0) terms cancel.
 
     A lone neuron has no others to cancel its own, which would hold its output weight at 0.
     """
     setup = plan.setup
-    if not (setup.adam and setup.offset) or is_one_sided(setup):
+    if not (setup.optimizer.on_cube and setup.offset) or is_one_sided(setup):
         return plan
     act = replace(plan.act, expression=plan.act.expression - setup.term.value)
     return replace(plan, act=act, setup=replace(setup, term=leading_term(act)))

@@ -77,6 +77,10 @@ def _untestable(claim: Claim) -> str | None:
 def _unusable_run(claim: Claim, trajectory: Trajectory, paths: NeuronPaths) -> Judgement | None:
     if trajectory.ending == "interrupted":
         return Judgement("inconclusive", "Training was interrupted.")
+    optimizer = paths.setup.optimizer
+    if not optimizer.condenses:
+        reason = f"There are no lines to test under {optimizer.title}: {optimizer.why_no_lines}."
+        return Judgement("inconclusive", f"{reason} `observed` has what the neurons did.")
     if claim.degenerate:
         reason = (
             "The problem is degenerate: it has no full list of lines to test. Try other data, or another activation."
@@ -260,7 +264,8 @@ def _agreement(claim: Claim, setup: Setup, placement: Placement, evidence: Attra
     if claim.left_out:
         names = some_of([repr(setup.coordinates[k]) for k in claim.left_out], 5)
         reason += (
-            f" The theory does not say how Adam moves {names}, so that is not tested, and a line may split along it."
+            f" The theory does not say how {setup.optimizer.title} moves {names}, so that is not tested, and a line "
+            "may split along it."
         )
     return reason
 

@@ -19,7 +19,7 @@ class Neurons:
     turning: Array  # degrees, late in its growth; 180 where too little was recorded to tell
     clean_turning: Array  # the same, or less if most of it came at the very end, where higher orders bend every path
     grown: Mask
-    failed: Mask  # it shrank or stalled, or under Adam it stayed behind
+    failed: Mask  # it shrank or stalled, or on the cube it stayed behind
 
     @property
     def n_grown(self) -> int:
@@ -32,12 +32,12 @@ def neurons_of(paths: NeuronPaths, criteria: Criteria, left_out: tuple[int, ...]
     w = paths.final * ~np.isin(np.arange(paths.final.shape[1]), left_out)
     growth = paths.growth(w)
     least_growth = criteria.least_growth
-    if not (setup.adam or setup.sharp_kink):  # on a sharp kink the pace varies too widely to compare
+    if setup.optimizer.has_flow and not setup.sharp_kink:  # on a sharp kink the pace varies too widely to compare
         least_growth = max(least_growth, growth.max() ** (1 - criteria.most_lag))
-    travelled = np.abs(w).max(axis=1) >= criteria.adam_travel * paths.adam_reach
-    if setup.adam:
+    travelled = np.abs(w).max(axis=1) >= criteria.adam_travel * paths.reach
+    if not setup.optimizer.has_flow:
         initial_size = np.median(np.abs(paths.snapshots[0]).max(axis=1))
-        had_room = criteria.adam_travel * paths.adam_reach > initial_size
+        had_room = criteria.adam_travel * paths.reach > initial_size
         failed = ~travelled & had_room
     else:
         failed = (growth <= 1) & (paths.ended > 0) & (paths.ended < paths.ended.max())  # it stopped before the run did

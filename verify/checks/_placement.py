@@ -35,7 +35,7 @@ def place(claim: Claim, paths: NeuronPaths, criteria: Criteria) -> Placement:
     hardly_turns = neurons.turning < np.minimum(criteria.settled, distance / criteria.rest_ratio)
     stray = neurons.grown & (distance > criteria.off_line) & hardly_turns
     resting = stray
-    if not (paths.setup.adam or paths.setup.sharp_kink):
+    if paths.setup.optimizer.has_flow and not paths.setup.sharp_kink:
         # At a maximum a neuron's angle to it falls from at most 90° as growth^(−gap). A neuron that turns more
         # than that allows may be crossing a nearly flat stretch of F, on its way to a listed line.
         allowed = 90 * np.maximum(neurons.growth, 1) ** (-claim.gap * (1 - criteria.late_growth))

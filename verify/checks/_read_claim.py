@@ -59,8 +59,8 @@ def read_claim(given: Any, own: Prediction, setup: Setup) -> tuple[Claim, Predic
 
 
 def slowest_gap(prediction: Prediction, setup: Setup) -> float:
-    """Return the smallest gap of any line. Adam goes at full speed however flat F is, so there it is 1."""
-    return 1.0 if setup.adam else float(prediction.gaps.min(initial=1.0))
+    """Return the smallest gap of any line. On the cube neurons go at full speed however flat F is, so it is 1."""
+    return 1.0 if setup.optimizer.on_cube else float(prediction.gaps.min(initial=1.0))
 
 
 def _statements(given: Any) -> Mapping[str, Any]:
@@ -150,7 +150,7 @@ def _undriven_coordinates(setup: Setup) -> list[int]:
     Adam rescales whatever is left, so it moves them all the same. This is worked out from the data, and not
     taken from a prediction, which could otherwise hide an error by calling a coordinate undetermined.
     """
-    if not setup.adam or setup.batch_noise:  # batch noise outweighs what is left
+    if not setup.optimizer.on_cube or setup.batch_noise:  # batch noise outweighs what is left
         return []
     x = input_matrix(setup.data.x, bias=setup.bias)
     x = x / np.where(x.any(axis=0), np.abs(x).max(axis=0), 1)

@@ -14,8 +14,11 @@ def shortfall(trajectory: Trajectory, paths: NeuronPaths, neurons: Neurons, gap:
     ran_out = trajectory.ending == "out of steps"
     steps = counted(int(trajectory.steps[-1]), "step")
     lr = paths.setup.lr
-    if most_growth < 1 and paths.setup.decay:
-        return "Weight decay shrank the neurons faster than they grew. Lower `weight_decay`."
+    if most_growth < 1 and paths.setup.optimizer.decay:
+        return (
+            "Weight decay shrank the neurons faster than they grew. Lower `weight_decay`."
+            + paths.setup.loss.scale_remark
+        )
     if len(neurons.w) < criteria.fewest_neurons or (grew_amply and neurons.n_grown < criteria.fewest_neurons):
         remedy = "Use a wider layer, or Adam" if paths.init_std is None else "Raise `width` or `n_networks`"
         return f"Only {counted(neurons.n_grown, 'neuron')} grew, too few to show the lines. {remedy}."
@@ -32,7 +35,7 @@ def shortfall(trajectory: Trajectory, paths: NeuronPaths, neurons: Neurons, gap:
         growth = f"Neurons grew at most {most_growth:.3g}-fold, too little to align,"
     if ran_out:
         was_set = lr or paths.setup.steps
-        remedy = "Raise `steps`" if paths.setup.adam else "Raise `steps`, or use Adam"
+        remedy = "Raise `steps`, or use Adam" if paths.setup.optimizer.has_flow else "Raise `steps`"
         if was_set:
             remedy = "Raise `steps` or `lr`, or leave both unset"
         return f"{growth} in {steps}. {remedy}."

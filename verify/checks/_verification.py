@@ -8,7 +8,7 @@ import torch
 
 from condensation.analysis.data import input_matrix
 from condensation.analysis.orientations import MOST_PRINTED_LINES, Prediction, eps_stalls, printed_order
-from condensation.analysis.run import ADAM_EPS, Approach, Trajectory, median_angle
+from condensation.analysis.run import Approach, Trajectory, median_angle
 from condensation.core import (
     Array,
     Doubt,
@@ -34,7 +34,7 @@ from condensation.verify.checks._criteria import CRITERIA
 from condensation.verify.checks._judge import Judgement, Verdict
 from condensation.verify.checks._neurons import neurons_of
 from condensation.verify.checks._observed import followed_neurons, median_alignment
-from condensation.verify.training import HIDDEN, Plan
+from condensation.verify.training import HIDDEN, NetworkPlan
 
 _PAPER_STAGE_END = 0.7  # Zhou et al. end the initial stage when the loss is down to this part
 _PROTOCOL_WORDS = {
@@ -152,7 +152,12 @@ class Verification(WhatHappened):
 
 
 def verification(
-    judgement: Judgement, claim: Claim, predicted: Prediction, plan: Plan, trajectory: Trajectory, approach: Approach
+    judgement: Judgement,
+    claim: Claim,
+    predicted: Prediction,
+    plan: NetworkPlan,
+    trajectory: Trajectory,
+    approach: Approach,
 ) -> Verification:
     """Put a verdict together with what there is to show of its run."""
     paths = trajectory.layers[HIDDEN]
@@ -174,11 +179,12 @@ def verification(
             " The neurons may have grown before the mean of the targets was fitted, which moves their lines and keeps "
             "them turning. Centre the targets and scale them to size 1."
         )
-    is_users_adam = plan.setup.adam and not plan.setup.is_ordinary and (plan.setup.lr or plan.setup.init_std)
-    if is_users_adam and eps_stalls(replace(plan.setup, init_std=plan.init_std, adam_eps=ADAM_EPS)):
+    usual = plan.setup.optimizer
+    has_own_scale = plan.setup.lr or plan.setup.init_std
+    if has_own_scale and usual.eps > plan.optimizer.eps and eps_stalls(replace(plan.setup, init_std=plan.init_std)):
         notes.append(
-            f"This run had a tiny `eps`. Adam's default of {ADAM_EPS:g} is above the first gradients from this start, "
-            f"and would slow it. Pass `adam_eps={ADAM_EPS:g}` to check that."
+            f"This run had a tiny `eps`. {usual.title}'s default of {usual.eps:g} is above the first gradients from "
+            f"this start, and would slow it. Pass `adam_eps={usual.eps:g}` to check that."
         )
     if trajectory.ending == "diverged" and neurons.n_grown:
         notes.append(Doubt("Training diverged after the initial stage."))
@@ -194,7 +200,7 @@ def verification(
         width=plan.width,
         n_networks=plan.n_networks,
         init_std=plan.init_std,
-        lr=plan.lr,
+        lr=plan.optimizer.lr,
         steps=int(trajectory.steps[-1]),
         stage_end=stage_end,
         growth=float(np.median(neurons.growth[neurons.grown]) if neurons.n_grown else neurons.growth.max()),
@@ -213,19 +219,19 @@ def verification(
     )
 
 
-def _method(plan: Plan) -> str:
-    setup = plan.setup
-    if not (setup.is_ordinary or setup.adam):
-        return f"gradient descent {_PROTOCOL_WORDS[plan.protocol]}"
+def _method(plan: NetworkPlan) -> str:
+    setup, optimizer = plan.setup, plan.optimizer
+    if plan.rates is None:
+        return f"{setup.method}, {_PROTOCOL_WORDS[plan.protocol]}"
     settings = {
-        "lr": plan.lr,
+        "lr": optimizer.lr,
         "batch size": setup.batch_size,
-        "momentum": setup.momentum,
-        "weight decay": setup.decay,
-        "eps": plan.adam_eps if setup.adam else None,
+        "momentum": optimizer.momentum,
+        "weight decay": optimizer.decay,
+        "eps": optimizer.eps,
     }
     listed = ", ".join(f"{name} {value:.4g}" for name, value in settings.items() if value)
-    return f"{setup.optimizer} ({listed}) in {setup.dtype or 'float64'}"
+    return f"{optimizer.name}{f' ({listed})' if listed else ''} on {setup.loss.title}, in {setup.dtype}"
 
 
 def _history(claim: Claim, trajectory: Trajectory, approach: Approach) -> History:
@@ -243,7 +249,7 @@ def _history(claim: Claim, trajectory: Trajectory, approach: Approach) -> Histor
     )
 
 
-def _curve(plan: Plan, w: Array, a: Array) -> OutputCurve | None:
+def _curve(plan: NetworkPlan, w: Array, a: Array) -> OutputCurve | None:
     inputs = plan.setup.data.x
     if inputs.shape[1] != 1 or inputs.min() == inputs.max():
         return None

@@ -8,7 +8,7 @@ import torch
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import Prediction, predict, with_outlook
-from condensation.analysis.run import PROTOCOLS, Approach, Setup, is_one_sided, read_setup
+from condensation.analysis.run import PROTOCOLS, Approach, LossLike, OptimizerLike, Setup, is_one_sided, read_setup
 from condensation.core import (
     Interrupted,
     Seed,
@@ -27,7 +27,7 @@ from condensation.verify.checks._verification import Verification, verification
 from condensation.verify.training import (
     HIDDEN,
     MOST_STEPS,
-    Plan,
+    NetworkPlan,
     as_device,
     check_size,
     draw_weights,
@@ -43,8 +43,9 @@ def verify_orientations(
     data: DataLike,
     *,
     target: Target = None,
-    optimizer: str = "gd",
-    loss: str = "mse",
+    sample_weight: Any = None,
+    optimizer: OptimizerLike = "gd",
+    loss: LossLike = "mse",
     bias: bool = True,
     output_bias: bool = False,
     prediction: Prediction | Any = None,
@@ -72,12 +73,14 @@ def verify_orientations(
     ``prediction`` puts another ``Prediction``, or its ``to_dict()``, to the same test. An array of lines claims
     neither signs nor shares. Settings left as ``None`` are chosen from the problem. ``protocol`` is ``"plain"``,
     ``"clock"`` or ``"flow"``; a given ``lr`` is the fixed learning rate of the first, and the relative step of the
-    others. The squared loss has a factor ½. A given ``steps`` is run in full, and the verdict still rests on the
-    end of the initial stage. Adam is ``torch.optim.Adam`` with its default betas and a tiny ``eps``.
+    others. A given ``steps`` is run in full, and the verdict still rests on the end of the initial stage.
 
-    With ``batch_size``, ``momentum``, ``weight_decay``, ``adam_eps`` or ``dtype``, or with the optimizer ``"sgd"`` or
-    ``"adamw"``, the training is ordinary: torch's own optimiser at one rate, with nothing solved for. If you also
-    give ``lr`` or ``init_std``, ``adam_eps`` has torch's default of 1e-8.
+    ``loss`` and ``optimizer`` are as in ``predict_orientations``, and training uses those very ones: torch's classes
+    and functions, or your own loss. An optimiser that is given by name has its default settings, but a tiny ``eps``.
+
+    The training is ordinary, at one rate and with nothing solved for, if ``optimizer`` is an instance, "sgd", "adamw"
+    or "muon", if ``adam_eps`` is given, or if ``batch_size``, ``momentum``, ``weight_decay`` or ``dtype`` differs from
+    its default. If you then also give ``lr`` or ``init_std``, ``eps`` has torch's default.
 
     Whatever the verdict, ``closest_angle`` and the fields beside it tell how near the neurons came, and when.
 
@@ -95,6 +98,7 @@ def verify_orientations(
         target=target,
         optimizer=optimizer,
         loss=loss,
+        sample_weight=sample_weight,
         bias=bias,
         output_bias=output_bias,
         width=width,
@@ -112,14 +116,11 @@ def verify_orientations(
     random = generator(rng)
 
     own, plan = predict_and_plan(setup, random)
-    if init_std and plan.lr and plan.protocol == "plain":
+    if init_std and plan.optimizer.lr and plan.protocol == "plain":
         # Its own stream of random numbers, so that the networks are the same with it and without.
-        own = with_outlook(own, replace(plan.setup, lr=plan.lr, adam_eps=plan.adam_eps), random.spawn(1)[0])
+        own = with_outlook(own, replace(plan.setup, optimizer=plan.optimizer), random.spawn(1)[0])
     claim, predicted = read_claim(own if prediction is None else prediction, own, plan.setup)
     approach = Approach(claim.lines, claim.left_out)
-    is_users_run = bool(lr or init_std) and plan.protocol == "plain"
-    # Of networks that race, the first to finish could diverge while it waits for the last.
-    plan = replace(plan, runs_on=is_users_run and (setup.is_ordinary or not plan.is_race))
     trajectory = train_networks(plan, *draw_weights(plan, random), place, rng=random, approach=approach)
     judgement, trajectory = decide(claim, trajectory, HIDDEN, FurtherRuns(plan.setup, own, place, random))
     check = verification(judgement, claim, predicted, plan, trajectory, approach)
@@ -129,7 +130,7 @@ def verify_orientations(
     return check
 
 
-def predict_and_plan(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, Plan]:
+def predict_and_plan(setup: Setup, rng: np.random.Generator) -> tuple[Prediction, NetworkPlan]:
     own = predict(setup, rng)
     plan = choose_plan(setup, own)
     # The race with the mean and δ both depend on the width and the start, which may just have been chosen.

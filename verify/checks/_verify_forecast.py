@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from condensation.analysis.data import input_matrix
 from condensation.analysis.forecast import Forecast, range_text, setup_of, step_text
 from condensation.analysis.rank import count_above, spectrum_for
-from condensation.analysis.run import ADAM_EPS, Trajectory, thinned
+from condensation.analysis.run import Trajectory, thinned
 from condensation.core import (
     Array,
     Indices,
@@ -30,6 +31,7 @@ from condensation.verify.training import (
     AutogradLoss,
     RunSoFar,
     as_device,
+    mean_loss,
     optimizer_rule,
     torch_optimizer,
     train,
@@ -150,14 +152,14 @@ def _trained(forecast: Forecast, steps: int, device: torch.device) -> Trajectory
         return torch.tensor(np.ascontiguousarray(array), dtype=torch.float64, device=device)
 
     with torch.inference_mode(False):
-        x, y = tensor(setup.data.x), tensor(setup.data.y)
+        x, y = tensor(input_matrix(setup.data.x, bias=setup.bias)), tensor(setup.data.y)
+        weights = None if setup.data_loss.weights is None else tensor(setup.data_loss.weights)
         w, a, *output_bias = forecast.initial
-        first = [nn.Parameter(tensor(part)) for part in ((w[:, :-1], w[:, -1]) if setup.bias else (w,))]
+        first = nn.Parameter(tensor(w))
         last = [nn.Parameter(tensor(part)) for part in (a.T, *output_bias)]
-        criterion = nn.functional.mse_loss if setup.loss == "mse" else nn.functional.cross_entropy
 
         def neurons() -> Tensor:
-            return act(nn.functional.linear(x, *first))
+            return act(nn.functional.linear(x, first))
 
         def measure_rank(run: RunSoFar) -> None:
             before = run.records[-1]["step"] if run.records else 0
@@ -165,6 +167,6 @@ def _trained(forecast: Forecast, steps: int, device: torch.device) -> Trajectory
             if has_changed or run.step >= (1 + _RANK_SPACING) * before:
                 run.record(rank=count_above(spectrum_for(neurons().detach(), None, forecast.eps), forecast.eps))
 
-        loss = AutogradLoss(lambda _: criterion(nn.functional.linear(neurons(), *last), y))
-        rule = optimizer_rule(torch_optimizer([*first, *last], setup, setup.adam_eps or ADAM_EPS), loss)
+        loss = AutogradLoss(lambda _: mean_loss(setup.loss, nn.functional.linear(neurons(), *last), y, weights))
+        rule = optimizer_rule(torch_optimizer([first, *last], setup.optimizer), loss)
         return train(loss, rule, steps, [measure_rank], keep_partial=True)

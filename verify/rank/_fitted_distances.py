@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from condensation.analysis.data import DataLike, Target, read_data
-from condensation.analysis.rank import Distances, least_squares_from_gram, node_weights, rigorous_distances
+from condensation.analysis.rank import Distances, data_weights, least_squares_from_gram, rigorous_distances
 from condensation.core import Seed, SettingError, check_count, generator, one_blas_thread, progress, shows_progress
 from condensation.multiplicity import ActivationLike, as_activation
 from condensation.verify._mlp import MLP
@@ -53,7 +53,7 @@ def rank_distances(
     if max_rank and max_rank > MOST_RANK:
         raise SettingError(f"`max_rank` is limited to {MOST_RANK}, not {max_rank}.")
     activation, found = as_activation(act), read_data(data, target=target)
-    weights = node_weights(quadrature, len(found.x))
+    weights = data_weights(quadrature, found)
     if proven := rigorous_distances(activation, found.x, found.y, weights, depth, max_rank or 128):
         return proven
     check_size(max(width, max_rank or 0), depth, max(*found.x.shape, width), "depth")

@@ -11,8 +11,8 @@ from condensation.analysis.rank import (
     DEFAULT_EPS,
     check_width,
     count_above,
+    data_weights,
     least_squares,
-    node_weights,
     rank_notes,
     spectrum_for,
 )
@@ -117,7 +117,7 @@ def random_features(
         raise SettingError(f"`width` must be a multiple of the {partition}^{dim} patches, not {width}.")
     w, sides = generator(rng).uniform(-1, 1, (patches, width // patches, dim + 1)), np.ptp(found.x, axis=0)
     basis = _Basis(as_activation(act), found.x.min(axis=0), np.where(sides > 0, sides, 1), partition, weight_scale * w)
-    features, weights = basis(found.x), node_weights(quadrature, count)
+    features, weights = basis(found.x), data_weights(quadrature, found)
     spectrum, roots = spectrum_for(features, weights, eps), np.sqrt(weights)[:, None]
     coefficients = least_squares(roots * features, roots * found.y)
     error = np.linalg.norm(roots * (features @ coefficients - found.y)) / (np.linalg.norm(roots * found.y) or 1)

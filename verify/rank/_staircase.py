@@ -19,7 +19,16 @@ from condensation.analysis.rank import (
     rank_doubts,
     spectrum_for,
 )
-from condensation.analysis.run import LOSSES, OPTIMIZERS, Trajectory, read_losses
+from condensation.analysis.run import (
+    SUM,
+    LossLike,
+    OptimizerLike,
+    Trajectory,
+    is_instance,
+    read_loss,
+    read_losses,
+    read_optimizer,
+)
 from condensation.core import (
     Array,
     Doubt,
@@ -30,7 +39,6 @@ from condensation.core import (
     SettingError,
     Summary,
     as_frame,
-    check_choice,
     check_count,
     check_positive,
     counted,
@@ -52,10 +60,12 @@ from condensation.verify.training import (
     initialise_mlp,
     node_doubts,
     optimizer_rule,
+    torch_optimizer,
     train,
 )
 
 _RECORDS = 100
+_USUAL_LR = 1e-3
 _DIVERGED = 1e100  # a loss whose gradients and Gram matrices would soon overflow
 
 
@@ -66,8 +76,8 @@ class Staircase(Result):
     activation: str
     eps: float
     steps: Indices  #: (t,)
-    loss: Array  #: (t,), the squared norm of the misfit, or the cross-entropy
-    lower: Array  #: (t,), a bound on the loss for that step's neurons and size of readout; NaN for cross-entropy
+    loss: Array  #: (t,); for "mse", the squared norm of the misfit
+    lower: Array  #: (t,), a bound on the loss for that step's neurons and size of readout; NaN but for "mse"
     relative_error: Array  #: (t,), ‖u − u*‖/‖u*‖ where u* is known
     ranks: Indices  #: (t, depth), the ε-rank of each hidden layer
     eigenvalues: Array  #: (t, width), of the last hidden layer
@@ -132,9 +142,9 @@ def staircase(
     init: str | None = None,
     init_std: float | None = None,
     gamma: float = 2.0,
-    optimizer: str = "adam",
-    loss: str = "mse",
-    lr: float = 1e-3,
+    optimizer: OptimizerLike = "adam",
+    loss: LossLike = "mse",
+    lr: float = _USUAL_LR,
     steps: int = 10_000,
     every: int | None = None,
     eps: float = DEFAULT_EPS,
@@ -147,23 +157,25 @@ def staircase(
     ``data`` is data to fit, or a ``Poisson`` problem. ``act`` and ``width`` may be lists, one for each of
     ``depth`` hidden layers (default 2). ``init`` is ``"default"`` (torch's), ``"small"`` (implied by ``init_std``), or,
     for the first layer, ``"grid"`` or ``"uniform_density"`` (with ``gamma``). A record is taken, and
-    ``callback(step, model)`` is called, after each ``every`` steps: 100 times by default. The squared loss
-    is the mean over the rows of the sum over the outputs, with no factor ½.
+    ``callback(step, model)`` is called, after each ``every`` steps: 100 times by default.
+
+    ``loss`` and ``optimizer`` are as in ``predict_orientations``. Here the name "mse" is the mean over the rows of the
+    sum over the outputs, with no factor ½, and it alone has a lower bound.
 
     >>> run = staircase("tanh", "sample:three-cosines", init="grid", steps=100)
     >>> bool(run.ranks[0, -1] > 30 and (run.lower <= run.loss).all())
     True
     """
-    check_choice("optimizer", optimizer, OPTIMIZERS)
-    check_choice("loss", loss, LOSSES)
+    check_positive("lr", lr)
+    trainer = read_optimizer(optimizer, lr=None if is_instance(optimizer) and lr == _USUAL_LR else lr)
+    criterion = read_loss(loss, mse=SUM)
     check_count("steps", steps, least=0, most=MOST_STEPS)
     check_count("every", every, optional=True)
-    check_positive("lr", lr)
     check_positive("eps", eps, or_zero=True)
     if callback is not None and not callable(callback):
         raise SettingError(f"`callback` must be a function of the step and the model, not {callback!r}.")
     place, random = as_device(device), generator(rng)
-    task = as_task(data, target, quadrature, place, labels=loss == "cross_entropy")
+    task = as_task(data, target, quadrature, place, criterion)
     model = build_mlp(act, task, random, depth=depth, width=width, residual=residual, output_bias=output_bias)
     initialise_mlp(model, task, random, init=init, init_std=init_std, gamma=gamma)
     model.to(place)
@@ -182,8 +194,7 @@ def staircase(
         return value
 
     objective = AutogradLoss(finite_loss)
-    kind = torch.optim.Adam if optimizer == "adam" else torch.optim.SGD
-    rule = optimizer_rule(kind(model.parameters(), lr=lr, fused=True), objective)
+    rule = optimizer_rule(torch_optimizer(list(model.parameters()), trainer, fused=True), objective)
     trajectory = train(objective, rule, steps, [observe], keep_partial=True)
     if trajectory.ending == "interrupted":
         raise Interrupted(_result(trajectory, model, task, eps)) if trajectory.records else KeyboardInterrupt
@@ -200,7 +211,7 @@ def _measurements(model: MLP, task: Task, eps: float) -> dict[str, Any]:
     spectra = [spectrum_for(layer, weights, eps) for layer in model.layers(task.x[: task.inside])]
     error = task.relative_error(model)
     return {
-        "lower": np.nan if task.classifies else _lower_bound(model, task),
+        "lower": _lower_bound(model, task) if task.criterion.is_squared else np.nan,
         "relative_error": error if math.isfinite(error) else np.nan,
         "ranks": [count_above(spectrum, eps) for spectrum in spectra],
         "eigenvalues": spectra[-1].eigenvalues,

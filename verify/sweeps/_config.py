@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from condensation.analysis.data import ColumnsError, read_data
+from condensation.analysis.run import read_data_loss, read_loss
 from condensation.core import DataError, SettingError, written
 from condensation.verify.sweeps._sweep import sweep
 
@@ -44,9 +45,9 @@ def read_config(path: Path) -> dict[str, Any]:
     data = settings["data"]
     names = data if isinstance(data, dict) else {str(one): one for one in (data if isinstance(data, list) else [data])}
     options = {name: settings.pop(name) for name in reading if name in settings}
-    labels = settings.get("loss") == "cross_entropy"
+    loss = read_loss(settings.get("loss", "mse"))
     try:
-        settings["data"] = {name: read_data(located(one), labels=labels, **options) for name, one in names.items()}
+        settings["data"] = {name: read_data_loss(loss, located(one), **options).data for name, one in names.items()}
     except ColumnsError as error:
         lines = [f"  {name} = {json.dumps(value, ensure_ascii=False)}" for name, value in error.remedy.items()]
         raise DataError("\n".join([error.problems, *lines])) from error

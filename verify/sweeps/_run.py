@@ -1,5 +1,6 @@
 """One run of a sweep: its identity, its work, and its stored result."""
 
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -13,6 +14,7 @@ import sympy as sp
 
 from condensation.analysis.data import Dataset
 from condensation.analysis.geometry import angles_between, length, without_coordinates
+from condensation.analysis.run import OPTIMIZERS, DataLoss, Optimizer
 from condensation.core import DataError, Doubt, warn_of, without_warnings, written
 from condensation.multiplicity import Activation
 from condensation.verify.checks import verify_orientations
@@ -46,9 +48,18 @@ def digest(data: Dataset) -> str:
             (data.x.shape, str(data.x.dtype), data.y.shape, data.precision, data.inputs, data.outputs, data.notes)
         ).encode()
     )
-    for array in (data.x, data.y):
+    for array in (data.x, data.y, *([] if data.sample_weight is None else [data.sample_weight])):
         hasher.update(np.ascontiguousarray(array).data)
     return hasher.hexdigest()
+
+
+def label_of(optimizer: Optimizer) -> str:
+    """Return its name. For a user's own optimiser, add the rate and each setting that is not the default."""
+    if not optimizer.is_users_own:
+        return optimizer.name
+    usual = OPTIMIZERS[optimizer.name].settings
+    own = [f"{name}={value}" for name, value in optimizer.settings.items() if value != usual.get(name)]
+    return f"{optimizer.name}({', '.join([f'lr={optimizer.lr}', *own])})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +75,19 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """Everything that the result depends on."""
         known = {"activation": sp.srepr(self.act.expression), "data": self.data_digest, "seed": list(self.seed)}
-        return known | self.keywords | {"release": importlib.metadata.version("condensation")}
+        known |= self.keywords | {"optimizer": label_of(self.keywords["optimizer"]), "loss": self._loss_label}
+        return known | {"release": importlib.metadata.version("condensation")}
+
+    @functools.cached_property
+    def _loss_label(self) -> str:
+        """A user's own loss is known by what it computes, so that one which was edited counts as new."""
+        data_loss = DataLoss(self.keywords["loss"], self.data)
+        if data_loss.loss.function is None:
+            return data_loss.loss.name
+        trial = np.random.default_rng(0).standard_normal(self.data.y.shape)
+        sizes = 0.0, 0.1, 1.0, float(np.abs(self.data.y).max())
+        values = " ".join(f"{data_loss.value_and_gradient(size * trial)[0]:.10g}" for size in sizes)
+        return f"{data_loss.loss.name} {hashlib.sha256(values.encode()).hexdigest()[:8]}"
 
     @property
     def key(self) -> str:
@@ -102,10 +125,10 @@ def read_stored_run(path: Path) -> dict[str, Any] | None:
 
 
 def failure(error: BaseException) -> dict[str, Any]:
-    return dict.fromkeys(RESULTS) | {"verdict": "error", "error": _for_a_sweep(f"{type(error).__name__}: {error}")}
+    return dict.fromkeys(RESULTS) | {"verdict": "error", "error": for_a_sweep(f"{type(error).__name__}: {error}")}
 
 
-def _for_a_sweep(message: str) -> str:
+def for_a_sweep(message: str) -> str:
     """A single check's messages name keywords that a sweep has in the plural."""
     return re.sub(r"`(init_std|width|optimizer)(?=[`=])", r"`\1s", message)
 
@@ -126,7 +149,7 @@ def execute(act: Activation, data: Dataset, keywords: dict[str, Any], seed: tupl
     }
     return {
         "verdict": check.verdict,
-        "reason": _for_a_sweep(check.reason),
+        "reason": for_a_sweep(check.reason),
         "protocol": check.protocol,
         "trained_width": check.width,
         "trained_init_std": check.init_std,
@@ -135,6 +158,6 @@ def execute(act: Activation, data: Dataset, keywords: dict[str, Any], seed: tupl
         "observed_lines": check.observed.n_lines,
         **{name: float(f"{value:.6g}") for name, value in figures.items()},  # so that workers agree to the digit
         "columns": f"{', '.join(data.inputs)} → {', '.join(data.outputs)}",
-        "notes": _for_a_sweep(" ".join(predicted.notes)),
+        "notes": for_a_sweep(" ".join(predicted.notes)),
         "error": None,
     }

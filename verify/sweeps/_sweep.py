@@ -8,8 +8,16 @@ from concurrent.futures import CancelledError, Executor, Future
 from pathlib import Path
 from typing import Any
 
-from condensation.analysis.data import Target, read_data, scale_doubts
-from condensation.analysis.run import LOSSES, OPTIMIZERS, PROTOCOLS
+from condensation.analysis.data import Target, scale_doubts
+from condensation.analysis.run import (
+    PROTOCOLS,
+    LossLike,
+    Optimizer,
+    OptimizerLike,
+    read_data_loss,
+    read_loss,
+    read_optimizer,
+)
 from condensation.core import (
     CondensationError,
     Doubt,
@@ -24,7 +32,7 @@ from condensation.core import (
 )
 from condensation.multiplicity import as_activation
 from condensation.verify.sweeps._executors import opened, sent_once
-from condensation.verify.sweeps._run import GRID, RESULTS, Run, digest, execute, failure
+from condensation.verify.sweeps._run import GRID, RESULTS, Run, digest, execute, failure, for_a_sweep, label_of
 
 MOST_RUNS = 1_000_000
 
@@ -40,7 +48,8 @@ def sweep(
     executor: Executor | str | None = None,
     out: str | os.PathLike[str] | None = None,
     target: Target = None,
-    loss: str = "mse",
+    sample_weight: Any = None,
+    loss: LossLike = "mse",
     bias: bool = True,
     output_bias: bool = False,
     n_networks: int | None = None,
@@ -56,7 +65,7 @@ def sweep(
     ``executor`` is any ``concurrent.futures`` executor, a Dask client, or a Dask scheduler's address; by
     default local processes are used. With the folder ``out``, finished runs are stored, and are not done
     again. A run that fails gets the verdict ``"error"``, and is tried again next time. The other keywords
-    are those of ``verify_orientations``.
+    are those of ``verify_orientations``. The ``optimizers`` may be names or torch.optim instances.
 
     >>> from concurrent.futures import ThreadPoolExecutor
     >>> with ThreadPoolExecutor(1) as pool:
@@ -65,29 +74,29 @@ def sweep(
     """
     acts, optimizers, widths, init_stds = map(_listed, (activations, optimizers, widths, init_stds))
     problems = _named(data)
-    check_choice("loss", loss, LOSSES)
+    criterion = read_loss(loss)
     check_choice("protocol", protocol, PROTOCOLS)
     check_count("repeats", repeats)
     if bias not in (True, False) or output_bias not in (True, False):
         raise SettingError(f"`bias` and `output_bias` must be true or false, not {bias!r} and {output_bias!r}.")
     check_count("rng", rng, least=0)
-    for optimizer in optimizers:
-        check_choice("optimizers", optimizer, OPTIMIZERS)
     for name, count in [("n_networks", n_networks), ("steps", steps), *(("widths", width) for width in widths)]:
         check_count(name, count, optional=True)
     for name, number in [("lr", lr), *(("init_stds", std) for std in init_stds)]:
         check_positive(name, number, optional=True)
+    optimizers = [_read_optimizer(optimizer, lr) for optimizer in optimizers]
     size = len(acts) * len(problems) * len(optimizers) * len(widths) * len(init_stds) * int(repeats)
     if not 0 < size <= MOST_RUNS:
         raise SettingError(f"The grid has {size:,} runs. Give each list a value, and stay within {MOST_RUNS:,}.")
-    shared = {"loss": loss, "bias": bool(bias), "output_bias": bool(output_bias), "protocol": protocol}
+    shared = {"bias": bool(bias), "output_bias": bool(output_bias), "protocol": protocol}
     numbers = {"n_networks": n_networks and int(n_networks), "steps": steps and int(steps), "lr": lr and float(lr)}
     common = shared | numbers | {"device": device and str(device)}
 
     functions = [_attempt(as_activation, act) for act in acts]
-    tables = {name: _attempt(read_data, one, target=target, labels=loss != "mse") for name, one in problems.items()}
-    digests = {name: digest(table) for name, table in tables.items() if not isinstance(table, Exception)}
-    warn_of(Doubt(f"{name}: {text}") for name in digests for text in scale_doubts(tables[name]))
+    reading = {"target": target, "sample_weight": sample_weight}
+    tables = {name: _attempt(read_data_loss, criterion, one, **reading) for name, one in problems.items()}
+    digests = {name: digest(table.data) for name, table in tables.items() if not isinstance(table, Exception)}
+    warn_of(Doubt(f"{name}: {text}") for name in digests for text in scale_doubts(tables[name].data))
     rows: list[dict[str, Any]] = []
     runs: dict[int, Run] = {}
     for k, name, optimizer, width, std, repeat in itertools.product(
@@ -96,11 +105,13 @@ def sweep(
         cell = {"optimizer": optimizer, "width": width and int(width), "init_std": std and float(std)}
         label = getattr(functions[k], "name", None) if not isinstance(acts[k], str) else None
         rows.append({"activation": label or str(acts[k]), "data": name, **cell, "repeat": repeat})
+        rows[-1]["optimizer"] = label_of(optimizer)
         if errors := [part for part in (functions[k], tables[name]) if isinstance(part, Exception)]:
             rows[-1] |= failure(errors[0])
         else:
+            keywords = common | cell | {"loss": tables[name].loss}
             runs[len(rows) - 1] = Run(
-                functions[k], tables[name], digests[name], name, common | cell, (int(rng), repeat)
+                functions[k], tables[name].data, digests[name], name, keywords, (int(rng), repeat)
             )
     try:
         for index, result in _results(runs, executor, None if out is None else Path(out).expanduser()):
@@ -108,6 +119,13 @@ def sweep(
     except KeyboardInterrupt:
         raise Interrupted(_frame(rows)) from None
     return _frame(rows)
+
+
+def _read_optimizer(optimizer: OptimizerLike, lr: float | None) -> Optimizer:
+    try:
+        return read_optimizer(optimizer, lr=lr)
+    except SettingError as error:
+        raise SettingError(for_a_sweep(str(error))) from None
 
 
 def _listed(values: Any) -> list[Any]:

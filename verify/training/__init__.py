@@ -3,39 +3,42 @@
 from condensation.verify.training._building import build_mlp, initialise_mlp
 from condensation.verify.training._initialisers import init_grid_, init_small_, init_uniform_density_
 from condensation.verify.training._loop import AutogradLoss, RunSoFar, train
-from condensation.verify.training._plan import Plan, is_race
+from condensation.verify.training._plan import NetworkPlan, Plan, has_lone_winner, planned_rates
 from condensation.verify.training._runtime import MOST_STEPS, as_device, check_size, dtype_name
 from condensation.verify.training._scales import Scales, usable_scales, without_cancellation
-from condensation.verify.training._step_rules import TINY_EPS, line_search_rule, optimizer_rule, torch_optimizer
+from condensation.verify.training._step_rules import line_search_rule, optimizer_rule
 from condensation.verify.training._tasks import Poisson, Task, as_task, node_doubts
-from condensation.verify.training._two_layer import HIDDEN, STANDARD_NEURONS, adam_reach, draw_weights, train_networks
+from condensation.verify.training._torch_losses import mean_loss
+from condensation.verify.training._torch_optimizers import torch_optimizer
+from condensation.verify.training._two_layer import HIDDEN, STANDARD_NEURONS, draw_weights, train_networks
 
 __all__ = [
     "HIDDEN",
     "MOST_STEPS",
     "STANDARD_NEURONS",
-    "TINY_EPS",
     "AutogradLoss",
+    "NetworkPlan",
     "Plan",
     "Poisson",
     "RunSoFar",
     "Scales",
     "Task",
-    "adam_reach",
     "as_device",
     "as_task",
     "build_mlp",
     "check_size",
     "draw_weights",
     "dtype_name",
+    "has_lone_winner",
     "init_grid_",
     "init_small_",
     "init_uniform_density_",
     "initialise_mlp",
-    "is_race",
     "line_search_rule",
+    "mean_loss",
     "node_doubts",
     "optimizer_rule",
+    "planned_rates",
     "torch_optimizer",
     "train",
     "train_networks",

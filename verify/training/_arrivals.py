@@ -1,24 +1,15 @@
 """Follow each neuron of two-layer networks until its initial stage is over."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from condensation.analysis.geometry import length
-from condensation.analysis.run import (
-    SHRUNK,
-    STAGE_TOLERANCE,
-    PathRecorder,
-    leading_term_error,
-    least_mean,
-    residual_drift,
-    signal_size,
-    stage_is_over,
-)
+from condensation.analysis.run import SHRUNK, STAGE_TOLERANCE, PathRecorder, Stage, leading_term_error, stage_is_over
 from condensation.core import EPS, Array, Mask
-from condensation.verify.training._loop import RunSoFar
-from condensation.verify.training._networks import Networks
-from condensation.verify.training._plan import Plan
+from condensation.verify.training._networks import Evaluation, Networks
+from condensation.verify.training._plan import NetworkPlan
 
 _COOLING_STEPS = 60  # a neuron that has grown enough takes this many ever shorter steps, to damp any oscillation
 _COOLED = 3e-3  # the length of the last of them, as a part of a full step
@@ -27,11 +18,22 @@ _GROWTH_BETWEEN_LOOKS = 1.02, 1.5  # the least and the most that a neuron grows 
 _STEEPEST_RISE = 8  # as it grows, the errors of the theory rise as a power of its size: at most p plus this
 
 
-class Arrivals:
-    """An observer. Its arrays are (networks, width). ``hold`` maps the weights to neurons that are to stop early."""
+class Pace(NamedTuple):
+    """What a step needs to know of the neurons. The arrays are (networks, width)."""
 
-    def __init__(self, networks: Networks, plan: Plan, hold: Callable[[Array], Mask] | None = None) -> None:
-        w, a = networks.weights()
+    going: Mask  # still in the initial stage, and not yet grown
+    dead: Mask
+    slowing: Array  # the part of a full step that each is to take
+
+
+class Arrivals:
+    """Its arrays are (networks, width). ``hold`` maps the weights to neurons that are to stop early."""
+
+    def __init__(
+        self, networks: Networks, plan: NetworkPlan, w: Array, a: Array, hold: Callable[[Array], Mask] | None = None
+    ) -> None:
+        setup = plan.setup
+        self._stage = Stage.under(setup.optimizer, setup.misfit, setup.mean, has_constant=setup.has_constant)
         self._networks = networks
         self._plan = plan
         self._hold = hold
@@ -45,22 +47,21 @@ class Arrivals:
         self.dead = np.zeros(w.shape[:2], dtype=bool)
         self.done_at: int | None = None  # the step from which no neuron is worth waiting for
 
-    def __call__(self, run: RunSoFar) -> None:
-        w, a = self._networks.weights()
-        self.recorder.observe(run.step, w.reshape(-1, w.shape[2]), self.going.ravel())
+    def observe(self, step: int, now: Evaluation) -> None:
+        w, a = now.w, now.a
+        self.recorder.observe(step, w.reshape(-1, w.shape[2]), self.going.ravel())
         np.copyto(self.output_weights, a, where=self.going[:, :, None])
         sizes = length(w)
         if self._hold is not None:
             self.going &= ~self._with_their_networks(self._hold(w))
-        self.going &= ~self._past_stage(sizes, a)
-        if not self._plan.setup.adam:
-            self._follow_descent(sizes)
-        if self.done_at is None and self._all_are_done(run.step):
-            self.done_at = run.step
+        self.going &= ~self._past_stage(sizes, now)
+        if self._plan.optimizer.has_flow:
+            self._follow_descent(sizes, now)
+        if self.done_at is None and self._all_are_done(step):
+            self.done_at = step
 
-    def slowing(self) -> Array:
-        """Return the part of a full step that each neuron is to take."""
-        return np.where(self.going, _COOLED ** (self._cooling / _COOLING_STEPS), 1.0)
+    def pace(self) -> Pace:
+        return Pace(self.going, self.dead, np.where(self.going, _COOLED ** (self._cooling / _COOLING_STEPS), 1.0))
 
     def _with_their_networks(self, neurons: Mask) -> Mask:
         """Unless each neuron has its own clock, what holds for one neuron holds for its network."""
@@ -68,34 +69,33 @@ class Arrivals:
             return neurons
         return np.broadcast_to(neurons.any(axis=1, keepdims=True), neurons.shape)
 
-    def _follow_descent(self, sizes: Array) -> None:
+    def _follow_descent(self, sizes: Array, now: Evaluation) -> None:
         """Stop the neurons that have died, and those that have grown enough and cooled."""
         setup = self._plan.setup
-        dw, da = self._networks.velocities()
+        dw, da = now.velocities
         self.dead = (sizes == 0) | ~(dw.any(axis=2) | da.any(axis=2))
         if setup.order > 1:  # for p = 1 a neuron can pass through 0 and grow on the other side
             self.dead |= sizes < SHRUNK * self._initial_sizes
         self._cooling += (self._cooling > 0) | self._with_their_networks(sizes >= self._plan.goal)
-        has_fixed_rate = self._plan.lr is not None and self._plan.protocol == "plain"
+        has_fixed_rate = self._plan.optimizer.lr is not None and self._plan.protocol == "plain"
         self.going &= self._with_their_networks(~self.dead)
         self.going &= self._cooling <= (0 if has_fixed_rate else _COOLING_STEPS)
 
-    def _past_stage(self, sizes: Array, a: Array) -> Mask:
+    def _past_stage(self, sizes: Array, now: Evaluation) -> Mask:
         due = self.going & (sizes > self._next_look)
         past = np.zeros_like(due)
         if not due.any():
             return past
         setup = self._plan.setup
-        z, values, slopes = self._networks.activity(due)
-        features = values - values.mean(axis=1, keepdims=True) if setup.fits_mean else values - setup.offset
-        self._signal = max(self._signal, signal_size(features, setup.residual))
+        z, values, slopes = self._networks.activity(now.w[due])
+        features = values - setup.offset
+        self._signal = max(self._signal, self._stage.signal(features))
         if self._plan.protocol == "clock":
             # Held neurons add nothing more, so each stops where a whole layer of its like would.
-            output = self._plan.width * a[due][:, :, None] * features[:, None]
-            drift = residual_drift(output, self._signal, None if setup.fits_mean else np.inf)
+            output = due.shape[1] * now.a[due][:, :, None] * features[:, None]
+            drift = self._stage.drift(output, self._signal)
         else:
-            unfitted_mean = None if setup.fits_mean else least_mean(setup.mean) if setup.adam else np.inf
-            drift = residual_drift(self._networks.output(), self._signal, unfitted_mean)[due.nonzero()[0]]
+            drift = self._stage.drift(now.output(), self._signal)[due.nonzero()[0]]
         taylor_error = leading_term_error(setup.term, z, slopes)
         past[due] = stage_is_over(taylor_error, drift)
         room = STAGE_TOLERANCE / np.maximum(np.maximum(taylor_error, drift), EPS)

@@ -32,13 +32,13 @@ class RunSoFar:
         self.stopped = True
 
 
-Objective: TypeAlias = Callable[[int], float]  # gives the loss at the present weights, before the numbered step
+Evaluate: TypeAlias = Callable[[int], float]  # gives the loss at the present weights, before the numbered step
 StepRule: TypeAlias = Callable[[int], None]  # takes the numbered step
 Observer: TypeAlias = Callable[[RunSoFar], None]  # looks at the weights, and may record or stop
 
 
 def train(
-    objective: Objective, rule: StepRule, steps: int, observers: Sequence[Observer] = (), *, keep_partial: bool = False
+    objective: Evaluate, rule: StepRule, steps: int, observers: Sequence[Observer] = (), *, keep_partial: bool = False
 ) -> Trajectory:
     """Take up to ``steps`` steps. Observers see the weights before the first step and after each one.
 
@@ -60,7 +60,7 @@ def train(
 
 
 def _take_steps(
-    run: RunSoFar, objective: Objective, rule: StepRule, steps: int, observers: Sequence[Observer]
+    run: RunSoFar, objective: Evaluate, rule: StepRule, steps: int, observers: Sequence[Observer]
 ) -> Ending:
     for step in progress(steps + 1, "training"):
         loss = objective(step)

@@ -28,10 +28,10 @@ def as_device(device: str | torch.device | None) -> torch.device:
     return probe.device
 
 
-def dtype_name(dtype: object) -> str | None:
+def dtype_name(dtype: object) -> str:
     """Read a number type as torch, numpy or text names it."""
     if dtype is None:
-        return None
+        return "float64"
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     if name not in ("float32", "float64"):
         raise SettingError(

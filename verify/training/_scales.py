@@ -9,7 +9,7 @@ import torch
 
 from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import length
-from condensation.analysis.run import Setup, adam_speed_to_mean, is_one_sided, least_mean, readout_shift
+from condensation.analysis.run import Setup, is_one_sided, least_mean, readout_shift, speed_to_mean
 from condensation.core import Array, CondensationError, Mask
 from condensation.multiplicity import Activation, X, taylor, with_slope
 from condensation.verify.training._runtime import dtype_of
@@ -17,7 +17,7 @@ from condensation.verify.training._runtime import dtype_of
 _CLEAN_TAYLOR = 1e-4  # an error of the leading term that bends a line by under 0.01°
 _CLEAN_OUTPUT = 1e-6  # of the signal: an output that leaves even a line 10,000 times weaker as it was
 _CLEAN_SHIFT = 0.03  # of δ: weights so small that the readout, which changes about as much, keeps its sign
-_CLEAN_MEAN = 1e-4  # of the mean: a constant output that leaves Adam's residuals as they were
+_CLEAN_MEAN = 1e-4  # of the mean: a constant output that leaves the signs of the mean residuals as they were
 _ROUNDED_TERM = 1e-3  # a larger relative error at tiny arguments means that σ has lost its digits
 _LEAST_DECADES = {torch.float64: -280, torch.float32: -30}  # they end at -308 and -38, and sums of products need room
 _ABOVE_READOUT_NOISE = 1e4  # long steps add up the rounding in the readout's gradient about this often
@@ -35,12 +35,13 @@ class Scales:
     preactivation: float  # the root-mean-square pre-activation for |w| = 1, at most
 
 
-def usable_scales(act: Activation, setup: Setup, width: int, signal: float) -> Scales:
+def usable_scales(act: Activation, setup: Setup, signal: float) -> Scales:
     """Try sizes from the smallest that the number type can raise to the power p, up to pre-activations of 1.
 
     ``signal`` is the size of an output that would cancel what drives the neurons.
     """
-    x = input_matrix(setup.data.x, bias=setup.bias)
+    assert setup.width is not None
+    x, width = input_matrix(setup.data.x, bias=setup.bias), setup.width
     preactivation = float(length(x.ravel())) / math.sqrt(len(x)) or 1.0
     z = 10 ** np.arange(_LEAST_DECADES[dtype_of(setup)] / setup.order, 0.01, 0.125)
     w = z / preactivation
@@ -68,23 +69,23 @@ def without_cancellation(act: Activation, order: int) -> Activation:
 
 def _fixed_readout(setup: Setup) -> float:
     """Return |δ| where gradient descent keeps every readout at it, and otherwise 0."""
-    return float(length(readout_shift(setup))) if is_one_sided(setup) and not setup.adam else 0.0
+    return float(length(readout_shift(setup))) if is_one_sided(setup) and setup.optimizer.has_flow else 0.0
 
 
 def _above_rounding(setup: Setup, z: Array, preactivation: float, width: int, signal: float) -> Mask:
     """Tell at which pre-activations the gradients neither underflow nor drown in the rounding of the mean."""
     with np.errstate(divide="ignore"):
-        readout_gradient = np.log10(signal * setup.size) + setup.order * np.log10(z)
+        readout_gradient = np.log10(signal * setup.data_loss.curvature * setup.size) + setup.order * np.log10(z)
     least_gradient = np.minimum(readout_gradient, readout_gradient - np.log10(preactivation))
     least_decade = _LEAST_DECADES[dtype_of(setup)]
     eps = torch.finfo(dtype_of(setup)).eps
-    usable = least_gradient > (least_decade / 2 if setup.adam else least_decade)  # Adam squares them
+    usable = least_gradient > (least_decade if setup.optimizer.has_flow else least_decade / 2)  # others square them
     shift = _fixed_readout(setup)
     if shift and setup.order > 2:
         noise = _ABOVE_READOUT_NOISE * eps * abs(setup.offset) / (shift * preactivation) ** 2
         usable &= (setup.order - 2) * np.log10(z) > np.log10(noise)
     elif setup.offset and not readout_shift(setup).any():
-        y = setup.first_residual
+        y = setup.first_residual / setup.data_loss.curvature
         leftover_mean = np.abs(y.mean(axis=0)).max() + eps * np.abs(y).max()
         usable &= z / preactivation > _ABOVE_LEFTOVER_MEAN * leftover_mean / abs(width * setup.offset)
     return np.asarray(usable)
@@ -98,8 +99,8 @@ def _output_is_negligible(setup: Setup, z: Array, w: Array, width: int, signal: 
     negligible = output <= np.log10(_CLEAN_OUTPUT * signal)
     if shift:
         negligible &= w <= _CLEAN_SHIFT * shift
-    if setup.adam:
-        negligible &= w * adam_speed_to_mean(setup) <= _CLEAN_MEAN * least_mean(setup.mean)
+    if not setup.optimizer.has_flow:
+        negligible &= w * speed_to_mean(setup) <= _CLEAN_MEAN * least_mean(setup.mean)
     return np.asarray(negligible)
 
 

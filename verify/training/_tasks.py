@@ -10,11 +10,13 @@ import sympy as sp
 import torch
 from torch import Tensor
 
-from condensation.analysis.data import DataLike, Target, read_data, scale_doubts
-from condensation.analysis.rank import as_box, node_weights, quadrature_rule
+from condensation.analysis.data import DataLike, Target, scale_doubts
+from condensation.analysis.rank import as_box, data_weights, quadrature_rule
+from condensation.analysis.run import Loss, read_data_loss
 from condensation.core import EPS, Array, DataError, Doubt, SettingError, TheoryError, as_floats, check_count, some_of
 from condensation.multiplicity import Activation, X
 from condensation.verify._mlp import MLP
+from condensation.verify.training._torch_losses import mean_loss
 
 _MOST_NODES = 1_000_000
 _FINER, _MOST_FINER_NODES = 5, 50_000  # times the nodes on each axis, and in all, for a test of the given ones
@@ -53,8 +55,9 @@ _EXAMPLE = Poisson([(-np.pi / 2, np.pi / 2)] * 2, lambda x: 8 * _bump(x), _bump)
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """The loss Σ weights·(features @ β − target)², whose first ``inside`` nodes also measure the rank."""
+    """A loss of features @ β, in which each node counts by its weight. The first ``inside`` also measure the rank."""
 
+    criterion: Loss
     x: Tensor
     target: Tensor  # (N, K)
     weights: Tensor
@@ -62,7 +65,7 @@ class Task:
     box: Array
     is_poisson: bool = False
     exact: Tensor | None = None  # the solution at the inside nodes
-    classifies: bool = False  # the loss is the cross-entropy instead
+    is_uniform: bool = False  # the loss is a plain mean over the nodes
     notes: tuple[str, ...] = ()
 
     def features(self, model: MLP) -> Tensor:
@@ -73,8 +76,7 @@ class Task:
 
     def loss(self, model: MLP) -> Tensor:
         output = model.readout.forward(self.features(model))
-        losses = -self.target * output.log_softmax(dim=1) if self.classifies else (output - self.target).square()
-        return (self.weights @ losses).sum()
+        return mean_loss(self.criterion, output, self.target, None if self.is_uniform else len(output) * self.weights)
 
     def relative_error(self, model: MLP) -> float:
         if self.exact is None:
@@ -83,13 +85,14 @@ class Task:
         return float(((weights @ misfit.square()).sum() / (weights @ self.exact.square()).sum()).sqrt())
 
 
-def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.device, labels: bool = False) -> Task:
+def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.device, loss: Loss) -> Task:
     tensor = functools.partial(torch.tensor, dtype=torch.float64, device=device)
     data = _EXAMPLE if isinstance(data, str) and data == "sample:poisson" else data
     if not isinstance(data, Poisson):
-        found = read_data(data, target=target, labels=labels)
+        data_loss = read_data_loss(loss, data, target=target)
+        found = data_loss.data
         box, y = np.column_stack([found.x.min(axis=0), found.x.max(axis=0)]), tensor(found.y)
-        weights = tensor(node_weights(quadrature, len(y)))
+        weights = tensor(data_weights(quadrature, found))
         inputs = some_of(found.inputs, 12)
         notes = (
             f"Inputs: {inputs}. Target: {', '.join(found.outputs)}.",
@@ -97,9 +100,17 @@ def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.devic
             *map(Doubt, scale_doubts(found)),
         )
         return Task(
-            tensor(found.x), y, weights, len(y), box, exact=None if labels else y, classifies=labels, notes=notes
+            data_loss.loss,
+            tensor(found.x),
+            y,
+            weights,
+            len(y),
+            box,
+            exact=y if data_loss.fits_targets else None,
+            is_uniform=quadrature is None and found.sample_weight is None,
+            notes=notes,
         )
-    if target is not None or quadrature is not None or labels:
+    if target is not None or quadrature is not None or not loss.is_squared:
         raise DataError("A Poisson problem brings its own points. Leave out `target`, `quadrature` and `loss`.")
     check_count("n_nodes", data.n_nodes)
     box = as_box(data.domain)
@@ -114,7 +125,7 @@ def as_task(data: DataLike, target: Target, quadrature: Any, device: torch.devic
     x, right = np.vstack(nodes), _evaluate("source", data.source, rule.nodes)
     exact = tensor(_evaluate("solution", data.solution, rule.nodes)) if data.solution else None
     padded = np.vstack([right, np.zeros((len(x) - len(right), 1))])
-    return Task(tensor(x), tensor(padded), tensor(np.concatenate(parts)), len(right), box, True, exact)
+    return Task(loss, tensor(x), tensor(padded), tensor(np.concatenate(parts)), len(right), box, True, exact)
 
 
 def node_doubts(problem: DataLike, task: Task, model: MLP) -> list[str]:
@@ -126,7 +137,7 @@ def node_doubts(problem: DataLike, task: Task, model: MLP) -> list[str]:
     n_finer = max(n_finer, problem.n_nodes + 1)
     if n_finer ** len(task.box) > _MOST_NODES:
         n_finer = problem.n_nodes - 1  # any other nodes show it too
-    finer = as_task(replace(problem, n_nodes=n_finer), None, None, task.x.device)
+    finer = as_task(replace(problem, n_nodes=n_finer), None, None, task.x.device, task.criterion)
     pairs = {
         "the loss": (_loss_in_parts(task, model), _loss_in_parts(finer, model)),
         "the source's squared norm": tuple(float((one.weights @ one.target.square()).sum()) for one in (task, finer)),

@@ -7,14 +7,14 @@ from condensation.analysis.orientations._landscape import Destinations, Landscap
 from condensation.analysis.orientations.solvers._climb import affordable, settle
 from condensation.analysis.orientations.solvers._fixed_steps import fixed_directions
 from condensation.analysis.run import (
-    ADAM_BETAS,
-    ADAM_STEPS,
+    CUBE_STEPS,
     KINK_STEPS,
     MINIBATCH_RATE,
     SHRUNK,
+    TINY_GRADIENT,
     Clock,
-    adam_rates,
-    batch_mean_square,
+    batch_variance,
+    rising_rates,
 )
 from condensation.core import Array, Mask, progress
 
@@ -32,7 +32,7 @@ _MOST_COORDINATES = 120_000  # of all neurons together
 _QUICK_WORK = 4e9
 _ARRIVING = 0.8  # of the growth that is aimed at
 _LAST_STEPS = 0.2  # of a full step
-_TRAVELLED = 0.1  # under Adam a neuron has grown if it went this part of the way that its steps allow
+_TRAVELLED = 0.1  # on the cube a neuron has grown if it went this part of the way that its steps allow
 _MOST_WITH_BATCHES = 400  # neurons, as each costs three times as much
 _SMALL_TURN = np.radians(0.2)  # of a step that is to stay in a shallow maximum
 _TRIAL_GROWTH = 4.0  # three quarters of a neuron's weight are then new
@@ -47,9 +47,9 @@ def destinations(landscape: Landscape, rng: np.random.Generator, *, roughly: boo
     if rough.batch_noise:
         return Destinations(_minibatch_destinations(landscape, w, a), count)
     if rough.on_cube:
-        rates = adam_rates(ADAM_STEPS)[: _n_steps(landscape)]
-        w = _adam(rough, w, a, rates)
-        grew = np.abs(w * ~rough.undetermined).max(axis=1) > _TRAVELLED * rates.sum()
+        rates = rising_rates(CUBE_STEPS)[: _n_steps(landscape)]
+        w = _stepped(rough, w, a, rates)
+        grew = np.abs(w * ~rough.undetermined).max(axis=1) > _TRAVELLED * (rates @ rough.optimizer.paces(len(rates)))
     elif form.is_wide and (len(form.x) >= _CLOSE_KINKS or not form.sharp_kink):
         w, grew = _gradient_flow(rough, w, a, _GROWN_IF_WIDE, pace=_PACE_IF_WIDE)
         for growth, pace in _ON_CLOSE_KINKS if form.sharp_kink else ():
@@ -81,18 +81,18 @@ def _n_neurons(landscape: Landscape) -> int:
 
 
 def _n_steps(landscape: Landscape) -> int:
-    """Return Adam's steps, or about as many as gradient descent takes."""
+    """Return the steps on the cube, or about as many as gradient descent takes."""
     form = landscape.form
     if form.sharp_kink or landscape.batch_noise or (landscape.on_cube and form.outputs > 1 and not form.is_wide):
-        return ADAM_STEPS
+        return CUBE_STEPS
     if landscape.on_cube:
-        return ADAM_STEPS // 3
+        return CUBE_STEPS // 3
     return _USUAL_STEPS_IF_WIDE if form.is_wide else _USUAL_STEPS
 
 
 def _minibatch_destinations(landscape: Landscape, w: Array, a: Array) -> Array:
     """Noise slows Adam by a factor that is not known beforehand, so neurons are measured against the fastest."""
-    ends = _adam(landscape.rough, w, a, MINIBATCH_RATE * adam_rates(ADAM_STEPS))
+    ends = _stepped(landscape.rough, w, a, MINIBATCH_RATE * rising_rates(CUBE_STEPS))
     sizes = np.abs(ends).max(axis=1)
     ends = ends[sizes > max(_TRAVELLED * sizes.max(), _GROWN)]
     return landscape.place(ends if landscape.form.sharp_kink else fixed_directions(landscape, ends))
@@ -106,7 +106,7 @@ def holds_neurons(landscape: Landscape, directions: Array) -> Mask:
         steps = int((_TRIAL_GROWTH - 1) / _SMALL_TURN)
         start = quick.place(directions)
         speed = np.abs(landscape.damped_steps(start)).max(axis=1, keepdims=True) if quick.batch_noise else 1.0
-        ends = _adam(quick, start * speed / _SMALL_TURN, a, np.ones(steps))
+        ends = _stepped(quick, start * speed / _SMALL_TURN, a, quick.optimizer.even_rates(steps))
     else:
         ends = _gradient_flow(quick, unit(directions), a, _TRIAL_GROWTH, _SMALL_TURN / 4)[0]
     return np.asarray(degrees((unit(ends) * unit(directions)).sum(axis=1)) < _STAYED)
@@ -152,34 +152,23 @@ def _gradient_flow(
     return ends, grew
 
 
-def _adam(landscape: Landscape, w: Array, a: Array, rates: Array) -> Array:
-    """Run Adam's own updates on a·F, with the mean effect of any minibatches, and return the input weights.
+def _stepped(landscape: Landscape, w: Array, a: Array, rates: Array) -> Array:
+    """Run the optimiser's own updates on a·F, with the mean effect of any minibatches, and return the input weights.
 
-    Plain sign descent has the same maxima, but shares them out differently.
+    All optimisers on the cube have the same maxima, but each shares them out in its own way.
     """
     form, state = landscape.form, np.hstack([w, a])
     w, a = state[:, : form.dim], state[:, form.dim :]
-    mean, square, gradient, new_square = np.zeros((4, *state.shape))
-    is_determined = 1.0 - landscape.undetermined
-    for step, rate in zip(progress(len(rates), "simulating neurons"), rates, strict=True):
+    memory, gradient, variance = landscape.optimizer.start(), np.zeros(state.shape), None
+    scales = TINY_GRADIENT * ~landscape.undetermined  # the weights are in units of a tiny start
+    for step in progress(len(rates), "simulating neurons"):
         size = max(float(np.abs(w).max()), 1.0) if form.order > 20 else 1.0  # keeps high powers within float64
         da, dw = form.field(w / size if size > 1 else w, a)
-        np.multiply(dw, is_determined, out=gradient[:, : form.dim])
-        gradient[:, form.dim :] = 1 if landscape.one_sided else da
-        np.multiply(gradient, gradient, out=new_square)
+        np.multiply(dw, scales, out=gradient[:, : form.dim])
+        gradient[:, form.dim :] = TINY_GRADIENT * (1 if landscape.one_sided else da)
         if landscape.batch_noise:
             of_a, of_w = (landscape.full or landscape).form.thinned.row_mean_squares(w / size, a)
-            row_squares = np.hstack([of_w, np.ones_like(of_a) if landscape.one_sided else of_a])
-            new_square = batch_mean_square(gradient, row_squares, landscape.batch_noise)
-        # Both are kept as sums, in place, and the factors that make them means go into the correction.
-        mean *= ADAM_BETAS[0]
-        mean += gradient
-        square *= ADAM_BETAS[1]
-        square += new_square
-        mean_factor, square_factor = ((1 - beta) / (1 - beta ** (step + 1)) for beta in ADAM_BETAS)
-        move = np.sqrt(square, out=new_square)
-        move += 1e-300
-        np.divide(mean, move, out=move)
-        move *= rate * mean_factor / np.sqrt(square_factor)
-        state += move
+            row_squares = TINY_GRADIENT**2 * np.hstack([of_w, np.ones_like(of_a) if landscape.one_sided else of_a])
+            variance = batch_variance(gradient, row_squares, landscape.batch_noise)
+        state += rates[step] * landscape.optimizer.direction(memory, gradient, variance)
     return w

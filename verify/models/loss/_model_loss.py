@@ -1,52 +1,101 @@
-"""A user's own loss, from data to fit, class labels, or the residual of an equation."""
+"""A user's model with its data and its loss: from data to fit, class labels, or the residual of an equation."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from condensation.analysis.data import IGNORED_LABEL, DataLike, Target
-from condensation.analysis.run import LOSSES
-from condensation.core import DataError, SettingError, check_choice, in_float64
-from condensation.verify.models.tracing import Batch, Batches, Forward, device_of, tensors_in, undisturbed, unwrap
+from condensation.analysis.data import DataLike, Target
+from condensation.analysis.run import Loss
+from condensation.core import Array, DataError, Doubt, SettingError, doubts_among, in_float64, to_numpy
+from condensation.verify.models.loss._model_output import find_output
+from condensation.verify.models.loss._targets import Targets, is_table, table_as_pair
+from condensation.verify.models.tracing import (
+    Batches,
+    Forward,
+    Site,
+    TracedModel,
+    device_of,
+    select,
+    tensors_in,
+    unchanged,
+    undisturbed,
+    unwrap,
+)
 
 Residual: TypeAlias = Callable[[nn.Module], Any]
+Head: TypeAlias = Callable[[Tensor], Tensor]
+
+_TRIAL_ERRORS = (1e-2, 1.0, 1e3)  # sizes at which a loss must be one multiple of the squared errors, to count as that
+_ROUNDING = 1e-6
 
 
-class UserLoss:
-    """The loss at the model's present weights, in evaluation mode, on at most ``most`` samples.
+def no_head(outputs: Tensor) -> Tensor:
+    return outputs
 
-    Every call starts from the same random state, so a residual that draws its own points gets the same ones.
+
+def _log_softmax(outputs: Tensor) -> Tensor:
+    return outputs.log_softmax(dim=-1)
+
+
+class ModelLoss:
+    """The loss at the model's present weights, on at most ``most`` samples. Outputs are (rows, K), in float64.
+
+    Every call of it starts from the same random state, so an equation that draws its own points gets the same ones.
     """
 
     def __init__(
         self,
         model: nn.Module,
         data: DataLike,
-        residual: Residual | None,
-        loss: str,
-        target: Target,
-        forward: Forward | None,
+        loss: Loss,
+        *,
+        equation: Residual | None = None,
+        target: Target = None,
+        forward: Forward | None = None,
         most: float = math.inf,
     ) -> None:
-        check_choice("loss", loss, LOSSES)
-        if residual is not None and not callable(residual):
-            raise SettingError(f"`residual` must be a function of the model, not {type(residual).__name__}.")
-        if residual is not None and loss != "mse":
+        if equation is not None and not callable(equation):
+            raise SettingError(f"`residual` must be a function of the model, not {type(equation).__name__}.")
+        if equation is not None and not loss.is_squared:
             raise SettingError("The loss of a `residual` is its mean square. Leave out `loss`.")
         self.model = unwrap(model)
-        self.residual = residual
-        self.classifies = loss == "cross_entropy"
-        self.batches = list(Batches(model, data, target, forward, most))
-        if residual is None and any(batch.target is None for batch in self.batches):
-            raise DataError("The loss needs targets. Give `data` as a tuple (X, y), or give a `residual` function.")
+        self.equation = equation
+        self.loss = loss
+        weights = None
+        if equation is None and is_table(data, target):
+            data, weights = table_as_pair(data, target, loss, most)
+            target = None
+        batches = Batches(model, data, target, forward, most)
+        self.batches = list(batches)
+        if equation is None and any(batch.target is None for batch in self.batches):
+            raise DataError("The loss needs targets. Give `data` as a tuple (X, y), or as batches of pairs.")
+        self.traced = TracedModel(self.model, self.batches)
+        if not self.traced.layers:
+            select(self.traced, None)  # says why there is none
+        self.notes: list[str] = [*doubts_among([*batches.notes, *self.traced.notes])]
+        if equation is None:
+            self._meet_targets(weights)
+
+    def _meet_targets(self, weights: Array | None) -> None:
+        given = [to_numpy("y", batch.target) for batch in self.batches]
+        classifies = self.loss.takes_classes or (self.loss.function is not None and given[0].dtype.kind in "iu")
+        self._output = find_output(self.traced, given[0].shape, classifies=classifies)
+        self.last_layer = self._output.layer
+        with self.quietly(grad=False):
+            outputs = [self.rows([batch.fresh(self.model).call(self.model)]).detach() for batch in self.batches]
+        self.targets = Targets(self.loss, given, outputs, weights, has_classes_first=self._output.has_classes_first)
+        self.loss = self.targets.loss
+        self.notes += [*([Doubt(self._output.doubt)] if self._output.doubt else []), *self.targets.notes]
 
     def quietly(self, *, grad: bool = True) -> contextlib.AbstractContextManager[None]:
-        """Within this, running the model leaves no trace on its buffers, its gradients or the random state."""
-        needs_graph = grad or self.residual is not None or self.batches[0].differentiates
+        """Within this the model is in evaluation mode, and leaves no trace on buffers, gradients or random state."""
+        needs_graph = grad or self.equation is not None or self.batches[0].differentiates
         return undisturbed(list(self.model.modules()), device_of(self.model), grad=needs_graph)
 
     def settle_batch_norms(self) -> None:
@@ -69,23 +118,70 @@ class UserLoss:
             return float(self.tensor().detach())
 
     def tensor(self) -> Tensor:
-        if self.classifies:
-            return nn.functional.cross_entropy(*self.outputs_and_targets())
-        return self.errors().square().sum()
+        return self.targets.loss_at(self.output()) if self.equation is None else self.errors().square().sum()
+
+    def output(self) -> Tensor:
+        return self.rows(batch.fresh(self.model).call(self.model) for batch in self.batches)
+
+    def rows(self, returned: Iterable[object]) -> Tensor:
+        """Join what the model returned for each batch into one matrix, with a row for each sample and position."""
+        tensors = [tensors_in(one)[self._output.index] for one in returned]
+        if self._output.has_classes_first:
+            tensors = [tensor.movedim(1, -1) for tensor in tensors]
+        joined: Tensor = in_float64(
+            torch.cat([one.reshape(-1, one.shape[-1] if one.ndim > 1 else 1) for one in tensors])
+        )
+        return joined
+
+    def head(self) -> Head | None:
+        """Return what takes the last layer's outputs to the model's, if that is nothing or a classifier's usual end.
+
+        A log-softmax under the cross-entropy changes nothing, and so counts as nothing.
+        """
+        layer = self.last_layer
+        seen: list[Tensor] = []
+        wanted: list[tuple[str, Site]] = [(layer.name, "preactivation")]
+        output = self.rows([self.traced.run(self.batches[0], wanted, lambda one: seen.append(one.tensor.clone()))])
+        if len(seen) != 1 or layer.use.is_convolution:
+            return None
+        if not seen[0].any():  # outputs of exactly 0 would look the same behind any factor
+            is_returned = layer.use.output in map(unchanged, self.traced.traces[layer.name].graph.outputs)
+            return no_head if is_returned else None
+        for head in (no_head, _log_softmax, torch.sigmoid):
+            if torch.equal(in_float64(head(seen[0])).flatten(), output.flatten()):
+                return no_head if head is _log_softmax and self.loss.takes_classes else head
+        return None
+
+    @functools.cached_property
+    def error_scales(self) -> Tensor | None:
+        """(rows, 1), by which the errors are multiplied for their squares to sum to the loss, if it is such a sum."""
+        targets = self.targets
+        if not (self.loss.is_squared or self.loss.function is not None) or targets.are_labels:
+            return None
+        pattern = targets.y.new_tensor(np.random.default_rng(0).standard_normal(tuple(targets.y.shape)))
+        squares = float((targets.weights[:, None] * pattern.square()).sum())
+        size = max(1.0, float(targets.y.abs().max()))
+        try:
+            ratios = [float(targets.loss_at(targets.y + k * size * pattern)) / (k * size) ** 2 for k in _TRIAL_ERRORS]
+        except SettingError:  # the loss takes only some outputs, such as probabilities
+            return None
+        is_squared = all(math.isclose(ratio, ratios[1], rel_tol=_ROUNDING) for ratio in ratios)
+        return (ratios[1] / squares * targets.weights[:, None]).sqrt() if is_squared else None
+
+    @property
+    def is_sum_of_squares(self) -> bool:
+        return self.equation is not None or self.error_scales is not None
 
     def errors(self) -> Tensor:
         """Return a vector whose squares sum to the loss."""
-        terms = self._residuals() if self.residual else [torch.sub(*self.outputs_and_targets())]
-        return torch.cat([in_float64(term.flatten()) / math.sqrt(term.numel()) for term in terms])
-
-    def outputs_and_targets(self) -> tuple[Tensor, Tensor]:
-        """Return both as (rows, K). Labels become rows of probabilities."""
-        outputs, targets = zip(*map(self._of_batch, self.batches), strict=True)
-        return torch.cat(outputs), torch.cat(targets)
+        if self.equation is None:
+            assert self.error_scales is not None
+            return ((self.output() - self.targets.y) * self.error_scales).flatten()
+        return torch.cat([in_float64(term.flatten()) / math.sqrt(term.numel()) for term in self._residuals()])
 
     def _residuals(self) -> list[Tensor]:
-        assert self.residual is not None
-        returned = self.residual(self.model)
+        assert self.equation is not None
+        returned = self.equation(self.model)
         terms = [term for term in tensors_in(returned) if term.numel()]
         if not terms:
             raise SettingError(f"`residual` must return a tensor, or several, not {type(returned).__name__}.")
@@ -95,34 +191,3 @@ class UserLoss:
                 "it is squared and averaged."
             )
         return [torch.view_as_real(term) * math.sqrt(2) if term.is_complex() else term for term in terms]
-
-    def _of_batch(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        returned = tensors_in(batch.fresh(self.model).call(self.model))
-        output = next((tensor for tensor in returned if tensor.ndim and tensor.is_floating_point()), None)
-        if output is None:
-            raise DataError("The model returns no tensor of outputs. Pass `forward` to pick them.")
-        if not isinstance(batch.target, Tensor):
-            raise DataError("The targets must be numbers. Number the classes from 0, as the model was trained on them.")
-        output = in_float64(output.reshape(-1, output.shape[-1] if output.ndim > 1 else 1))
-        target = batch.target.to(output.device)
-        if self.classifies and output.shape[1] == 1:
-            raise DataError("Cross-entropy needs an output for each class, but the model has one. Use loss 'mse'.")
-        if target.numel() == output.numel():
-            return output, target.reshape(output.shape).double()
-        if self.classifies and target.numel() == len(output):
-            return _with_probabilities(output, target.flatten())
-        hint = "" if self.classifies else " For class labels, pass `loss='cross_entropy'`."
-        raise DataError(
-            f"The model gives {len(output)} rows of {output.shape[1]} outputs, but the targets have shape "
-            f"{tuple(target.shape)}.{hint}"
-        )
-
-
-def _with_probabilities(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    counted, n_classes = labels != IGNORED_LABEL, logits.shape[1]
-    labels = labels[counted]
-    if ((labels != labels.long()) | (labels < 0) | (labels >= n_classes)).any():
-        raise DataError(
-            f"The model has {n_classes} classes, so labels must be whole numbers from 0 to {n_classes - 1}."
-        )
-    return logits[counted], nn.functional.one_hot(labels.long(), n_classes).double()

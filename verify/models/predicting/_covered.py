@@ -57,8 +57,10 @@ def _for_its_weights(copy: WorkingCopy, layer: Layer) -> str | None:
     maker = made_by(layer.use.weight)
     if len(set(copy.is_trained(layer.use.weight))) > 1:
         return "its weight is made of frozen and trained parameters"
-    if maker == "weight_norm" and copy.optimizer == "adam":
-        return "it has weight norm, under which Adam rescales a length and a direction instead of each weight"
+    if maker == "weight_norm" and not copy.optimizer.has_flow:
+        return (
+            f"it has weight norm, under which {copy.optimizer.title} rescales a length and a direction, not each weight"
+        )
     # Under gradient descent weight norm changes how fast a neuron turns, but not where it comes to rest.
     if maker not in (None, "weight_norm") or made_by(layer.calls[0].linear.bias):
         return "its weights are computed from other tensors, as with a mask, so the optimiser does not move them freely"
@@ -70,7 +72,7 @@ def _for_its_size(copy: WorkingCopy, layer: Layer) -> str | None:
     if not use.is_convolution:
         return None
     positions = math.prod(use.output.shape[use.output_axes[0] + 1 :])
-    entries = copy.n_samples * positions * math.prod(kernel_shape(use))
+    entries = copy.targets.n_samples * positions * math.prod(kernel_shape(use))
     if entries > _MOST_PATCH_ENTRIES:
         return f"its patches have {entries:,} entries, past the limit of {_MOST_PATCH_ENTRIES:,}. Use fewer samples"
     return None

@@ -16,7 +16,7 @@ _LAST_SIZE = 0.03  # of a typical weight: about where the initial stage is over
 
 def shortcut_doubts(copy: WorkingCopy) -> list[str]:
     """Name each trained layer that takes the inputs straight to the output."""
-    if copy.optimizer != "gd":  # Adam moves it no faster than the rest
+    if not copy.optimizer.fits_mean_first:  # it moves that layer no faster than the rest
         return []
     return [
         f"Layer {name!r} takes the inputs straight to the output. Gradient descent fits that linear part first, "
@@ -35,9 +35,11 @@ def mean_race_doubts(copy: WorkingCopy, names: Sequence[str], last: LastLayer, s
         return []
     with torch.enable_grad():
         output = copy.output()
-    torch.autograd.backward(output, copy.residual(output))
+    torch.autograd.backward(output, copy.targets.residual(output))
     first_pulls = take_pulls(copy, names)
-    fitting_time = (copy.y.shape[1] if copy.loss == "cross_entropy" and copy.ends_plainly else 1) / last.curvature
+    fitting_time = 1 / last.curvature
+    if copy.ends_plainly and copy.loss.takes_classes and copy.loss.function is None:
+        fitting_time *= copy.targets.y.shape[1]  # at the start a softmax curves so many times less than it can
     doubts = []
     for name in names:
         w = copy.neuron_weights(name)

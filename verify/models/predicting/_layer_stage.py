@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from condensation.analysis.run import STAGE_TOLERANCE, least_mean, residual_drift, signal_size, stage_is_over
+from condensation.analysis.run import STAGE_TOLERANCE, Stage, stage_is_over
 from condensation.core import Array
 from condensation.verify.models.predicting._signals import LastLayer
 from condensation.verify.models.predicting._working_copy import WorkingCopy
@@ -16,17 +16,29 @@ class LayerStage:
     def __init__(self, copy: WorkingCopy, last: LastLayer) -> None:
         self._copy = copy
         self.curvature = last.curvature
-        self._counts = copy.counts.cpu().numpy() if len(last.targets) == len(copy.counts) else slice(None)
+        self._counts = (
+            copy.targets.counts.cpu().numpy() if len(last.targets) == len(copy.targets.counts) else slice(None)
+        )
         self._targets = last.targets[self._counts]
-        self._first_constant: Array | None = None  # such as a bias that was set to the mean: no learning either
+        misfit = self._targets - self._targets.mean(axis=0) * copy.fits_mean
+        self._stage = Stage.under(copy.optimizer, misfit, self.clear_means(), has_constant=copy.has_constant)
+        # Such as a bias that was set to the mean: that is no learning either.
+        self._first_constant = self._look()[0].mean(axis=1, keepdims=True)
 
     def clear_means(self) -> Array:
-        """Return each output's first mean residual, or 0 where that is too small for Adam to follow."""
+        """Return each output's first mean residual, or 0 where that is too small to be followed by its sign."""
         mean = self._targets.mean(axis=0)
         return np.where(np.abs(mean) > STAGE_TOLERANCE * self._targets.std(axis=0), mean, 0.0)
 
     def is_over(self) -> bool:
         """Apply the rule to the present weights."""
+        output, features, taylor_error = self._look()
+        # The features' constants are not known here, so they count both with and without their means.
+        signal = self._stage.signal(np.vstack([features, features - features.mean(axis=1, keepdims=True)]))
+        return bool(stage_is_over(taylor_error, self._stage.drift(output - self._first_constant, signal)))
+
+    def _look(self) -> tuple[Array, Array, float]:
+        """Return the last layer's outputs, (K, n), its inputs, (m, n), and the worst error of a leading term."""
         copy = self._copy
         outputs, last_inputs, errors = [], [], [0.0]
 
@@ -45,16 +57,4 @@ class LayerStage:
         output, features = (torch.cat(parts).cpu().numpy() for parts in (outputs, last_inputs))
         if len(features) != len(output):  # as for a last layer that is a convolution
             features = output
-        output, features = output[self._counts].T, features[self._counts].T
-        if self._first_constant is None:
-            self._first_constant = output.mean(axis=1, keepdims=True)
-        output = output - self._first_constant
-        residual = self._targets
-        unfitted_mean: float | None = np.inf
-        if copy.optimizer == "adam":
-            unfitted_mean = least_mean(self.clear_means())
-        elif copy.has_constant:
-            residual = residual - residual.mean(axis=0)
-            unfitted_mean = None
-        signal = signal_size(np.vstack([features, features - features.mean(axis=1, keepdims=True)]), residual)
-        return bool(stage_is_over(max(errors), residual_drift(output, signal, unfitted_mean)))
+        return output[self._counts].T, features[self._counts].T, max(errors)

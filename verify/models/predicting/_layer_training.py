@@ -16,14 +16,21 @@ from condensation.analysis.run import (
     PathRecorder,
     Setup,
     Trajectory,
-    adam_rates,
     batch_sizes,
     minibatches,
 )
 from condensation.verify.checks import CRITERIA
 from condensation.verify.models.predicting._layer_stage import LayerStage
 from condensation.verify.models.predicting._working_copy import WorkingCopy
-from condensation.verify.training import TINY_EPS, AutogradLoss, RunSoFar, adam_reach, optimizer_rule, train
+from condensation.verify.training import (
+    AutogradLoss,
+    Plan,
+    RunSoFar,
+    optimizer_rule,
+    planned_rates,
+    torch_optimizer,
+    train,
+)
 
 _STEPS = 2000
 _PACE = 0.02  # the part by which a step of gradient descent changes the fastest layer, if no rate is given
@@ -31,13 +38,25 @@ _STEPS_BETWEEN_LOOKS = 5
 _AMPLE_GROWTH = 1e6
 
 
+def plan_for_layers(copy: WorkingCopy, names: Iterable[str], steps: int | None) -> Plan:
+    optimizer, most_steps = copy.optimizer.with_tiny_eps(), steps or _STEPS
+    lr, scale = optimizer.lr, _typical_weight(copy, names)
+    if lr is None and not optimizer.has_flow and _batch_sizes(copy) != [copy.targets.n_samples]:
+        lr = MINIBATCH_RATE * scale
+    rates = None if optimizer.has_flow and lr is None else planned_rates(lr, most_steps, scale)
+    return Plan(optimizer=optimizer, most_steps=most_steps, rates=rates, takes_all_steps=bool(steps), runs_on=True)
+
+
+def _batch_sizes(copy: WorkingCopy) -> list[int]:
+    return batch_sizes(copy.targets.n_samples, copy.batch_size, copy.drop_last)
+
+
 def train_copy(
     copy: WorkingCopy,
     stage: LayerStage,
     setups: Mapping[str, Setup],
+    plan: Plan,
     *,
-    lr: float | None,
-    steps: int | None,
     on_growth: Callable[[int, dict[str, float]], None],
     approaches: Mapping[str, Sequence[Approach]],
     rng: np.random.Generator,
@@ -47,42 +66,41 @@ def train_copy(
     ``on_growth`` is told the step and each layer's median growth, whenever the neurons are looked at.
     The ``approaches`` of a layer are shown its weights at every step.
     """
-    most_steps = steps or _STEPS
-    follower = _Follower(copy, stage, setups, steps, on_growth)
-    sizes = batch_sizes(copy.n_samples, copy.batch_size, copy.drop_last)
-    batches = None if sizes == [copy.n_samples] else minibatches(copy.n_samples, sizes, 1, rng)
-    objective = AutogradLoss(lambda _: copy.mean_loss(copy.output(), None if batches is None else next(batches)[0]))
+    steps = plan.most_steps if plan.takes_all_steps else None
+    follower = _LayerFollower(copy, stage, setups, steps, on_growth)
+    targets, sizes = copy.targets, _batch_sizes(copy)
+    batches = None if sizes == [targets.n_samples] else minibatches(targets.n_samples, sizes, 1, rng)
+
+    def loss_of_step(_step: int) -> torch.Tensor:
+        """The value is that of all samples, and the gradient that of the next batch."""
+        output = copy.output()
+        if batches is None:
+            return targets.loss_at(output)
+        of_batch = targets.loss_at(output, next(batches)[0])
+        return targets.loss_at(output.detach()) + (of_batch - of_batch.detach())
 
     def watch(run: RunSoFar) -> None:
         for name, of_layer in approaches.items():
             w = copy.neuron_weights(name)
             for approach in of_layer:
                 approach.observe(run.step, w, run.losses[-1])
-        if follower.stage_end is None or steps is not None:
-            return
         latest = [of_layer[-1] for of_layer in approaches.values()]
-        unfinished = [approach for approach in latest if approach.closest_angle > CRITERIA.on_line]
-        if not any(approach.is_worth_following(follower.stage_end) for approach in unfinished):
+        if plan.is_done(follower.stage_end, [one for one in latest if one.closest_angle > CRITERIA.on_line]):
             run.stop()
 
-    rates = np.zeros(0)
-    if copy.optimizer == "adam":
-        schedule = adam_rates(most_steps) if batches is None else np.full(most_steps, MINIBATCH_RATE)
-        rates = np.full(most_steps, lr) if lr else _typical_weight(copy, setups) * schedule
-        kind = torch.optim.AdamW if copy.is_adamw else torch.optim.Adam
-        rule = optimizer_rule(kind(copy.trained, eps=TINY_EPS), objective, rates.item)
-    else:
-        rule = optimizer_rule(
-            torch.optim.SGD(copy.trained), objective, lambda _: lr or _paced_rate(copy, stage.curvature)
-        )
-    trajectory = train(objective, rule, most_steps, [follower, watch], keep_partial=True)
+    def rate(step: int) -> float:
+        return _paced_rate(copy, stage.curvature) if plan.rates is None else float(plan.rates[step])
+
+    objective = AutogradLoss(loss_of_step)
+    rule = optimizer_rule(torch_optimizer(copy.trained, plan.optimizer), objective, rate)
+    trajectory = train(objective, rule, plan.most_steps, [follower, watch], keep_partial=True)
     copy.model.load_state_dict(follower.last_state)
     layers = {}
     for name, recorder in follower.recorders.items():
-        paths = recorder.paths(replace(setups[name], lr=lr, steps=steps))
-        if copy.optimizer == "gd":
+        paths = recorder.paths(replace(setups[name], optimizer=plan.optimizer, steps=steps))
+        if plan.optimizer.has_flow:
             paths = _before_bending(paths)
-        layers[name] = replace(paths, adam_reach=adam_reach(paths.setup, rates, recorder))
+        layers[name] = replace(paths, reach=plan.reach(recorder, is_slowed=paths.setup.is_ordinary))
     ending = "finished" if trajectory.ending == "out of steps" and follower.stage_end is not None else trajectory.ending
     return replace(trajectory, ending=ending, layers=layers)
 
@@ -97,7 +115,7 @@ def _before_bending(paths: NeuronPaths) -> NeuronPaths:
     return replace(paths, final=paths.snapshots[max(early)], ended=np.full_like(paths.ended, max(early)))
 
 
-class _Follower:
+class _LayerFollower:
     """An observer. It looks every few steps, since the rule for the stage needs a traced forward pass."""
 
     def __init__(

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.orientations import FULL_BATCHES, Prediction, predict
-from condensation.analysis.run import Setup
+from condensation.analysis.orientations import Prediction, full_batch_remarks, predict
+from condensation.analysis.run import LossLike, OptimizerLike, Setup
 from condensation.core import (
     CondensationError,
     Doubt,
@@ -87,7 +87,9 @@ class LayerPredictions(Result, Mapping[str, Prediction]):
     def _summary(self) -> Summary:
         each = [f"{counted(found.n_lines, 'line')} in layer {name!r}" for name, found in self.items()]
         answer = f"Early in training, the neurons will turn onto {some_of(each, 3)}."
-        if without := [name for name, found in self.items() if not found.n_lines]:
+        if not any(found._landscape.optimizer.condenses for found in self.values()):
+            answer = next(iter(self.values()))._answer().replace("verify_orientations", "verify_layers")
+        elif without := [name for name, found in self.items() if not found.n_lines]:
             answer += f" Print `result[{without[0]!r}]` to see why that layer has none, and what to try."
         elif self.small:
             answer += " Index this result by a layer's name to see its lines."
@@ -125,7 +127,8 @@ def snapshot(
         predictions[name] = replace(
             found,
             activation=chosen[name].activation,
-            loss=copy.loss,
+            loss=copy.loss.name,
+            _training=f"{copy.optimizer.title} on {copy.loss.title}",
             batch_size=copy.batch_size,
             strengths=found.strengths * twin.pace,
         )
@@ -138,8 +141,8 @@ def snapshot(
     if not predictions:
         raise TheoryError(" ".join(["No layer can be predicted.", *skipped_notes(skipped)]))
     notes += map(Doubt, shortcut_doubts(copy) + mean_race_doubts(copy, centred, last, signals))
-    if copy.optimizer == "adam" and copy.batch_size is None:
-        notes.append(FULL_BATCHES)
+    if copy.batch_size is None:
+        notes += full_batch_remarks(copy.optimizer)
     if not last.is_fitted:
         notes.append(Doubt(_NO_CONSTANT))
     if not small:
@@ -154,8 +157,8 @@ def predict_layers(
     model: nn.Module,
     data: DataLike,
     *,
-    optimizer: str = "gd",
-    loss: str = "mse",
+    optimizer: OptimizerLike = "gd",
+    loss: LossLike = "mse",
     batch_size: int | None = None,
     drop_last: bool = True,
     layers: Selection = None,
@@ -168,6 +171,8 @@ def predict_layers(
     It is a snapshot at the present weights, which must be small; a warning says if they are not. A convolution's
     inputs are its patches. ``skipped`` names each layer that the theory does not cover, and why. ``batch_size`` is
     that of training, as in ``predict_orientations``, whatever the size of the batches in ``data``.
+
+    ``loss`` and ``optimizer`` are as there too. Parameters that the model's own optimiser lacks count as frozen.
 
     >>> from condensation.verify import init_small_
     >>> model = init_small_(nn.Sequential(nn.Linear(1, 9), nn.Tanh(), nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 1)))

@@ -4,23 +4,22 @@ Under gradient descent the last layer first fits a constant. Whatever follows th
 sigmoid, decides which constant that is, so it is found by minimising the model's own loss.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from condensation.analysis.geometry import length
+from condensation.analysis.run import ConstantFit, output_size
 from condensation.core import Array, DataError, TheoryError
 from condensation.verify.models.predicting._positions import patches, pooling_matrix
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 from condensation.verify.models.tracing import Reading, Site, numbered
 
-_FITTED = 1e-8  # of the residuals' size: the mean that the fit of the constant is to leave
-_UNFITTED = 1e-3  # a mean that stays above this part of them means that no constant is best
-_MOST_TRIES = 60
 _SMOOTH = 0.3  # the part by which small outputs can change the residuals, if nothing after them has a kink
 
 
@@ -47,33 +46,53 @@ class Signals:
 
 
 def last_layer_problem(copy: WorkingCopy) -> LastLayer:
-    if copy.ends_plainly:
-        with torch.no_grad():
-            residual = _numbers(copy.residual(_finite(copy.output())))
-        counts = _numbers(copy.counts)[:, None]
-        return LastLayer(residual - counts * residual.sum(axis=0) / counts.sum() * copy.fits_mean, residual)
+    return _plain_problem(copy) if copy.ends_plainly else _problem_behind_a_head(copy)
+
+
+def _plain_problem(copy: WorkingCopy) -> LastLayer:
+    """The last layer's outputs are the model's, so a constant can be tried without running it again."""
+    targets = copy.targets
+    with torch.no_grad():
+        output = _finite(copy.output())
+
+    def shifted(constant: Array) -> tuple[float, Array]:
+        moved = output + output.new_tensor(constant)
+        return _with_loss(copy, moved, _numbers(targets.residual(moved)))
+
+    y = _numbers(targets.y)
+    fit = ConstantFit(shifted, output_size(y))
+    first, curvature = fit.first_residual, copy.loss.curvature(y.shape[1]) or fit.curvature
+    if not copy.fits_mean:
+        return LastLayer(first, first / curvature, curvature)
+    if copy.loss.best_constant(y, None) is not None:  # such a loss has one residual for the constant in all rows
+        weights = _numbers(targets.weights * targets.counts)[:, None]
+        return LastLayer(first - weights * first.sum(axis=0) / weights.sum(), first / curvature, curvature)
+    return replace(_after_the_constant(fit, fit.residual), shift=None)
+
+
+def _problem_behind_a_head(copy: WorkingCopy) -> LastLayer:
     no_shift = np.zeros(copy.last_layer.use.width)
-    first = _pull(copy, no_shift)[1]
+    fit = ConstantFit(functools.partial(_pull, copy), np.ones_like(no_shift))
+    first = fit.first_residual
     size = float(np.sqrt(np.mean(first**2)))
-    if not size and copy.residual(copy.output()).any():
+    if not size and copy.targets.residual(copy.output()).any():
         raise TheoryError(
             "No gradient passes from the output to the last layer, as when a ReLU after it is dead. Take that off, "
             "or start the last bias where it is alive."
         )
     is_smooth = bool(np.sqrt(np.mean((_pull(copy, no_shift, mirrored=True)[1] - first) ** 2)) <= _SMOOTH * size)
-    if not (is_smooth and copy.fits_mean) or length(first.mean(axis=0)) <= _FITTED * size:
+    if not (is_smooth and copy.fits_mean):
         return LastLayer(first, first, is_smooth=is_smooth)
-    from scipy.optimize import minimize
+    return _after_the_constant(fit, _pull(copy, fit.constant)[1])
 
-    def loss_and_slope(shift: Array) -> tuple[float, Array]:
-        loss, residual = _pull(copy, shift)
-        return loss / size, -residual.sum(axis=0) / int(copy.counts.sum()) / size
 
-    shift = minimize(loss_and_slope, no_shift, jac=True, options={"gtol": _FITTED, "maxiter": _MOST_TRIES}).x
-    residual = _pull(copy, shift)[1]
-    curvature = float(length(first.mean(axis=0)) / length(shift)) if shift.any() else 1.0
-    is_fitted = bool(length(residual.mean(axis=0)) <= _UNFITTED * np.sqrt(np.mean(residual**2)))
-    return LastLayer(residual, residual / curvature + shift, curvature, shift, is_fitted)
+def _after_the_constant(fit: ConstantFit, residual: Array) -> LastLayer:
+    first = fit.first_residual
+    if not fit.exists:
+        return LastLayer(first, first, is_fitted=False)
+    shift = fit.constant
+    curvature = float(length(first.mean(axis=0)) / length(shift)) if shift.any() else fit.curvature
+    return LastLayer(residual, residual / curvature + shift, curvature, shift)
 
 
 def signals_of(copy: WorkingCopy, names: Sequence[str], last: LastLayer) -> Signals:
@@ -104,7 +123,7 @@ def signals_of(copy: WorkingCopy, names: Sequence[str], last: LastLayer) -> Sign
             poolings[name] = pooling_matrix(layer, first_batch[name, "activation"], first_batch[reader.name, "input"])
     if reached:
         torch.autograd.backward(
-            output, output.new_tensor(last.residual) if copy.ends_plainly else copy.residual(output)
+            output, output.new_tensor(last.residual) if copy.ends_plainly else copy.targets.residual(output)
         )
     pulls = take_pulls(copy, reached)
     return Signals(
@@ -121,7 +140,7 @@ def take_pulls(copy: WorkingCopy, names: Sequence[str]) -> dict[str, Tensor]:
     for name in names:
         parameters = copy.traced.layers[name].parameters
         parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-        pulls[name] = torch.cat([part.flatten() for part in parts]) / copy.counts.sum()
+        pulls[name] = torch.cat([part.flatten() for part in parts]) / copy.targets.counts.sum()
     copy.model.zero_grad()
     return pulls
 
@@ -134,9 +153,14 @@ def _pull(copy: WorkingCopy, shift: Array, *, mirrored: bool = False) -> tuple[f
     output, gradients = _forward(copy, shift, [], lambda _: None, mirrored=mirrored)
     if not gradients:
         raise DataError("The model's output has no gradient. Take any `no_grad` or `detach` off its last layer.")
-    torch.autograd.backward(output, copy.residual(output))
+    torch.autograd.backward(output, copy.targets.residual(output))
     copy.model.zero_grad()
-    return float(copy.mean_loss(output.detach())), _numbers(torch.cat(gradients))
+    return _with_loss(copy, output.detach(), _numbers(torch.cat(gradients)))
+
+
+def _with_loss(copy: WorkingCopy, output: Tensor, residual: Array) -> tuple[float, Array]:
+    """Scale the loss so that its slope is the mean of these residuals, which may have more rows than count in it."""
+    return float(copy.targets.loss_at(output)) * int(copy.targets.counts.sum()) / len(residual), residual
 
 
 def _forward(

@@ -7,7 +7,7 @@ import sympy as sp
 
 from condensation.analysis.data import Dataset, input_matrix
 from condensation.analysis.geometry import length
-from condensation.analysis.run import Setup
+from condensation.analysis.run import HALF_SQUARES, DataLoss, Setup
 from condensation.core import EPS, Array, TheoryError, to_numpy
 from condensation.multiplicity import LeadingTerm, activation_of, leading_term
 from condensation.verify.models.predicting._covered import made_by
@@ -19,13 +19,6 @@ from condensation.verify.models.tracing import Layer, evaluate
 _FEW_STEPS = 3
 _CENTRED = 1e-3  # of the targets' spread: a larger mean is the user's own, however soon it is fitted
 _MOST_TARGETS = 4_000_000  # rows × outputs, where each pair of a position and a class is an output
-
-
-class _Derived(Dataset):
-    """Inputs that the user cannot standardise, such as a deeper layer's, which are tiny by design."""
-
-    def _doubts(self) -> list[str]:
-        return []
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +43,10 @@ class _Problem:
 def stand_in(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals, *, is_small: bool) -> StandIn:
     """Raise a ``TheoryError`` if there is none."""
     problem = _problem(copy, layer, last, signals)
-    has_minibatches = copy.batch_size is not None and copy.batch_size < copy.n_samples
-    if has_minibatches and copy.optimizer == "adam" and not problem.is_by_sample:
+    has_minibatches = copy.batch_size is not None and copy.batch_size < copy.targets.n_samples
+    if has_minibatches and copy.optimizer.on_cube and not problem.is_by_sample:
         raise TheoryError(
-            "a minibatch draws all positions of a sample together, and Adam's lines for that are known only for "
+            "a minibatch draws all positions of a sample together, and the lines on the cube are then known only for "
             "multiplicity 1 with mean pooling. Leave out `batch_size`, or use gradient descent"
         )
     x, names = problem.x.copy(), [f"x{k}" for k in range(problem.x.shape[1] - layer.has_bias)]
@@ -68,17 +61,18 @@ def stand_in(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals,
     is_users = layer is next(iter(copy.traced.layers.values())) and problem.has_plain_bias
     outputs = tuple(f"signal{k}" for k in range(problem.targets.shape[1]))
     targets = problem.targets
-    if problem.is_own and is_small and copy.optimizer == "adam":
+    if problem.is_own and is_small and copy.optimizer.on_cube:
         targets = targets - _fleeting_mean(copy, layer, problem)
     batch_size = copy.batch_size
     if batch_size is not None:  # ignored rows make a batch smaller
-        batch_size = max(1, round(batch_size * len(x) / copy.n_samples))
+        batch_size = max(1, round(batch_size * len(x) / copy.targets.n_samples))
+    data = Dataset(x[:, : len(names)], targets, tuple(names), outputs, copy.targets.precision, _is_derived=not is_users)
     setup = Setup(
         term=problem.term,
-        data=(Dataset if is_users else _Derived)(x[:, : len(names)], targets, tuple(names), outputs, copy.precision),
+        data_loss=DataLoss(HALF_SQUARES, data),
         bias=bias,
         output_bias=problem.is_own and copy.has_output_bias,
-        optimizer=copy.optimizer,
+        optimizer=copy.optimizer.in_the_limit(),
         width=layer.use.width,
         batch_size=batch_size,
         drop_last=copy.drop_last,
@@ -93,7 +87,7 @@ def _fleeting_mean(copy: WorkingCopy, layer: Layer, problem: _Problem) -> Array:
     """Return the mean residuals that are only rounding, or that a few steps of the weights' own size would undo."""
     mean = problem.targets.mean(axis=0)
     first_step = _typical_size(copy, layer) * (1 + layer.use.width * abs(float(problem.term.value)))
-    rounding = copy.precision * float(copy.y.abs().mean())
+    rounding = copy.targets.precision * float(copy.targets.y.abs().mean())
     fleeting = np.minimum(_FEW_STEPS * first_step, _CENTRED * problem.targets.std(axis=0))
     return np.where(np.abs(mean) <= rounding + fleeting, mean, 0.0)
 
@@ -103,7 +97,11 @@ def _problem(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals)
     term, reader = layer.neurons.term, copy.last_layer.use
     assert term is not None
     x = input_matrix(signals.inputs[layer.name], bias=layer.has_bias)
-    counts = copy.counts.cpu().numpy() if len(last.residual) == len(copy.counts) else np.ones(len(last.residual), bool)
+    counts = (
+        copy.targets.counts.cpu().numpy()
+        if len(last.residual) == len(copy.targets.counts)
+        else np.ones(len(last.residual), bool)
+    )
     has_free_readout = all(copy.is_trained(reader.weight)) and made_by(reader.weight) is None
     reads_one_position = not reader.is_convolution or set(kernel_shape(reader)[1:]) == {1}
     if has_free_readout and layer.name in signals.poolings:
@@ -114,7 +112,7 @@ def _problem(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals)
             )
         by_sample = x.reshape(len(counts), -1, x.shape[1])[counts]
         return _pooled(copy, term, by_sample, pooling, last.targets[counts], last.residual[counts])
-    is_by_sample = len(x) == copy.n_samples
+    is_by_sample = len(x) == copy.targets.n_samples
     if has_free_readout and reads_one_position and len(x) == len(counts) and layer.feeds_only(copy.last_layer):
         return _Problem(x[counts], last.targets[counts], term, is_own=True, is_by_sample=is_by_sample)
     vectors, sizes, _ = np.linalg.svd(signals.gradients[layer.name], full_matrices=False)
@@ -142,7 +140,7 @@ def _pooled(
     # Each pair of an output and one of the Q numbers has its own output weight, and so is an output of F.
     n_outputs = residual.shape[1] * len(pooling)
     n_rows = n_outputs if is_linear else n_samples * n_positions
-    if n_rows * n_outputs > _MOST_TARGETS and not (is_linear and copy.optimizer == "gd"):
+    if n_rows * n_outputs > _MOST_TARGETS and not (is_linear and copy.optimizer.has_flow):
         raise TheoryError(
             f"the last layer reads {len(pooling):,} positions of each neuron, which makes a problem of {n_rows:,} rows "
             f"and {n_outputs:,} outputs. Pool the positions, or use fewer samples"
@@ -152,7 +150,7 @@ def _pooled(
         return _Problem(x.reshape(-1, dim), n_positions * spread, term, is_by_sample=False)
     # For p = 1, F(w) = Mw, and the rows of M can stand for the data.
     moments = (pooling @ np.tensordot(residual, x, axes=(0, 0))).reshape(n_outputs, dim) / n_samples
-    if copy.optimizer == "gd":  # which does not mind a rotation of the outputs
+    if copy.optimizer.has_flow:  # which does not mind a rotation of the outputs
         moments = np.asarray(np.linalg.qr(moments, mode="r"))
     return _Problem(moments, len(moments) * np.eye(len(moments)), term, is_by_sample=False, has_plain_bias=False)
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import Prediction
-from condensation.analysis.run import Approach, Setup
+from condensation.analysis.run import Approach, LossLike, OptimizerLike, Setup
 from condensation.core import (
     Interrupted,
     Result,
@@ -20,7 +20,6 @@ from condensation.core import (
     TheoryError,
     as_frame,
     check_count,
-    check_positive,
     generator,
     percent,
     shows_progress,
@@ -41,7 +40,7 @@ from condensation.verify.checks import (
     what_happened,
 )
 from condensation.verify.models.predicting._layer_stage import LayerStage
-from condensation.verify.models.predicting._layer_training import train_copy
+from condensation.verify.models.predicting._layer_training import plan_for_layers, train_copy
 from condensation.verify.models.predicting._predict_layers import LayerPredictions, snapshot
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 from condensation.verify.models.tracing import Forward, Selection, skipped_notes
@@ -131,8 +130,8 @@ def verify_layers(
     model: nn.Module,
     data: DataLike,
     *,
-    optimizer: str = "gd",
-    loss: str = "mse",
+    optimizer: OptimizerLike = "gd",
+    loss: LossLike = "mse",
     prediction: Mapping[str, Any] | None = None,
     lr: float | None = None,
     steps: int | None = None,
@@ -150,9 +149,10 @@ def verify_layers(
     tenfold more. ``prediction`` maps layer names to predictions, their ``to_dict()``, or lines to test instead.
 
     Training stops when the initial stage ends, or later if neurons are still closing in, or after 2000 steps. Given
-    ``steps`` are run in full. The verdict always rests on the end of that stage. Without ``lr``, Adam's rate starts
-    at the size of the weights and rises after 200 steps; with ``batch_size`` it stays at a quarter of that size.
-    The squared loss has a factor ½.
+    ``steps`` are run in full. The verdict always rests on the end of that stage. Without ``lr``, the rate of Adam
+    and its like starts at the size of the weights and rises after 200 steps; with ``batch_size`` it stays at a quarter
+    of that size. An optimiser that is given by name has a tiny ``eps``, and the name "mse" has a factor ½. Pass your
+    own loss and optimiser to train just as you do.
 
     >>> from condensation.verify import init_small_
     >>> model = init_small_(nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 1)), std=1e-8, rng=0)
@@ -160,24 +160,24 @@ def verify_layers(
     >>> check.verdict, check.coverage, check.predicted_at
     ('confirmed', 1.0, 0)
     """
-    check_positive("lr", lr, optional=True)
     check_count("steps", steps, most=MOST_STEPS, optional=True)
     with torch.inference_mode(False):
         copy = WorkingCopy(
             model,
             data,
             optimizer=optimizer,
+            lr=lr,
             loss=loss,
             target=target,
             forward=forward,
             batch_size=batch_size,
             drop_last=drop_last,
         )
-        return _check_copy(copy, prediction, lr, steps, layers, generator(rng))
+        return _check_copy(copy, prediction, steps, layers, generator(rng))
 
 
 def _check_copy(
-    copy: WorkingCopy, prediction: Any, lr: float | None, steps: int | None, layers: Selection, rng: np.random.Generator
+    copy: WorkingCopy, prediction: Any, steps: int | None, layers: Selection, rng: np.random.Generator
 ) -> LayerVerification:
     first, setups, stage = snapshot(copy, layers, rng)
     at_start = {name: _Snapshot(0, 1.0, first[name], setups[name], first.signal_shares[name]) for name in first}
@@ -200,9 +200,8 @@ def _check_copy(
                 if warm is not None and name not in given:
                     approaches[name].append(approach_to(name, warm))
 
-    trajectory = train_copy(
-        copy, stage, setups, lr=lr, steps=steps, on_growth=predict_after_warm_up, approaches=approaches, rng=rng
-    )
+    plan = plan_for_layers(copy, setups, steps)
+    trajectory = train_copy(copy, stage, setups, plan, on_growth=predict_after_warm_up, approaches=approaches, rng=rng)
     checks, tested, shares = {}, {}, {}
     for name, start in at_start.items():
         paths = trajectory.layers[name]
@@ -281,7 +280,7 @@ def _layer_claim(
     # Neither makes the bias outrun the fastest weight, so a claim that it does is tested as it stands.
     sizes = np.abs(claim.lines)
     outruns = bool((sizes[:, -1] > _OUTRUN * sizes[:, :-1].max(axis=1, initial=0)).any())
-    if setup.adam and setup.bias and (is_deeper or follows_jitter) and not outruns:
+    if setup.optimizer.on_cube and setup.bias and (is_deeper or follows_jitter) and not outruns:
         claim = replace(claim, left_out=tuple({*claim.left_out, len(setup.coordinates) - 1}))
     return claim, shown
 
@@ -293,6 +292,12 @@ def _overall(verdicts: list[Verdict]) -> Verdict:
 
 
 def _advice(copy: WorkingCopy, first: LayerPredictions, checks: Mapping[str, LayerCheck]) -> list[str]:
-    if not first.small or copy.optimizer == "adam" or min(c.growth for c in checks.values()) >= CRITERIA.least_growth:
+    optimizer = copy.optimizer
+    if optimizer.lr and optimizer.with_tiny_eps().eps < optimizer.eps:
+        return [
+            f"This run had a tiny `eps`. {optimizer.title}'s default of {optimizer.eps:g} slows it while the gradients "
+            "are below that. To check your run as it is, pass your own optimiser as `optimizer`."
+        ]
+    if not first.small or not optimizer.has_flow or min(c.growth for c in checks.values()) >= CRITERIA.least_growth:
         return []
     return ["Some layers grew too little to align. Start smaller, or use Adam, which moves all layers alike."]

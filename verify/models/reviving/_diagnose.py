@@ -11,6 +11,7 @@ from torch import nn
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.rank import DEFAULT_EPS, count_above
+from condensation.analysis.run import MEAN, LossLike, read_loss
 from condensation.core import (
     Indices,
     Result,
@@ -25,7 +26,7 @@ from condensation.core import (
     warns_of_doubts,
 )
 from condensation.multiplicity import has_sharp_kink
-from condensation.verify.models.loss import Residual, UserLoss
+from condensation.verify.models.loss import ModelLoss, Residual
 from condensation.verify.models.reviving._fresh_neurons import Slope
 from condensation.verify.models.reviving._readout import Linearised
 from condensation.verify.models.reviving._stuck_model import MOST_SAMPLES, StuckModel, saved_weights
@@ -89,7 +90,7 @@ def diagnose(
     data: DataLike,
     *,
     residual: Residual | None = None,
-    loss: str = "mse",
+    loss: LossLike = "mse",
     eps: float = DEFAULT_EPS,
     target: Target = None,
     forward: Forward | None = None,
@@ -100,9 +101,10 @@ def diagnose(
     The floor is the least loss that the present neurons allow (Yang et al., Theorem 3.2). The cause is "rank" if new
     neurons beside them would lower it much, and "readout" if it lies far below the loss already.
 
-    The loss is torch's ``mse_loss`` or ``cross_entropy`` on ``data``. For an equation, ``residual(model)`` returns a
-    tensor, or several, whose mean squares sum to the loss; ``data`` is then the inputs alone. The model is left as it
-    was. The other arguments are ``inspect_model``'s.
+    ``loss`` is a name, a torch loss module, or a function of the output and the target, each at torch's own scale.
+    With one logit, "cross_entropy" is the binary one. For an equation, ``residual(model)`` returns a tensor, or
+    several, whose mean squares sum to the loss; ``data`` is then the inputs alone. The model is left as it was. The
+    other arguments are ``inspect_model``'s.
 
     >>> from condensation import init_small_
     >>> model = init_small_(nn.Sequential(nn.Linear(1, 30), nn.Tanh(), nn.Linear(30, 1)), std=0.01, rng=0)
@@ -113,9 +115,12 @@ def diagnose(
     check_positive("eps", eps, or_zero=True)
     random = generator(rng)
     with torch.inference_mode(False), _all_trainable(unwrap(model)) as frozen:
-        user_loss = UserLoss(model, data, residual, loss, target, forward, MOST_SAMPLES)
+        user_loss = ModelLoss(
+            model, data, read_loss(loss, mse=MEAN), equation=residual, target=target, forward=forward, most=MOST_SAMPLES
+        )
         saved = saved_weights(user_loss.model)
         try:
+            user_loss.settle_batch_norms()
             found = _diagnosis(StuckModel(user_loss), eps, random)
         finally:
             saved.restore()
@@ -143,19 +148,20 @@ def _diagnosis(stuck: StuckModel, eps: float, rng: np.random.Generator) -> Diagn
     ranks = {name: count_above(spectrum, eps) for name, spectrum in spectra.items()}
     readout, saved, loss = stuck.readout, stuck.saved(), stuck.first_loss
     problem = readout.linearised()
-    is_fitted = not stuck.loss.classifies and loss <= (_ROUNDING * readout.gain(problem) * readout.norm()) ** 2
-    is_linear = not stuck.loss.classifies and _is_linear(stuck, problem, rng)
+    is_squares = stuck.loss.is_sum_of_squares
+    is_fitted = is_squares and loss <= (_ROUNDING * readout.gain(problem) * readout.norm()) ** 2
+    is_linear = is_squares and _is_linear(stuck, problem, rng)
     saved.restore()
     free = stuck.fold()
-    with_fresh = _with_fresh_neurons(stuck, problem, free, rng)
+    with_fresh, size = _with_fresh_neurons(stuck, problem, free, rng)
     saved.restore()
 
-    reach = _REACH * readout.output_size + 2 * readout.norm()
-    linear_fit = problem.best(reach)
+    reach = _REACH * size + 2 * readout.norm()
+    linear_fit = readout.best(problem, reach)
     present = linear_fit if is_linear else readout.refit(reach / readout.output_size)
-    fresh = min((one.best(reach) for one in with_fresh), key=lambda fit: fit.fair_loss, default=None)
+    fresh = min((readout.best(one, reach) for one in with_fresh), key=lambda fit: fit.fair_loss, default=None)
     # A floor that was linearised in a nonlinear equation is too hopeful, so it has to fall further to count.
-    needed = _MUCH_LOWER if is_linear or stuck.loss.classifies else _FAR_LOWER
+    needed = _MUCH_LOWER if is_linear or not is_squares else _FAR_LOWER
     lacks_rank = fresh is not None and fresh.fair_loss < needed * min(linear_fit.fair_loss, loss)
     cause: Cause = "rank" if lacks_rank else "other"
     if present.fair_loss < (_FAR_LOWER if lacks_rank else _MUCH_LOWER) * loss:
@@ -179,11 +185,11 @@ def _diagnosis(stuck: StuckModel, eps: float, rng: np.random.Generator) -> Diagn
         widths={name: stuck.layers[name].width for name in ranks},
         eps=eps,
         skipped=stuck.skipped,
-        notes=(f"Only {n_samples:,} samples were read.",) if n_samples >= MOST_SAMPLES else (),
+        notes=(*stuck.loss.notes, *([f"Only {n_samples:,} samples were read."] if n_samples >= MOST_SAMPLES else [])),
     )
     explanation, advice = _in_words(found, is_fitted=is_fitted, has_room=bool(with_room))
     terms = [layer.neurons.term for layer in stuck.layers.values() if layer.neurons.term is not None]
-    if stuck.loss.residual is not None and not is_fitted and any(map(has_sharp_kink, terms)):
+    if stuck.loss.equation is not None and not is_fitted and any(map(has_sharp_kink, terms)):
         advice = f"{_KINK_IN_EQUATION} {advice}"
     return replace(found, explanation=explanation, advice=advice)
 
@@ -203,13 +209,14 @@ def _is_linear(stuck: StuckModel, problem: Linearised, rng: np.random.Generator)
 
 def _with_fresh_neurons(
     stuck: StuckModel, present: Linearised, free: dict[str, Indices], rng: np.random.Generator
-) -> list[Linearised]:
-    """Return the present problem with the columns of new neurons beside its own, once for each slope.
+) -> tuple[list[Linearised], float]:
+    """Return the present problem with new neurons' columns beside its own for each slope, and the outputs' size.
 
     A layer without redundant neurons lends all its slots for that, since the present columns are already known.
     """
+    size = stuck.readout.output_size
     if not free:
-        return []
+        return [], size
     slots = {name: own if len(own) else np.arange(stuck.groups[name].width) for name, own in free.items()}
     n_draws = max(1, round(_FEWEST_FRESH / len(list(slots.values())[-1])))
     problems = []
@@ -219,9 +226,9 @@ def _with_fresh_neurons(
             stuck.redraw(slots, Slope(_SLOPES[k]), rng)
             columns.append(np.nan_to_num(stuck.readout.linearised().columns, posinf=0, neginf=0))
         if _SLOPES[k] == 1:
-            stuck.readout.allow_for_units(replace(present, columns=columns[-1]))
+            size = stuck.readout.size_for(replace(present, columns=columns[-1]))
         problems.append(replace(present, columns=np.hstack(columns)))
-    return problems
+    return problems, size
 
 
 def _in_words(found: Diagnosis, *, is_fitted: bool, has_room: bool) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from condensation.analysis.rank import count_above
 from condensation.core import Array, Indices
-from condensation.verify.models.loss import UserLoss
+from condensation.verify.models.loss import ModelLoss
 from condensation.verify.models.pruning import Group, Slice, by_rank, each_received, fold, read_received, readouts
 from condensation.verify.models.reviving._readout import rows_at
 from condensation.verify.models.tracing import Layer, TracedModel, unchanged
@@ -34,7 +34,7 @@ class Slope:
         return _LATER_SPREAD * math.sqrt(self.factor)
 
 
-def fold_redundant(traced: TracedModel, loss: UserLoss, group: Group, relative_eps: float) -> Indices:
+def fold_redundant(traced: TracedModel, loss: ModelLoss, group: Group, relative_eps: float) -> Indices:
     """Fold by Theorem 3.1, as ``prune`` does. Return the slots, which the next layers then no longer read."""
     spectrum = read_received(traced, group, loss.batches, relative_eps, relative=True).spectrum
     eps = relative_eps * float(spectrum.eigenvalues[0])
@@ -46,7 +46,7 @@ def fold_redundant(traced: TracedModel, loss: UserLoss, group: Group, relative_e
 
 
 def redraw(
-    traced: TracedModel, loss: UserLoss, group: Group, slots: Indices, slope: Slope, rng: np.random.Generator
+    traced: TracedModel, loss: ModelLoss, group: Group, slots: Indices, slope: Slope, rng: np.random.Generator
 ) -> None:
     """Give the slots random directions with planes through data points, chosen to be independent of the rest."""
     from scipy.linalg import qr
@@ -74,7 +74,7 @@ def _entries(part: Slice) -> Tensor:
     return part.stored.tensor.data.movedim(part.axis, 0)
 
 
-def _received(traced: TracedModel, loss: UserLoss, group: Group) -> Array:
+def _received(traced: TracedModel, loss: ModelLoss, group: Group) -> Array:
     parts: list[Tensor] = []
     for batch in loss.batches:
         each_received(traced, group, batch, lambda rows: parts.append(rows.cpu().to(torch.float64, copy=True)))
@@ -90,7 +90,7 @@ def _dimension(standardised: Tensor) -> float:
 
 def _draw(
     traced: TracedModel,
-    loss: UserLoss,
+    loss: ModelLoss,
     group: Group,
     layer: Layer,
     slots: Indices,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from condensation.core import SettingError
-from condensation.verify.models.loss import UserLoss
+from condensation.verify.models.loss import ModelLoss
 
 _USUAL_RATE = 1e-3  # of Adam, in a trial for a user who names no optimiser
 _DIRECTIONS = ("exp_avg", "momentum_buffer", "grad_avg", "prev")  # torch's names for remembered gradients
@@ -38,7 +38,7 @@ def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
     return [] if optimizer is None else [p for group in optimizer.param_groups for p in group["params"]]
 
 
-def mended_state(optimizer: torch.optim.Optimizer, before: Saved, loss: UserLoss) -> dict[Tensor, dict[str, object]]:
+def mended_state(optimizer: torch.optim.Optimizer, before: Saved, loss: ModelLoss) -> dict[Tensor, dict[str, object]]:
     """Return a copy of the optimiser's state that suits the present weights.
 
     A changed entry forgets its momentum. Its mean squared gradient must not be cleared too: Adam has long since
@@ -64,7 +64,7 @@ def mended_state(optimizer: torch.optim.Optimizer, before: Saved, loss: UserLoss
     return state
 
 
-def trial_optimizer(optimizer: torch.optim.Optimizer | None, before: Saved, loss: UserLoss) -> torch.optim.Optimizer:
+def trial_optimizer(optimizer: torch.optim.Optimizer | None, before: Saved, loss: ModelLoss) -> torch.optim.Optimizer:
     """Return an optimiser that steps as the user's would after a revival, but has a state of its own."""
     if optimizer is None or isinstance(optimizer, torch.optim.LBFGS):
         return torch.optim.Adam([p for p in loss.model.parameters() if p.requires_grad], _USUAL_RATE)

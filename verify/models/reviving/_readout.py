@@ -6,16 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from condensation.analysis.rank import ReadoutFit, best_cross_entropy, best_squares
-from condensation.core import Array, SettingError, to_numpy
-from condensation.verify.models.loss import UserLoss
+from condensation.analysis.rank import ReadoutFit, best_by_descent, best_squares
+from condensation.core import Array, Indices, SettingError, to_numpy
+from condensation.verify.models.loss import Head, ModelLoss, no_head
 from condensation.verify.models.reviving._live_state import Saved
-from condensation.verify.models.tracing import Site, TracedModel, Value, stored_axis, unchanged
+from condensation.verify.models.tracing import Site, TracedModel, stored_axis
 
 _MOST_DIFFERENTIATED = 2000  # weights of the readout, each of which costs a backward pass
 _FREE_BIAS = 1e3  # a bias's column is stretched so much that the limit on the change does not bind it
 _MOST_ROUNDS = 4  # of Gauss–Newton, for a loss that is not linear in the readout
 _MOST_HALVINGS = 5
+_ROUNDING = 1e-9
 _AS_EXPECTED = 0.01  # of the loss before a round
 
 
@@ -24,21 +25,12 @@ class Linearised:
     """The outputs or errors change by columns·change. The change has a row for each column."""
 
     columns: Array  # (N, m)
-    values: Array  # (N, K), the errors, or the logits of a classifier
-    probabilities: Array | None = None  # (N, K), the targets of a classifier
-
-    def best(self, reach: float) -> ReadoutFit:
-        if self.probabilities is None:
-            return best_squares(self.columns, self.values, reach)
-        return best_cross_entropy(self.columns, self.values, self.probabilities, reach)
+    values: Array  # (N, K), the errors of a sum of squares, or else the last layer's outputs
 
 
-def rows_at(traced: TracedModel, loss: UserLoss, name: str, site: Site) -> Tensor:
+def rows_at(traced: TracedModel, loss: ModelLoss, name: str, site: Site) -> Tensor:
     """Return a layer's values on the data, with a row for each sample and position, in float64 on the CPU."""
-    parts: list[Tensor] = []
-    for batch in loss.batches:
-        traced.run(batch, [(name, site)], lambda seen: parts.append(seen.rows().cpu().to(torch.float64, copy=True)))
-    return torch.cat(parts)
+    return traced.rows(loss.batches, name, site).cpu().double()
 
 
 class Readout:
@@ -47,42 +39,38 @@ class Readout:
     If the last layer's outputs are the model's, its inputs are the columns. Otherwise autograd gives them.
     """
 
-    def __init__(self, traced: TracedModel, loss: UserLoss) -> None:
+    def __init__(self, traced: TracedModel, loss: ModelLoss) -> None:
         self._traced, self._loss = traced, loss
         self._layers = [layer for layer in traced.layers.values() if layer.is_last]
         if not self._layers:
             raise SettingError("No linear layer makes the model's output. `inspect_model` says what it finds.")
         self.parameters = list(dict.fromkeys(p for layer in self._layers for p in layer.parameters if p.requires_grad))
         outputs = rows_at(traced, loss, self._layers[-1].name, "preactivation")
-        self.is_direct = loss.residual is None and self._gives_the_outputs(outputs)
-        self.output_size = self._output_size(outputs)
-        if not self.is_direct and loss.classifies:
+        self._head = self._direct_head(outputs)
+        self.is_direct = self._head is not None
+        if not (self.is_direct or loss.is_sum_of_squares):
             raise SettingError(
-                "For cross-entropy, the logits must be the outputs of one trainable linear layer. Unfreeze it, "
-                "take out any final softmax or scaling, or pass a `forward` that returns the logits."
+                f"For {loss.loss.title}, the outputs or logits must be those of one trainable linear layer. Unfreeze "
+                "it, take out any final softmax or scaling, or pass a `forward` that returns the logits."
             )
+        self.output_size = self._output_size(outputs)
         if not self.is_direct and sum(p.numel() for p in self.parameters) > _MOST_DIFFERENTIATED:
             raise SettingError(
                 f"The last layer has over {_MOST_DIFFERENTIATED:,} weights, the limit for a `residual` or for outputs "
                 "that are changed after it. Use a narrower last hidden layer."
             )
 
-    def _gives_the_outputs(self, outputs: Tensor) -> bool:
+    def _direct_head(self, outputs: Tensor) -> Head | None:
+        """Return what follows the last layer, if the loss can be computed from that layer's outputs alone."""
         layer = self._layers[0]
-        if len(self._layers) > 1 or len(layer.calls) > 1 or layer.use.is_convolution:
-            return False
-        if [p.ndim for p in self.parameters] not in ([2], [2, 1]) or self._output_axis() is None:
-            return False
-        with self._loss.quietly(grad=False):
-            found = self._loss.outputs_and_targets()[0].detach().cpu()
-        if found.shape != outputs.shape:
-            return False
-        if self._loss.classifies:  # a final log-softmax changes nothing
-            return torch.allclose(found.log_softmax(dim=1), outputs.log_softmax(dim=1), rtol=1e-4, atol=1e-5)
-        return torch.equal(found, outputs) and bool(outputs.any() or layer.use.output in self._graph_outputs())
-
-    def _graph_outputs(self) -> list[Value]:
-        return [unchanged(value) for value in self._traced.traces[self._layers[0].name].graph.outputs]
+        if self._loss.equation is not None or len(self._layers) > 1 or len(layer.calls) > 1:
+            return None
+        if [p.ndim for p in self.parameters] not in ([2], [2, 1]) or layer.use.is_convolution:
+            return None
+        if self._output_axis() is None or outputs.shape != self._loss.targets.y.shape:
+            return None
+        head = self._loss.head()
+        return head if head is no_head or not self._loss.is_sum_of_squares else None
 
     def _output_axis(self) -> int | None:
         """Return the axis of the stored weight that runs over the outputs, or None if the weight is computed."""
@@ -92,21 +80,35 @@ class Readout:
 
     def _output_size(self, outputs: Tensor) -> float:
         """Return about how much the last layer's outputs have to vary."""
-        if self._loss.classifies:
-            return float(outputs.shape[1] ** 0.5)  # each logit by about 1
-        if not self.is_direct:
+        if self._head is None:
             return max(1.0, float(outputs.var(dim=0, correction=0).sum().sqrt()))
-        with self._loss.quietly(grad=False):
-            targets = self._loss.outputs_and_targets()[1]
-        spread = targets.var(dim=0, correction=0) if len(self.parameters) == 2 else targets.square().mean(dim=0)
-        return float(spread.sum().sqrt()) or 1.0
+        targets = self._loss.targets
+        y = targets.y.cpu().numpy()
+        at_targets, at_zero = (np.abs(targets.value_and_gradient(one, self._head)[1]).sum() for one in (y, 0 * y))
+        if at_targets > _ROUNDING * at_zero:  # the best outputs are not the targets, but their logits
+            return float(outputs.shape[1] ** 0.5)  # each by about 1
+        spread = y.var(axis=0) if len(self.parameters) == 2 else np.mean(y**2, axis=0)
+        return float(np.sqrt(spread.sum())) or 1.0
 
-    def allow_for_units(self, problem: Linearised) -> None:
-        """Raise the size of the outputs if all the new neurons of ``problem`` together are too weak for the errors."""
+    def size_for(self, problem: Linearised) -> float:
+        """Return the size of the outputs, or more if all the neurons of ``problem`` are too weak for the errors."""
         gain = self.gain(problem)
         needed = float(np.linalg.norm(problem.values)) / gain if gain else 0.0
-        if not self.is_direct and needed > self.output_size:
-            self.output_size = needed * problem.columns.shape[1] ** 0.5  # what a typical one of them would need
+        if self.is_direct or needed <= self.output_size:
+            return self.output_size
+        return float(needed * problem.columns.shape[1] ** 0.5)  # what a typical one of them would need
+
+    def best(self, problem: Linearised, reach: float) -> ReadoutFit:
+        if self._loss.is_sum_of_squares:
+            return best_squares(problem.columns, problem.values, reach)
+        targets, head = self._loss.targets, self._head
+        assert head is not None
+
+        def loss_at(outputs: Array, samples: Indices | None) -> tuple[float, Array]:
+            return targets.value_and_gradient(outputs, head, samples)
+
+        size = self.output_size / problem.values.shape[1] ** 0.5
+        return best_by_descent(problem.columns, problem.values, loss_at, targets.n_samples, reach=reach, size=size)
 
     def gain(self, problem: Linearised) -> float:
         """Return how much the errors respond to the weights, without the biases: the norm of their columns."""
@@ -121,14 +123,14 @@ class Readout:
     def linearised(self) -> Linearised:
         if not self.is_direct:
             return self._by_autograd()
-        columns = rows_at(self._traced, self._loss, self._layers[0].name, "input").numpy()
+        wanted: list[tuple[str, Site]] = [(self._layers[0].name, "input"), (self._layers[0].name, "preactivation")]
+        columns, outputs = (one.cpu().double().numpy() for one in self._traced.rows_of_each(self._loss.batches, wanted))
         if len(self.parameters) == 2:
             columns = np.column_stack([columns, np.full(len(columns), _FREE_BIAS)])
-        with self._loss.quietly(grad=False):
-            outputs, targets = (to_numpy("the outputs", part) for part in self._loss.outputs_and_targets())
-        if self._loss.classifies:
-            return Linearised(columns, outputs, targets)
-        return Linearised(columns / np.sqrt(outputs.size), (outputs - targets) / np.sqrt(outputs.size))
+        if self._loss.error_scales is None:
+            return Linearised(columns, outputs)
+        scales = self._loss.error_scales.cpu().numpy()
+        return Linearised(columns * scales, (outputs - self._loss.targets.y.cpu().numpy()) * scales)
 
     def _by_autograd(self) -> Linearised:
         """Differentiate Jᵀv by v, which gives a column of the Jacobian J in each backward pass."""
@@ -165,15 +167,15 @@ class Readout:
 
         The result has the loss that was really reached.
         """
-        loss = self._loss()
+        loss, size = self._loss(), self.output_size
         fit = ReadoutFit(np.zeros(0), loss, loss)
         for _ in range(_MOST_ROUNDS if np.isfinite(loss) else 0):
             problem = self.linearised()
             if not np.isfinite(problem.columns).all():
                 break
             if has_new_neurons:
-                self.allow_for_units(problem)
-            planned = problem.best(times * self.output_size)
+                size = max(size, self.size_for(problem))
+            planned = self.best(problem, times * size)
             before, loss = loss, self._descend(planned.change, loss)
             fit = ReadoutFit(planned.change, loss, loss * planned.fair_loss / planned.loss if planned.loss else loss)
             if abs(loss - planned.loss) <= _AS_EXPECTED * before or loss >= (1 - _AS_EXPECTED) * before:

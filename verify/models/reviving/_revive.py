@@ -1,6 +1,9 @@
 """Get a stuck model moving: try a few renewals of its redundant neurons, and keep the one that helps most."""
 
+import functools
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +12,7 @@ import torch
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
+from condensation.analysis.run import MEAN, LossLike, read_loss
 from condensation.core import (
     Indices,
     Result,
@@ -17,12 +21,13 @@ from condensation.core import (
     Summary,
     as_frame,
     counted,
+    doubts_among,
     generator,
     progress,
     shows_progress,
     warns_of_doubts,
 )
-from condensation.verify.models.loss import Residual, UserLoss
+from condensation.verify.models.loss import ModelLoss, Residual
 from condensation.verify.models.reviving._fresh_neurons import Slope
 from condensation.verify.models.reviving._live_state import (
     Saved,
@@ -121,7 +126,7 @@ def revive_(
     data: DataLike,
     *,
     residual: Residual | None = None,
-    loss: str = "mse",
+    loss: LossLike = "mse",
     optimizer: torch.optim.Optimizer | None = None,
     target: Target = None,
     forward: Forward | None = None,
@@ -150,15 +155,20 @@ def revive_(
             "then send its state dict, and the optimiser's, to the others."
         )
     with torch.inference_mode(False):
-        whole = UserLoss(model, data, residual, loss, target, forward)
+        loss_on = functools.partial(
+            ModelLoss, model, loss=read_loss(loss, mse=MEAN), equation=residual, target=target, forward=forward
+        )
+        data, again = itertools.tee(data) if isinstance(data, Iterator) else (data, data)
+        whole = loss_on(data)
         check_optimizer(optimizer, whole.model)
         if not any(parameter.requires_grad for parameter in whole.model.parameters()):
             raise SettingError("Every weight of the model is frozen, so none may change. Call `requires_grad_()`.")
         is_large = sum(map(len, whole.batches)) > MOST_SAMPLES
-        sample = UserLoss(model, data, residual, loss, target, forward, MOST_SAMPLES) if is_large else whole
+        sample = loss_on(again, most=MOST_SAMPLES) if is_large else whole
         before = Saved([*saved_weights(whole.model).values, *parameters_of(optimizer)])
         state = None if optimizer is None else dict(optimizer.state)
         try:
+            sample.settle_batch_norms()
             return _revive(StuckModel(sample), whole, before, optimizer, random)
         except BaseException:
             before.restore()
@@ -168,7 +178,11 @@ def revive_(
 
 
 def _revive(
-    stuck: StuckModel, whole: UserLoss, before: Saved, optimizer: torch.optim.Optimizer | None, rng: np.random.Generator
+    stuck: StuckModel,
+    whole: ModelLoss,
+    before: Saved,
+    optimizer: torch.optim.Optimizer | None,
+    rng: np.random.Generator,
 ) -> Revival:
     loss_before = whole()
     nothing, *others = _candidates(stuck, rng)
@@ -213,7 +227,7 @@ def _revive(
         tried={one.name: one.loss for one in (nothing, *others)},
         after_trial=after_trial,
         skipped=stuck.skipped,
-        notes=tuple(notes),
+        notes=(*notes, *doubts_among(whole.notes)),
     )
 
 

@@ -8,12 +8,12 @@ import numpy as np
 from torch import nn
 
 from condensation.core import DataError, Indices, SettingError
-from condensation.verify.models.loss import UserLoss
+from condensation.verify.models.loss import ModelLoss
 from condensation.verify.models.pruning import CannotCut, Group, group_of
 from condensation.verify.models.reviving._fresh_neurons import Slope, fold_redundant, redraw
 from condensation.verify.models.reviving._live_state import Saved
 from condensation.verify.models.reviving._readout import Readout
-from condensation.verify.models.tracing import TracedModel, select
+from condensation.verify.models.tracing import select
 
 MOST_SAMPLES = 10_000  # on which a model is studied
 _REPEATABLE = 1e-4  # sums on an accelerator may differ by less
@@ -25,11 +25,10 @@ def saved_weights(model: nn.Module) -> Saved:
 
 
 class StuckModel:
-    """Making one changes the statistics of batch norms, so save the weights first."""
+    """A model with its readout, and the groups of neurons that can be renewed."""
 
-    def __init__(self, loss: UserLoss) -> None:
+    def __init__(self, loss: ModelLoss) -> None:
         self.loss = loss
-        loss.settle_batch_norms()
         self.first_loss = loss()
         if not math.isfinite(self.first_loss):
             raise DataError(f"The loss is {self.first_loss}. Go back to a checkpoint from before training diverged.")
@@ -38,7 +37,7 @@ class StuckModel:
                 "The loss differs from call to call, so no two candidates can be compared. Draw random points once, "
                 "outside `residual`, or from the global generator of torch or numpy."
             )
-        self.traced = TracedModel(loss.model, loss.batches)
+        self.traced = loss.traced
         last = [name for name, layer in self.traced.layers.items() if layer.is_last]
         if len(last) == len(self.traced.layers):
             raise SettingError("The model has no hidden layer that can be read. `inspect_model` says what it finds.")

@@ -4,7 +4,7 @@ A pass is recorded as a graph (``_watch``). ``_weights`` finds the layers in it,
 and ``_neurons`` picks the value to measure. Later passes only read those values (``_traced_model``).
 """
 
-from condensation.verify.models.tracing._batches import Batches, joined_targets
+from condensation.verify.models.tracing._batches import Batches
 from condensation.verify.models.tracing._calling import Batch, Forward
 from condensation.verify.models.tracing._flow import SKIP_CONNECTION, Flow
 from condensation.verify.models.tracing._graph import Op, Stored, Value, evaluate, tensors_in
@@ -40,7 +40,6 @@ __all__ = [
     "device_of",
     "evaluate",
     "fitted",
-    "joined_targets",
     "kind_of",
     "numbered",
     "select",

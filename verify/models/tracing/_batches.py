@@ -172,10 +172,3 @@ class Batches:
 
 def _is_one_number(value: Any) -> bool:
     return bool(np.isscalar(value)) or getattr(value, "ndim", None) == 0
-
-
-def joined_targets(batches: Iterable[Batch]) -> Any:
-    targets = [batch.target for batch in batches]
-    if any(target is None for target in targets):
-        raise DataError("A prediction needs targets. Give `data` as a tuple (X, y), or as batches of pairs.")
-    return np.array(list(itertools.chain.from_iterable(to_numpy("y", target) for target in targets)))

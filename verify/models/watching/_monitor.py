@@ -13,7 +13,7 @@ from torch import nn
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.orientations import check_angle, line_sizes
 from condensation.analysis.rank import DEFAULT_EPS, count_above, rank_doubts
-from condensation.analysis.run import residual_drift, stage_is_over
+from condensation.analysis.run import stage_is_over, varying_drift
 from condensation.core import Doubt, SettingError, check_count, check_positive, one_blas_thread, warn_of
 from condensation.verify.models.tracing import (
     Batches,
@@ -296,7 +296,7 @@ class Monitor:
         if self._count and tensor is not None and len(tensor) > 1:  # no loss is known before a step
             values = tensor.detach().reshape(len(tensor), -1).T.cpu().double().numpy()
             # A loss is usually a mean over the outputs as well, while the drift sums over them.
-            drift = float(residual_drift(values, signal * math.sqrt(len(values)), None))
+            drift = float(varying_drift(values, signal * math.sqrt(len(values))))
         return bool(stage_is_over(taylor_error, drift))
 
     def _publish(self, record: dict[str, Any]) -> None:

@@ -1,0 +1,207 @@
+"""The loss of one two-layer network in numpy, with its first and second derivatives."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from condensation.analysis.data import input_matrix
+from condensation.analysis.geometry import length
+from condensation.analysis.run import Setup
+from condensation.core import Array, Indices
+from condensation.multiplicity import ArrayActivation
+
+_LOOSENESS = 500.0  # the bound for turning ignores signs, and must not make every dormant neuron seem stiff
+
+
+class Network:
+    """An ``Objective``: the setup's loss of f(x) = Σⱼ aⱼ σ(wⱼ·x) + b.
+
+    All its weights are one vector: the row (wⱼ, aⱼ) of each neuron in turn, and then b if the output has a bias.
+    With ``most_neurons``, each neuron of a wider layer stands for several that are like it.
+    """
+
+    def __init__(self, setup: Setup, *, most_neurons: float = math.inf) -> None:
+        assert setup.width is not None
+        self.setup = setup
+        self.width = int(min(setup.width, most_neurons))
+        self.copies = setup.width / self.width
+        self.act = ArrayActivation(setup.term)
+        self.x = input_matrix(setup.data.x, bias=setup.bias)
+        self._x_by_input = np.ascontiguousarray(self.x.T)
+        self.n_inputs, self.n_outputs = self.x.shape[1], setup.data.y.shape[1]
+        self.per_neuron = self.n_inputs + self.n_outputs
+        self.size = self.width * self.per_neuron + (self.n_outputs if setup.output_bias else 0)
+        self.groups = np.arange(self.width * self.per_neuron).reshape(self.width, -1)
+        self.bias_places = np.arange(self.groups.size, self.size)
+        layers = [self.groups[:, : self.n_inputs], self.groups[:, self.n_inputs :].T]
+        self.matrices: Sequence[Indices] = [*layers, self.bias_places[:, None]] if setup.output_bias else layers
+        self.n_passes = 0
+        self.is_smooth = not setup.sharp_kink and setup.data_loss.is_smooth
+        self.wakes_together = setup.order == 1
+        self.has_constant = setup.has_constant
+        self.shares_constant = setup.offset != 0
+
+    def joined(self, w: Array, a: Array, b: Array) -> Array:
+        neurons = np.concatenate([w, a], axis=1).ravel()
+        return np.concatenate([neurons, b]) if self.setup.output_bias else neurons
+
+    def neurons(self, weights: Array) -> Array:
+        """Return the rows (wⱼ, aⱼ), (width, D + K)."""
+        return weights[: self.width * self.per_neuron].reshape(self.width, -1)
+
+    def parts(self, weights: Array) -> tuple[Array, Array, Array]:
+        """Return w, (width, D), a, (width, K), and b, (K,)."""
+        neurons = self.neurons(weights)
+        b = weights[neurons.size :] if self.setup.output_bias else np.zeros(self.n_outputs)
+        return neurons[:, : self.n_inputs], neurons[:, self.n_inputs :], b
+
+    def rises(self, weights: Array) -> Array:
+        """Return σ(wⱼ·x) − σ(0), (width, n)."""
+        return self.act.rise_and_slope(self.parts(weights)[0] @ self._x_by_input)[0]
+
+    def residual(self, weights: Array) -> Array:
+        """Return the residuals, (n, K)."""
+        return -len(self.x) * self.loss_and_error(self.output(weights, self.rises(weights)))[1].T
+
+    def largest_input_weight(self, weights: Array) -> float:
+        return float(np.abs(self.parts(weights)[0]).max())
+
+    def loss(self, weights: Array) -> float:
+        return self.loss_and_error(self.output(weights, self.rises(weights)))[0]
+
+    def loss_and_gradient(self, weights: Array, row_factors: Array | None = None) -> tuple[float, Array]:
+        """``row_factors``, (n,), multiply each row's part of the gradient, as a minibatch does."""
+        self.n_passes += 1
+        w, a, _ = self.parts(weights)
+        rise, slope = self.act.rise_and_slope(w @ self._x_by_input)
+        loss, error = self.loss_and_error(self.output(weights, rise))
+        return loss, self._pulled_back(a, rise, slope, error if row_factors is None else error * row_factors)
+
+    def row_mean_squares(self, weights: Array) -> Array:
+        """Return the mean over the rows of the square of each one's own gradient."""
+        w, a, _ = self.parts(weights)
+        rise, slope = self.act.rise_and_slope(w @ self._x_by_input)
+        error = self.loss_and_error(self.output(weights, rise))[1]
+        on_w = ((a @ error) * slope) ** 2 @ self.x**2
+        return len(self.x) * self.joined(on_w, (rise + self.setup.offset) ** 2 @ error.T**2, (error**2).sum(axis=1))
+
+    def hessian(self, weights: Array) -> "Curvature":
+        return Curvature(self, weights)
+
+    def loss_and_error(self, output: Array) -> tuple[float, Array]:
+        """Return the loss and its gradient in the outputs. Both arrays are (K, n)."""
+        loss, gradient = self.setup.data_loss.value_and_gradient(output.T)
+        return loss, gradient.T
+
+    def output(self, weights: Array, rise: Array) -> Array:
+        """Return the outputs, (K, n). The constant is summed apart, so that it does not round the rises away."""
+        _, a, b = self.parts(weights)
+        a = a if self.copies == 1 else self.copies * a
+        output = a.T @ rise
+        if self.has_constant:
+            output += (self.setup.offset * a.sum(axis=0) + b)[:, None]
+        return output
+
+    def _pulled_back(self, a: Array, rise: Array, slope: Array, error: Array) -> Array:
+        """Return the gradient in the weights of Σᵢ errorᵢ·f(xᵢ)."""
+        dw = a * (slope @ (self.x * error.T)) if self.n_outputs == 1 else ((a @ error) * slope) @ self.x
+        da = rise @ error.T
+        db = error.sum(axis=1)
+        if self.setup.offset:
+            da += self.setup.offset * db
+        return self.joined(dw, da, db)
+
+
+class Curvature:
+    """The ``Hessian`` of a network's loss at some weights."""
+
+    def __init__(self, network: Network, weights: Array) -> None:
+        self._network = network
+        w, self._a, _ = network.parts(weights)
+        z = w @ network._x_by_input
+        self._rise, self._slope = network.act.rise_and_slope(z)
+        output = network.output(weights, self._rise)
+        self._error = network.loss_and_error(output)[1]
+        self._bend = (self._a @ self._error) * network.act.bend(z)
+        self._of_loss = network.setup.data_loss.hessian_product(output.T)
+        # (K, n, K): how each row's gradient changes with each of its outputs
+        self._by_row = np.array([self._of_loss(np.broadcast_to(axis, output.T.shape)) for axis in np.eye(len(output))])
+
+    def _by_neuron(self) -> tuple[Array, Array, Array]:
+        """Bound the curvature along each neuron's own weights, (width,), in two parts, and the loss's at each row.
+
+        The first is that of fitting the targets with the neuron. The second is that of turning it in the residual.
+        """
+        network = self._network
+        of_rows = np.abs(self._by_row).sum(axis=0).max(axis=1)
+        squares = np.einsum("id,id->i", network.x, network.x)
+        fitting = (self._rise + network.setup.offset) ** 2 @ of_rows
+        fitting += length(self._a) ** 2 * (self._slope**2 @ (squares * of_rows))
+        turning = np.abs(self._bend) @ squares + np.abs(self._slope) @ (length(self._error.T) * np.sqrt(squares))
+        return network.copies * fitting, turning, of_rows
+
+    def bound(self) -> float:
+        fitting, turning, of_rows = self._by_neuron()
+        return float(fitting.sum() + turning.max() + of_rows.sum() * self._network.setup.output_bias)
+
+    def times(self, change: Array) -> Array:
+        network = self._network
+        network.n_passes += 1
+        dw, da, _ = network.parts(change)
+        dz = dw @ network._x_by_input
+        d_rise = self._slope * dz
+        d_output = network.output(change, self._rise) + network.copies * self._a.T @ d_rise
+        fitting = network._pulled_back(self._a, self._rise, self._slope, self._of_loss(d_output.T).T)
+        in_w = (self._bend * dz + (da @ self._error) * self._slope) @ network.x
+        return fitting + network.joined(in_w, d_rise @ self._error.T, np.zeros(network.n_outputs))
+
+    def stiff_block(self, least: float, most_weights: int) -> tuple[Indices, Array]:
+        fitting, turning, _ = self._by_neuron()
+        stiffness = fitting + turning / _LOOSENESS
+        stiffest = np.argsort(-stiffness)[: max(1, most_weights // self._network.per_neuron)]
+        return self.block(np.sort(stiffest[stiffness[stiffest] > least]))
+
+    def constant_block(self) -> tuple[Indices, Array]:
+        network = self._network
+        neurons = np.arange(network.width if network.shares_constant else 0)
+        places = np.concatenate([network.groups[neurons, network.n_inputs :].ravel(), network.bias_places])
+        return places, self._fitting_block(neurons, n_inputs=0)
+
+    def block(self, neurons: Indices) -> tuple[Indices, Array]:
+        """Return the places of these neurons' weights and of b in the vector of all weights, and their Hessian."""
+        network = self._network
+        per_neuron, n_inputs = network.per_neuron, network.n_inputs
+        hessian = self._fitting_block(neurons, n_inputs)
+        for k, neuron in enumerate(neurons):
+            own = hessian[k * per_neuron : (k + 1) * per_neuron, k * per_neuron : (k + 1) * per_neuron]
+            own[:n_inputs, :n_inputs] += (network._x_by_input * self._bend[neuron]) @ network.x
+            mixed = (network._x_by_input * self._slope[neuron]) @ self._error.T
+            own[:n_inputs, n_inputs:] += mixed
+            own[n_inputs:, :n_inputs] += mixed.T
+        return np.concatenate([network.groups[neurons].ravel(), network.bias_places]), hessian
+
+    def _fitting_block(self, neurons: Indices, n_inputs: int) -> Array:
+        """Return the Gauss–Newton part, for the first ``n_inputs`` input weights, the output weights and b.
+
+        A weight changes output k at row i by on_rows[i] × on_outputs[k].
+        """
+        network = self._network
+        n_rows, n_outputs = len(network.x), network.n_outputs
+        on_rows = np.empty((len(neurons), n_inputs + n_outputs, n_rows))
+        on_rows[:, :n_inputs] = self._slope[neurons, None] * network._x_by_input[:n_inputs]
+        on_rows[:, n_inputs:] = self._rise[neurons, None] + network.setup.offset
+        on_outputs = np.empty((len(neurons), n_inputs + n_outputs, n_outputs))
+        on_outputs[:, :n_inputs] = self._a[neurons, None]
+        on_outputs[:, n_inputs:] = np.eye(n_outputs)
+        rows, outputs = on_rows.reshape(-1, n_rows), on_outputs.reshape(-1, n_outputs)
+        n_of_neurons = len(rows)
+        if network.setup.output_bias:
+            rows, outputs = np.vstack([rows, np.ones((n_outputs, n_rows))]), np.vstack([outputs, np.eye(n_outputs)])
+        if (self._by_row == self._by_row[:, :1]).all():  # the loss curves alike at all rows
+            block = (rows @ rows.T) * (outputs @ self._by_row[:, 0] @ outputs.T)
+        else:
+            pairs = zip(outputs.T, self._by_row, strict=True)
+            block = sum((rows * on_output[:, None]) @ (rows * (outputs @ change.T)).T for on_output, change in pairs)
+        block[:, :n_of_neurons] *= network.copies
+        return np.asarray(block)

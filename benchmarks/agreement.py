@@ -1,10 +1,13 @@
 """How often does training confirm the prediction, and does it ever confirm a planted fault?
 
-Usage: python benchmarks/agreement.py [--start N] [--count N] [--criteria] [NUMBER ...]
+Usage: python benchmarks/agreement.py [--further] [--start N] [--count N] [--keep FILE] [--criteria] [NUMBER ...]
 
 Every problem is drawn from one seed, and is trained once. Against that run are judged our prediction, the paper's
 literal recipe, and our prediction with each of four faults planted in it. With --criteria, ours and the faulty ones
 are judged again with each of the judge's criteria halved and doubled.
+
+Problems from 20,000 to 29,999, which --further starts at, have other losses and optimisers than the first two of
+each. With --keep, each result is added to a file as it ends, and a later call does only what that file lacks.
 """
 
 import argparse
@@ -17,11 +20,13 @@ import sys
 import time
 import warnings
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from sklearn import datasets
+from torch import nn
 
 import condensation
 from condensation.analysis.run import Setup, read_setup
@@ -41,6 +46,8 @@ FAMILIES = {
     "kink": ["relu", "leaky_relu", "selu", "relu(x)^2", "|x|"],
 }
 TABLES = {"diabetes": "mse", "linnerud": "mse", "iris": "cross_entropy", "wine": "cross_entropy"}
+FURTHER = range(20_000, 30_000)
+FURTHER_OPTIMIZERS = ["gd", "gd", "gd", "adam", "rmsprop", "adagrad", "adamax", "nadam", "radam", "lion", "signsgd"]
 VERDICTS = ("confirmed", "inconclusive", "refuted", "no answer")
 
 
@@ -65,6 +72,43 @@ def draw(number: int) -> tuple[dict[str, Any], tuple[Any, Any]]:
     facts = {"number": number, "family": family, "act": str(rng.choice(FAMILIES[family])), "source": source}
     facts |= {"optimizer": str(rng.choice(["gd", "adam"])), "loss": loss, "inputs": x.shape[1]}
     return facts | {"outputs": "several" if several else "one", "scale": ("raw", "standardised")[standardised]}, (x, y)
+
+
+def focal(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    losses = nn.functional.cross_entropy(logits, labels, reduction="none")
+    return ((1 - torch.exp(-losses)) ** 2 * losses).mean()
+
+
+def log_cosh(output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.logaddexp(output - y, y - output).mean() - np.log(2)
+
+
+def draw_further(number: int) -> tuple[dict[str, Any], tuple[Any, Any], dict[str, Any]]:
+    """Give a drawn problem another loss and optimiser, and perhaps an output bias. Also return those settings."""
+    facts, (x, y) = draw(number)
+    rng = np.random.default_rng([SEED, number, 1])
+    if facts["loss"] == "cross_entropy":
+        weights = torch.tensor(rng.uniform(0.3, 3, y.max() + 1), dtype=torch.float32)
+        choices = {
+            "class weights": {"loss": nn.CrossEntropyLoss(weight=weights)},
+            "label smoothing": {"loss": nn.CrossEntropyLoss(label_smoothing=0.1)},
+            "a function": {"loss": focal},
+            "sample weights": {"loss": "cross_entropy", "sample_weight": rng.exponential(size=len(x))},
+        }
+    else:
+        choices = {
+            "bce": {"loss": "bce"},
+            "pos_weight": {"loss": nn.BCEWithLogitsLoss(pos_weight=torch.tensor(rng.uniform(0.3, 3)))},
+            "l1": {"loss": "l1"},
+            "huber": {"loss": "huber" if rng.random() < 0.5 else nn.HuberLoss(delta=0.3)},
+            "a function": {"loss": log_cosh},
+            "sample weights": {"loss": "mse", "sample_weight": rng.exponential(size=len(x))},
+        }
+    kind = str(rng.choice(list(choices)))
+    if kind in ("bce", "pos_weight"):
+        y = 1.0 * (y > np.quantile(y, rng.uniform(0.2, 0.8), axis=0))
+    settings = choices[kind] | {"optimizer": str(rng.choice(FURTHER_OPTIMIZERS)), "output_bias": rng.random() < 0.3}
+    return facts | {"loss": kind, "optimizer": settings["optimizer"]}, (x, y), settings
 
 
 def literal(setup: Setup) -> Any:
@@ -151,18 +195,20 @@ def varied_criteria() -> dict[str, Criteria]:
     }
 
 
-def study(number: int, vary: bool = False) -> dict[str, Any]:
+def study(number: int, vary: bool = False, with_controls: bool = True) -> dict[str, Any]:
     """Do what ``verify_orientations`` does, but keep the trajectory so that several claims can be judged by it."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", condensation.CondensationWarning)
-    facts, data = draw(number)
+    if number in FURTHER:
+        facts, data, settings = draw_further(number)
+    else:
+        facts, data = draw(number)
+        settings = {name: facts[name] for name in ("optimizer", "loss")}
     facts |= dict.fromkeys(COLUMNS, "no answer")
     start = time.perf_counter()
     rng = np.random.default_rng(0)
     try:
-        ours, plan = predict_and_plan(
-            read_setup(facts["act"], data, optimizer=facts["optimizer"], loss=facts["loss"]), rng
-        )
+        ours, plan = predict_and_plan(read_setup(facts["act"], data, **settings), rng)
     except condensation.CondensationError as error:
         return facts | {"reason": str(error)}
     trajectory = train_networks(plan, *draw_weights(plan, rng), torch.device("cpu"))
@@ -177,6 +223,8 @@ def study(number: int, vary: bool = False) -> dict[str, Any]:
     facts |= {"ours": judgement.verdict, "reason": judgement.reason, "coverage": round(judgement.coverage, 3)}
     facts |= {"lines": ours.n_lines, "untested": len(judgement.untested), "protocol": plan.protocol}
     facts |= {"init_std": float(f"{plan.init_std:.2g}"), "seconds": round(time.perf_counter() - start, 1)}
+    if not with_controls:
+        return facts
     claims = {name: fault(ours, np.random.default_rng(number)) for name, fault in FAULTS.items() if ours.n_lines}
     claims = {name: claim for name, claim in claims.items() if claim is not None}
     facts |= {name: judged(claim).verdict for name, claim in claims.items()}
@@ -185,7 +233,7 @@ def study(number: int, vary: bool = False) -> dict[str, Any]:
             label: {name: judged(claim, criteria).verdict for name, claim in ({"ours": ours} | claims).items()}
             for label, criteria in varied_criteria().items()
         }
-    elif (recipe := literal(plan.setup)) is not None:
+    elif number not in FURTHER and (recipe := literal(plan.setup)) is not None:
         facts["literal"] = judged(recipe).verdict
     return facts
 
@@ -231,16 +279,25 @@ def criteria_table(rows: list[dict[str, Any]]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("numbers", type=int, nargs="*", help="run only these problems")
-    parser.add_argument("--start", type=int, default=10_000, help="the number of the first problem")
-    parser.add_argument("--count", type=int, default=600)
+    parser.add_argument("--further", action="store_true", help="other losses and optimisers")
+    parser.add_argument("--start", type=int, help="the number of the first problem (default: 10,000, or 20,000)")
+    parser.add_argument("--count", type=int, help="default: 600, or 200")
     parser.add_argument("--criteria", action="store_true", help="halve and double each criterion")
+    parser.add_argument("--no-controls", dest="controls", action="store_false", help="judge only our prediction")
+    parser.add_argument("--keep", type=Path, metavar="FILE", help="for the results so far, as JSON Lines")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
-    numbers = options.numbers or range(options.start, options.start + options.count)
-    results = []
+    first, count = (FURTHER.start, 200) if options.further else (10_000, 600)
+    first = first if options.start is None else options.start
+    numbers = options.numbers or range(first, first + (options.count or count))
+    kept = options.keep.read_text().splitlines() if options.keep and options.keep.exists() else []
+    results = [row for row in map(json.loads, kept) if row["number"] in numbers]
+    waiting = sorted(set(numbers) - {row["number"] for row in results})
+    job = functools.partial(study, vary=options.criteria, with_controls=options.controls)
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # the workers share the cores
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for result in pool.imap_unordered(functools.partial(study, vary=options.criteria), numbers):
-            print(json.dumps(result, ensure_ascii=False), file=sys.stderr, flush=True)
+    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool, open(options.keep or os.devnull, "a") as file:
+        for result in pool.imap_unordered(job, waiting):
+            for stream in (sys.stderr, file):
+                print(json.dumps(result), file=stream, flush=True)
             results.append(result)
     print(criteria_table(results) if options.criteria else table(results))

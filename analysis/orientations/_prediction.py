@@ -124,10 +124,14 @@ class Prediction(Result):
             return f"You claim that the neurons condense on {counted(self.n_lines, 'line')}."
         optimizer = self._landscape.optimizer
         if not optimizer.condenses:
-            return (
-                f"Expect little or no condensation under {optimizer.title}: {optimizer.why_no_lines}. No line is "
-                "predicted, but `verify_orientations` measures what training does."
-            )
+            why = f"under {optimizer.title}: {optimizer.why_no_lines}."
+            answer = f"Expect little or no condensation {why} No line is predicted."
+            if self.multiplicity == 1:
+                answer = (
+                    f"The neurons may condense, but we predict no line {why} With multiplicity 1 it has at most one "
+                    "for each output, so with one output they do gather, about the line of gradient descent."
+                )
+            return f"{answer} `verify_orientations` measures what training does."
         if not self.n_lines:
             return "No line is predicted, so expect no condensation. The notes below say why, and what to try."
         on_lines = percent(float(self.shares.sum()))

@@ -219,8 +219,8 @@ _ROWS = (
         least_eps=1e-15,  # it squares gradients in the range of float32
         decays_apart=True,
         is_ordinary=True,
-        why_no_lines="it gives all singular values of a layer's step one size, so weak directions grow as fast as "
-        "strong ones, and the neurons spread over them",
+        why_no_lines="it gives all singular values of a layer's step one size, so the neurons spread over all "
+        "directions that the gradient has, weak or strong",
     ),
 )
 OPTIMIZERS = {row.name: row for row in _ROWS}

@@ -113,6 +113,22 @@ def test_muon_gets_no_lines_and_a_check_measures_the_spread():
     assert sizes[-1] > 0.3 * sizes[0]
 
 
+@pytest.mark.skipif(OPTIMIZERS["muon"].make is None, reason="this torch has no Muon")
+def test_under_muon_a_gradient_of_rank_one_gathers_the_neurons_as_we_say():
+    assert "they do gather" in " ".join(str(c.predict_orientations("tanh", DATA, optimizer="muon")).split())
+    model = without_biases(1e-9, width=32)
+    losses_of(model, OPTIMIZERS["muon"].make(model.parameters(), 1e-9), 200)
+    assert angle(model[0].weight.detach().numpy(), c.predict_orientations("tanh", DATA, bias=False).lines) < 10
+
+
+def test_a_forecast_needs_no_theory_of_the_lines():
+    model = TwoLayers(torch.cos, 3, std=1e-3)
+    y = NUMBERS - NUMBERS.mean()
+    run = c.forecast("cos(x)", (X, y), initial=model, optimizer="adam", lr=1e-4, steps=10)
+    list(steps(model, torch.optim.Adam(model.parameters(), 1e-4), *tensors(X, y), 10, loss=mse_loss))
+    assert run.loss[-1] == pytest.approx(mse_loss(model(TENSORS[0])[:, 0], torch.tensor(y)).item(), rel=1e-9)
+
+
 @pytest.mark.parametrize("settings", [{"momentum": 0}, {"weight_decay": 0}, {"dtype": "float64"}, {"batch_size": 40}])
 def test_a_documented_default_changes_nothing(settings):
     plain, given = (c.verify_orientations("x^2", "sample:fig5", width=4, steps=5, **one) for one in ({}, settings))

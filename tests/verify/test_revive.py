@@ -241,6 +241,14 @@ def test_an_optimiser_with_attributes_of_its_own_and_a_scheduler_goes_on_trial()
     assert (optimizer.count, len(optimizer.state)) == (0, 0)
 
 
+def test_batches_that_can_be_read_only_once_may_hold_more_samples_than_are_searched():
+    x = torch.linspace(-1, 1, 10_200, dtype=torch.float64)[:, None]
+    model = network(1, 4, 1)
+    before = mse_loss(model(x), x.square()).item()
+    revival = revive_(model, ((part, part.square()) for part in x.split(5100)))
+    assert (revival.loss_before, revival.loss_after) == pytest.approx((before, mse_loss(model(x), x.square()).item()))
+
+
 def test_a_perfect_fit_is_left_alone():
     model = network(1, 24, 1)
     before = state_of(model)

@@ -23,6 +23,7 @@ class TorchLoss:
     function: Callable[..., Any]
     name: str
     shape: Shape = "rows"
+    spare_axes: tuple[bool, bool] = (False, False)  # whether its outputs, and its targets, end in an axis of length 1
 
     @property
     def is_module(self) -> bool:
@@ -31,7 +32,16 @@ class TorchLoss:
 
     @property
     def ignored_label(self) -> int:
-        return int(getattr(self.function, "ignore_index", IGNORED_LABEL))
+        return int(self._setting("ignore_index", IGNORED_LABEL))
+
+    @property
+    def class_weights(self) -> Any:
+        """A tensor, or ``None``. Torch's losses of labels are those that can ignore one."""
+        return self._setting("weight", None) if hasattr(self.function, "ignore_index") else None
+
+    def _setting(self, name: str, default: Any) -> Any:
+        """Read an attribute of a module, or a keyword of a ``functools.partial``."""
+        return getattr(self.function, "keywords", {}).get(name, getattr(self.function, name, default))
 
     def __call__(self, output: Any, y: Any, weights: Any = None) -> Any:
         """Return the loss for (n, K) tensors, in which each row counts by its weight."""
@@ -42,7 +52,9 @@ class TorchLoss:
         return self.as_given(output, y, weights)
 
     def as_given(self, output: Any, target: Any, weights: Any = None) -> Any:
-        """Return the loss for tensors that already have the shapes that it takes."""
+        """Return the loss for tensors that have the shapes that it takes, but for spare axes."""
+        output = output[..., None] if self.spare_axes[0] else output
+        target = target[..., None] if self.spare_axes[1] else target
         try:
             with _casting_mode()(output):
                 whole = self.function(output, target)
@@ -50,8 +62,8 @@ class TorchLoss:
         except Exception as error:  # the user's own code ran, and may raise anything
             raise SettingError(
                 f"The loss {self.name} fails on outputs of shape {tuple(output.shape)} and targets of shape "
-                f"{tuple(target.shape)}: {str(error).rstrip('.')}. It must take any number of rows, and raw outputs "
-                "or logits. Give a weight for each row as `sample_weight`."
+                f"{tuple(target.shape)}: {str(error).rstrip('.')}. It must take logits or raw outputs, as "
+                "BCEWithLogitsLoss does and BCELoss does not, and any number of rows."
             ) from error
         if not hasattr(whole, "numel") or whole.numel() != 1:
             raise SettingError(f"The loss {self.name} must return one number, as a tensor. Take the mean of its terms.")
@@ -59,16 +71,21 @@ class TorchLoss:
             return whole.reshape(())
         # The loss divides the sum of its rows by their number, by the sum of their class weights, or by 1.
         factor = (whole / by_row.sum()).detach().nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+        if self.class_weights is not None and self._setting("reduction", None) == "mean" and target.ndim == 1:
+            is_kept = target != self.ignored_label
+            counts = self.class_weights.to(output)[target * is_kept] * is_kept
+            factor = (factor * counts.sum() / (weights * counts).sum()).nan_to_num(posinf=0.0)
         return factor.reshape(()) * (weights * by_row).sum()
 
     def _by_row(self, output: Any, target: Any) -> Any:
         import torch
 
+        losses = None
         if self.is_module:
             unreduced: Any = copy.copy(self.function)
             unreduced.reduction = "none"
             losses = unreduced(output, target)
-        else:
+        if losses is None or not losses.ndim:  # a module may have the attribute and never read it
             losses = torch.vmap(self.function)(output[:, None], target[:, None])
         return losses.reshape(len(output), -1).sum(dim=1)
 

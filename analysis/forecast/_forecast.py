@@ -178,7 +178,7 @@ def _forecast_of(network: Network, whole: Course, eps: float, rng: np.random.Gen
     doubts, notes = [*scale_doubts(setup.data), *doubts_of(network, course, stairs)], list(setup.data.notes)
     if doubt := float32_doubt(network, course, stairs):
         (doubts if is_coarse else notes).append(doubt)
-    if not setup.optimizer.condenses:
+    if setup.optimizer.takes_matrices:
         notes.append(f"{setup.optimizer.title} is taken to treat a layer's weights and its biases as one matrix.")
     if not stairs and course.stop != "interrupted" and course.unstable_step is None:
         notes.append("The loss has no plateau here. Plateaus come from small initial weights.")

@@ -11,7 +11,7 @@ from condensation.analysis.orientations._measure import (
     with_names,
 )
 from condensation.analysis.orientations._neuron_rows import ATTENTION_PARTS, WeightLayout, neuron_rows
-from condensation.analysis.orientations._notes import full_batch_remarks
+from condensation.analysis.orientations._notes import decay_doubts, full_batch_remarks
 from condensation.analysis.orientations._outlook import eps_stalls
 from condensation.analysis.orientations._predict import predict, predict_orientations, with_doubts, with_outlook
 from condensation.analysis.orientations._prediction import Prediction, given_prediction, limit_strength, printed_order
@@ -26,6 +26,7 @@ __all__ = [
     "Tally",
     "WeightLayout",
     "check_angle",
+    "decay_doubts",
     "eps_stalls",
     "fixed_point_polynomial",
     "fixed_points",

@@ -3,7 +3,15 @@
 from condensation.analysis.data import scale_doubts
 from condensation.analysis.orientations._landscape import Maxima
 from condensation.analysis.orientations._prediction import Prediction
-from condensation.analysis.run import ORDINARY_INIT_STD, Optimizer, Setup, is_one_sided, largest_start, readout_shift
+from condensation.analysis.run import (
+    ORDINARY_INIT_STD,
+    Loss,
+    Optimizer,
+    Setup,
+    is_one_sided,
+    largest_start,
+    readout_shift,
+)
 from condensation.core import Doubt, counted, some_of
 
 _SLOW_GAP = 0.05
@@ -65,7 +73,7 @@ def doubts(setup: Setup, prediction: Prediction, maxima: Maxima, vanishes: bool)
             f"{setup.optimizer.title} moves those weights. They are given as 0, and each line may split along them."
         )
     found += scale_doubts(setup.data)
-    found += _decay_doubts(setup, prediction)
+    found += decay_doubts(setup, prediction, setup.loss, "Give `init_std`")
     slow_gap = _SLOW_GAP_WITH_BATCHES if setup.batch_noise else 0.0 if setup.optimizer.on_cube else _SLOW_GAP
     is_rehearsed = setup.batch_noise and setup.init_std  # which tells more exactly
     if len(gap) and gap.min() < slow_gap and not is_rehearsed:
@@ -82,7 +90,7 @@ def doubts(setup: Setup, prediction: Prediction, maxima: Maxima, vanishes: bool)
     return found
 
 
-def _decay_doubts(setup: Setup, prediction: Prediction) -> list[str]:
+def decay_doubts(setup: Setup, prediction: Prediction, loss: Loss, how_to_test: str) -> list[str]:
     """Weight decay pulls in proportion to w. Only for p = 1 does the gradient keep pace with it as w shrinks."""
     decay = setup.optimizer.decay_in_gradient
     if not (decay and prediction.n_lines):
@@ -95,14 +103,14 @@ def _decay_doubts(setup: Setup, prediction: Prediction) -> list[str]:
     if is_one_sided(setup) or setup.order > 1:
         doubt = (
             "With this activation, weight decay stops small neurons from growing, which these lines ignore. "
-            "Give `init_std` to see whether they grow, or leave out `weight_decay`."
+            f"{how_to_test} to see whether they grow, or leave out `weight_decay`."
         )
         return [doubt] if setup.init_std is None else []  # a rehearsal will show it
     stopped = [str(k + 1) for k, strength in enumerate(prediction.strengths) if strength <= decay]
     if not stopped:
         return []
     doubt = f"No neuron grows on line {some_of(stopped, 5)}: `weight_decay` is above its strength. Lower it."
-    return [doubt + setup.loss.scale_remark]
+    return [doubt + loss.scale_remark]
 
 
 def unused_setting_notes(setup: Setup) -> list[str]:

@@ -5,6 +5,7 @@ from condensation.analysis.run._constant_fit import ConstantFit
 from condensation.analysis.run._data_loss import DataLoss, output_size, read_data_loss, squared_loss_on
 from condensation.analysis.run._levels import FALL, Stair, escape_step, find_stairs, passage, thinned
 from condensation.analysis.run._loss import HALF_SQUARES, LOSSES, MEAN, SUM, Loss, NamedLoss
+from condensation.analysis.run._loss_trials import tried
 from condensation.analysis.run._mean_fit import (
     USUAL_WIDTH,
     driving_residual,
@@ -18,7 +19,7 @@ from condensation.analysis.run._mean_fit import (
 from condensation.analysis.run._mean_race import ORDINARY_INIT_STD, largest_start, races_mean
 from condensation.analysis.run._minibatches import batch_sizes, batch_variance, damped_step, minibatches
 from condensation.analysis.run._optimizer import GRADIENT_DESCENT, OPTIMIZERS, SIGN_DESCENT, TINY_GRADIENT, Optimizer
-from condensation.analysis.run._own_loss import LossLike, read_loss
+from condensation.analysis.run._own_loss import LossLike, OwnLoss, read_loss
 from condensation.analysis.run._read_optimizer import OptimizerLike, is_instance, read_optimizer, untrained_by
 from condensation.analysis.run._recorded_loss import RecordedLoss, read_losses
 from condensation.analysis.run._setup import PROTOCOLS, Setup, read_setup
@@ -77,6 +78,7 @@ __all__ = [
     "NeuronPaths",
     "Optimizer",
     "OptimizerLike",
+    "OwnLoss",
     "PathRecorder",
     "Probes",
     "RecordedLoss",
@@ -118,6 +120,7 @@ __all__ = [
     "squared_loss_on",
     "stage_is_over",
     "thinned",
+    "tried",
     "untrained_by",
     "varying_drift",
 ]

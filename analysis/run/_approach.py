@@ -33,7 +33,7 @@ class Approach:
     """Follow that median angle, and keep the weights of the step at which it was least."""
 
     def __init__(self, lines: Array, left_out: tuple[int, ...] = ()) -> None:
-        self._lines = lines
+        self.lines = lines
         self._left_out = left_out
         self.steps: list[int] = []
         self.angles: list[float] = []
@@ -50,7 +50,7 @@ class Approach:
         if size < _DYING * self._first_size:  # as under weight decay; they align too, but that is no condensation
             self._has_passed = True
             return
-        angle = median_angle(w, self._lines, self._left_out)
+        angle = median_angle(w, self.lines, self._left_out)
         is_closest = angle < self.closest_angle or not self.steps
         self.steps.append(step)
         self.angles.append(angle)

@@ -57,7 +57,7 @@ class ConstantFit:
     def residual(self) -> Array:
         """The residuals at the constant, which have mean 0. A row on a kink takes whatever value makes that so."""
         residual = self._shifted(self.constant)[1]
-        return residual if self._known is not None else residual - self.shares * residual.sum(axis=0)
+        return residual if self._known is not None else residual - self.row_parts * residual.sum(axis=0)
 
     @functools.cached_property
     def exists(self) -> bool:
@@ -77,7 +77,7 @@ class ConstantFit:
         return self._response_at(self.constant, _NEAR * self._size + np.abs(self.constant) * _NEAR**2)
 
     @functools.cached_property
-    def shares(self) -> Array:
+    def row_parts(self) -> Array:
         """(n, K), the part that each row has in any small change of its output's summed residual."""
         by_row = np.abs(self._response.by_row)
         by_row[:, ~by_row.any(axis=0)] = 1

@@ -23,6 +23,7 @@ class Loss(ABC):
     name: str
     title: str  # in words
     takes_classes: bool = False  # each row of the targets holds the probabilities of K classes
+    applies_sigmoid: bool = False  # to each output, which is thus a logit
     function: TorchLoss | None = None  # the user's own, if it is that
 
     @abstractmethod
@@ -80,6 +81,7 @@ class NamedLoss(Loss):
     bend: Callable[[Array, Array], Product]  # takes a change of the outputs to that of the slopes
     targets: Callable[[DataReader], Dataset] = as_numbers
     takes_classes: bool = False
+    applies_sigmoid: bool = False
     scale: Scale = MEAN
     constant: Callable[[Array], Array] | None = None  # the best one, from the mean of the targets
     most_bend: float | None = None  # left out, the curvature is measured on the data
@@ -215,6 +217,7 @@ _ROWS = (
         terms=_binary_cross_entropies,
         bend=_logistic_bend,
         targets=as_two_classes,
+        applies_sigmoid=True,
         most_bend=0.25,
     ),
     NamedLoss(name="l1", title="the L1 loss", torch_name="l1_loss", terms=_distances, bend=_no_bend),

@@ -39,6 +39,7 @@ class Optimizer:
     decays_apart: bool = False  # weight decay shrinks the weights directly, and is no part of the gradient
     knows_batch_noise: bool = True  # our law for minibatches holds: it divides by the root of a mean square
     is_ordinary: bool = False  # it asks for training at one rate, with nothing solved for
+    takes_matrices: bool = False  # torch's class takes no other parameters
     is_users_own: bool = False  # it was read from an instance
     why_no_lines: str = ""
 
@@ -219,6 +220,7 @@ _ROWS = (
         least_eps=1e-15,  # it squares gradients in the range of float32
         decays_apart=True,
         is_ordinary=True,
+        takes_matrices=True,
         why_no_lines="it gives all singular values of a layer's step one size, so the neurons spread over all "
         "directions that the gradient has, weak or strong",
     ),

@@ -1,7 +1,6 @@
-"""A user's own torch loss as a ``Loss``: how it takes its targets, and whether the theory can use it."""
+"""A user's own torch loss as a ``Loss``, and how it takes its targets."""
 
 import copy
-import warnings
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -9,13 +8,18 @@ import numpy as np
 
 from condensation.analysis.data import MOST_ENCODED, Dataset, row_weights, rows_of_data
 from condensation.analysis.run._loss import HALF_SUM, LOSSES, Loss, Product, Scale, named_loss
+from condensation.analysis.run._loss_trials import TRIAL_SIZE, are_close, check_finite, takes_labels, tried
 from condensation.analysis.run._targets import DataReader, as_numbers_or_classes, has_labels, second_class
-from condensation.core import Array, DataError, SettingError, Shape, TorchLoss
+from condensation.core import Array, DataError, Doubt, Indices, SettingError, Shape, TorchLoss
 
 LossLike: TypeAlias = Any  # a name, a torch loss module, or a function of the output and the target
 
-_TRIAL_SIZE = 0.01  # of the outputs on which a loss is tried; a small network's are near 0, and have both signs
-_SAME = 1e-6  # of the largest entry of a gradient
+_TWO_CLASSES = np.eye(2)[[0, 1, 1]]
+_FAR = 10  # times the targets: outputs at which any loss that has a least value pulls otherwise than at 0
+_LINEAR = (
+    "The loss {} is linear in the raw outputs of this network, so it has no least value. If your model ends in a "
+    "log-softmax, pass nn.CrossEntropyLoss() in its place."
+)
 
 
 class OwnLoss(Loss):
@@ -34,19 +38,43 @@ class OwnLoss(Loss):
     def hessian_product(self, output: Array, y: Array, weights: Array | None) -> Product:
         return self.function.hessian_product(output, y, weights)
 
+    def for_outputs(self, n_outputs: int) -> Loss:
+        if n_outputs == 1 and takes_labels(self.function, _TWO_CLASSES):
+            raise SettingError(
+                f"The loss {self.name} needs an output for each class, but the model has one. Pass "
+                "nn.BCEWithLogitsLoss(), or `loss='bce'`."
+            )
+        return self
+
     def read(self, reader: DataReader) -> tuple[Loss, Dataset]:
         """Nothing tells whether a function wants class labels but to try it."""
         data = as_numbers_or_classes(reader)
         shape: Shape = "rows"
         if data._has_one_target or data.y.shape[1] == 1:
             shape, data = self._for_one_target(data)
-        loss = OwnLoss(replace(self.function, shape=shape))
-        loss._check(data)
-        return loss, data
+        y, signs = data.y, np.random.default_rng(0).standard_normal(data.y.shape)
+
+        def trial(function: TorchLoss, samples: Indices, weights: Array | None) -> tuple[float, Array]:
+            return function.value_and_gradient(TRIAL_SIZE * signs, y[samples], weights)
+
+        function = tried(replace(self.function, shape=shape), trial, len(y), y.shape[1], row_weights(data))
+        value, at_zero = function.value_and_gradient(0 * signs, y, None)
+        check_finite(function, value, at_zero)
+        far_out = function.value_and_gradient(_FAR * max(1, np.abs(y).max()) * signs, y, None)[1]
+        doubt = Doubt(_LINEAR.format(self.name))
+        if at_zero.any() and are_close(far_out, at_zero) and doubt not in data.notes:
+            data = replace(data, notes=(doubt, *data.notes))
+        return OwnLoss(function), data
 
     def _for_one_target(self, data: Dataset) -> tuple[Shape, Dataset]:
         classes = data if has_labels(data) else self._as_class_numbers(data)
-        if self._takes_labels(np.eye(2)[np.arange(len(data.y)) % 2] if classes is None else classes.y):
+        class_weights = self.function.class_weights
+        if classes is not None and class_weights is not None and len(class_weights) != classes.y.shape[1]:
+            raise DataError(
+                f"The loss {self.name} has {len(class_weights)} class weights, but the labels need "
+                f"{classes.y.shape[1]}. Give it one for each class."
+            )
+        if takes_labels(self.function, _TWO_CLASSES[np.arange(len(data.y)) % 2] if classes is None else classes.y):
             if classes is None:
                 raise DataError(f"The loss {self.name} takes class labels. Number the classes from 0, or name them.")
             return "labels", classes
@@ -59,49 +87,13 @@ class OwnLoss(Loss):
         """Read each target as torch reads a label: as the number of an output, or as the mark of an ignored row."""
         counts = data.y[:, 0] != self.function.ignored_label
         labels = data.y[counts, 0]
-        class_weights = getattr(self.function.function, "weight", None)
-        n_classes = max(int(labels.max(initial=1)) + 1, 0 if class_weights is None else class_weights.numel())
+        class_weights = self.function.class_weights
+        n_classes = max(int(labels.max(initial=1)) + 1, 0 if class_weights is None else len(class_weights))
         if not len(labels) or labels.min() < 0 or (labels % 1).any() or n_classes * len(labels) > MOST_ENCODED:
             return None
         one_hot = 1.0 * (labels[:, None] == np.arange(n_classes))
         kept = data if counts.all() else rows_of_data(data, np.flatnonzero(counts))
         return replace(kept, y=one_hot, outputs=tuple(map(str, range(n_classes))), _has_one_target=True)
-
-    def _takes_labels(self, one_hot: Array) -> bool:
-        """A loss of labels pulls the outputs of one row in different ways. One that merely broadcasts does not."""
-        if len(one_hot) == one_hot.shape[1]:  # any loss would broadcast
-            one_hot = np.vstack([one_hot, one_hot])
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                trial = replace(self.function, shape="labels")
-                gradient = trial.value_and_gradient(np.full(one_hot.shape, _TRIAL_SIZE), one_hot, None)[1]
-        except SettingError:
-            return False
-        return bool(np.ptp(gradient, axis=1).any() and gradient.any(axis=0).sum() > 1)
-
-    def _check(self, data: Dataset) -> None:
-        output = _TRIAL_SIZE * np.random.default_rng(0).standard_normal(data.y.shape)
-        value, gradient = self.value_and_gradient(output, data.y, None)
-        at_zero = self.value_and_gradient(0 * output, data.y, None)[1]
-        if not (np.isfinite(value) and np.isfinite(gradient).all() and np.isfinite(at_zero).all()):
-            raise SettingError(
-                f"The loss {self.name} or its gradient is not finite near the output 0, where a small network "
-                "starts. Use a loss of raw outputs or logits."
-            )
-        if not _are_close(self.value_and_gradient(output, data.y, None)[1], gradient):
-            raise SettingError(f"The loss {self.name} differs from call to call. Take its random draws or state out.")
-        weights = row_weights(data)
-        if weights is None:
-            return
-        if not _are_close(self.value_and_gradient(output, data.y, weights)[1], weights[:, None] * gradient):
-            raise SettingError(
-                f"The loss {self.name} is no plain mean over the rows, so `sample_weight` has no meaning for it. "
-                "Pass a torch loss module, or weigh the rows inside your function."
-            )
-
-
-def _are_close(found: Array, expected: Array) -> bool:
-    return bool(np.abs(found - expected).max() <= _SAME * np.abs(expected).max())
 
 
 def read_loss(loss: LossLike, *, mse: Scale = HALF_SUM) -> Loss:
@@ -118,6 +110,6 @@ def read_loss(loss: LossLike, *, mse: Scale = HALF_SUM) -> Loss:
             f"and the target, not {loss!r}."
         )
     inner = getattr(loss, "func", loss)  # of a functools.partial
-    name = getattr(inner, "__name__", type(inner).__name__).replace("<lambda>", "your function")
+    name = getattr(inner, "__name__", type(inner).__name__)
     is_module = hasattr(loss, "state_dict")  # copied, so that a result does not change with the user's class weights
     return OwnLoss(TorchLoss(copy.deepcopy(loss) if is_module else loss, name))

@@ -1,5 +1,6 @@
 """Turn a name with its settings, or a ``torch.optim`` instance, into an ``Optimizer``. Torch is never imported."""
 
+import reprlib
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -26,10 +27,13 @@ def read_optimizer(optimizer: OptimizerLike, *, lr: float | None = None, **setti
         _check_agreement(found, {"lr": lr, **given})
     elif isinstance(optimizer, str) and optimizer in OPTIMIZERS:
         found = _with_settings(OPTIMIZERS[optimizer], given).at_rate(None if lr is None else float(lr))
+    elif isinstance(optimizer, type):
+        name = optimizer.__name__
+        raise SettingError(f"`optimizer` is the class {name}. Pass an instance of it: {name}(model.parameters()).")
     else:
         raise SettingError(
             f"`optimizer` must be one of {', '.join(map(repr, OPTIMIZERS))}, or a torch.optim instance, "
-            f"not {optimizer!r}."
+            f"not {reprlib.repr(optimizer)}."
         )
     if found.momentum >= 1:
         raise SettingError(f"`momentum` must be below 1, or the steps grow without end, but it is {found.momentum!r}.")
@@ -73,7 +77,7 @@ def _from_instance(instance: Any) -> Optimizer:
             f"We do not know where neurons go under {kind.__module__}.{kind.__name__}. If it steps as one of "
             f"{', '.join(map(repr, OPTIMIZERS))} does, pass that name as `optimizer`. `Monitor` follows any real run."
         )
-    row = rows[-1]
+    row = max(rows, key=lambda one: one.is_ordinary)  # "sgd", and not "gd"
     names = [name for name in instance.defaults if name not in _FOR_SPEED]
     first, *others = ({name: _number(group[name]) for name in names} for group in instance.param_groups)
     if unequal := [name for name in names if any(other[name] != first[name] for other in others)]:
@@ -86,7 +90,11 @@ def _from_instance(instance: Any) -> Optimizer:
             f"We do not know where neurons go under {row.title} with {unknown[0]}={first[unknown[0]]!r}. Turn that "
             "off, or follow the real run with `Monitor`."
         )
-    check_positive("lr", first["lr"])
+    if not first["lr"] > 0:
+        raise SettingError(
+            f"Your {row.title} has a rate of {first['lr']!r} at present, as under a scheduler that warms up. We do not "
+            "follow schedulers, so pass an optimiser that has the rate you want tested."
+        )
     settings = {name: first.get(name, value) for name, value in row.settings.items()}
     if first.get("decoupled_weight_decay") and not row.decays_apart:
         settings["decoupled_weight_decay"] = True

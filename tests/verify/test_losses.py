@@ -1,6 +1,7 @@
 """Every loss, in every function that takes one, against plain torch training."""
 
 import copy
+import functools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -126,6 +127,61 @@ def test_whole_sample_weights_are_repeated_rows(loss, y, act, same_lines):
     assert weighted.strengths == pytest.approx(repeated.strengths)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_sample_weights_beside_class_weights_keep_the_scale_of_repeated_rows(reduction):
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 8.0]), reduction=reduction)
+    model, weights = small(LOSSES["cross_entropy"], 0.3), 1 + 4 * (LABELS == 2)
+    rows = np.repeat(np.arange(len(X)), weights)
+    repeated = loss(model(INPUTS[rows]).float(), torch.tensor(LABELS[rows])).item()
+    found = c.diagnose(model, c.read_data((X, LABELS), sample_weight=weights), loss=loss).loss
+    assert found == pytest.approx(repeated / (weights.mean() if reduction == "sum" else 1), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, y: (o - y[:, None]).square().mean(),
+        lambda o, y: functional.mse_loss(o, y.view(-1, 1)),
+        lambda o, y: functional.mse_loss(o.squeeze(1), y),
+        lambda o, y: functional.mse_loss(o[:, 0], y[:, 0]),
+        lambda o, y: functional.mse_loss(o.squeeze(), y),
+    ],
+)
+def test_a_function_gets_the_shapes_in_which_each_output_meets_its_own_target(loss):
+    pull = NUMBERS @ np.column_stack([X, np.ones(len(X))])
+    assert angle(pull[None], c.predict_orientations("tanh", (X, NUMBERS), loss=loss).lines) < 1e-4
+    model = small(LOSSES["l1"], 0.3)
+    own = functional.mse_loss(model(INPUTS)[:, 0], torch.tensor(NUMBERS)).item()
+    assert c.diagnose(model, (X, NUMBERS), loss=loss).loss == pytest.approx(own)
+
+
+@pytest.mark.parametrize("function", [c.predict_layers, c.diagnose])
+@pytest.mark.parametrize(
+    ("end", "loss", "words"),
+    [
+        (nn.Identity(), lambda o, y: functional.mse_loss(o, y + torch.randn_like(y)), "differs from call to call"),
+        (nn.Identity(), lambda o, y: (-o.abs()).log().mean(), "not finite"),
+        (nn.Identity(), lambda o, y: (o.view(-1, 1) - y.view(-1)).square().mean(), "broadcast"),
+        (nn.Identity(), nn.CrossEntropyLoss(), "an output for each class"),
+        (nn.Sigmoid(), "bce", r"a second one. Pass nn.BCELoss\(\)"),
+    ],
+)
+def test_a_loss_that_does_not_suit_a_model_is_refused_by_name(function, end, loss, words):
+    with pytest.raises(c.SettingError, match=words):
+        function(nn.Sequential(small(LOSSES["bce"], 1e-3), end), (X, YES), loss=loss)
+
+
+def test_a_loss_of_log_probabilities_on_raw_outputs_is_warned_of():
+    with pytest.warns(c.CondensationWarning, match="NLLLoss is linear"):
+        c.predict_orientations("tanh", (X, LABELS), loss=nn.NLLLoss())
+
+
+def test_the_label_that_a_partial_function_ignores_is_left_out():
+    labels, loss = np.where(YES, -1, LABELS), functools.partial(functional.cross_entropy, ignore_index=-1)
+    kept = c.predict_orientations("tanh", (X[YES == 0], LABELS[YES == 0]), loss="cross_entropy")
+    assert angle(c.predict_orientations("tanh", (X, labels), loss=loss).lines, kept.lines) < 1e-4
+
+
 def test_a_column_of_weights_is_neither_an_input_nor_the_target(tmp_path, capsys):
     frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "kind": np.where(YES, "yes", "no"), "count": SAMPLE_WEIGHTS})
     frame.loc[3, "a"] = np.nan
@@ -203,7 +259,8 @@ def test_a_sweep_tells_losses_and_optimisers_apart_by_what_they_compute(tmp_path
         (NUMBERS, {"loss": "hinge"}, "'huber', a torch loss module"),
         (NUMBERS, {"loss": nn.L1Loss}, r"instance of it: L1Loss\(\)"),
         (NUMBERS, {"loss": nn.L1Loss(reduction="none")}, "L1Loss must return one number"),
-        (YES, {"loss": nn.BCELoss()}, "BCELoss fails.*logits"),
+        (YES, {"loss": nn.BCELoss()}, "BCELoss fails.*BCEWithLogitsLoss"),
+        (LABELS, {"loss": nn.CrossEntropyLoss(torch.ones(2))}, "2 class weights, but the labels need 3"),
         (NUMBERS, {"loss": nn.TripletMarginLoss()}, "TripletMarginLoss fails"),
         (NUMBERS, {"loss": lambda output, y: (output.detach() - y).mean()}, "has no gradient"),
         (NUMBERS, {"loss": lambda output, y: (output.log() - y).mean()}, "not finite"),

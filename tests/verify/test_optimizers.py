@@ -111,6 +111,7 @@ def test_muon_gets_no_lines_and_a_check_measures_the_spread():
     sizes = np.linalg.svd(check.weights[0], compute_uv=False)
     assert (check.verdict, "Muon" in check.reason) == ("inconclusive", True)
     assert sizes[-1] > 0.3 * sizes[0]
+    assert (check.observed_step, "from the prediction" in str(check)) == (200, False)
 
 
 @pytest.mark.skipif(OPTIMIZERS["muon"].make is None, reason="this torch has no Muon")
@@ -148,6 +149,19 @@ def test_parameters_that_the_models_own_optimiser_lacks_are_frozen():
         c.forecast("tanh", DATA, initial=model, optimizer=optimizer)
 
 
+def test_a_weight_decay_that_stops_a_layer_is_warned_of(recwarn):
+    def grows_and_is_warned_of(decay):
+        model = without_biases(1e-6)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, weight_decay=decay)
+        c.predict_layers(model, DATA, loss=nn.MSELoss(), optimizer=optimizer)
+        losses_of(model, optimizer, 1500)
+        return model[0].weight.norm().item() > 1e-5, any("No neuron grows" in str(one.message) for one in recwarn)
+
+    strength = np.linalg.norm(2 * NUMBERS @ X / len(X))
+    assert grows_and_is_warned_of(0.9 * strength) == (True, False)
+    assert grows_and_is_warned_of(1.1 * strength) == (False, True)
+
+
 class Adam(torch.optim.Adam):
     def step(self):
         pass
@@ -161,7 +175,8 @@ def weights():
     ("settings", "words"),
     [
         ({"optimizer": "adafactor"}, "'muon', or a torch.optim instance, not 'adafactor'"),
-        ({"optimizer": torch.optim.Adam}, "instance"),
+        ({"optimizer": torch.optim.Adam}, "Pass an instance of it"),
+        ({"optimizer": torch.optim.Adam(weights(), 0.0)}, "scheduler"),
         ({"optimizer": torch.optim.Adadelta(weights())}, "Adadelta"),
         ({"optimizer": torch.optim.LBFGS(weights())}, "LBFGS"),
         ({"optimizer": Adam(weights())}, "test_optimizers.Adam"),

@@ -3,8 +3,8 @@
 from condensation.verify.checks._claim import Claim
 from condensation.verify.checks._closest import (
     WhatHappened,
+    agreement_in_words,
     angles_by_step,
-    closest_in_words,
     verdict_in_words,
     what_happened,
 )
@@ -25,8 +25,8 @@ __all__ = [
     "Verdict",
     "Verification",
     "WhatHappened",
+    "agreement_in_words",
     "angles_by_step",
-    "closest_in_words",
     "decide",
     "followed_neurons",
     "median_alignment",

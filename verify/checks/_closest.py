@@ -6,7 +6,7 @@ import numpy as np
 
 from condensation.analysis.orientations import Measurement, measure_orientations, with_names
 from condensation.analysis.run import ALIGNED, Approach, NeuronPaths, leading_neurons
-from condensation.core import Array, Result, counted
+from condensation.core import Array, Result, counted, percent
 from condensation.verify.checks._judge import Verdict
 from condensation.verify.checks._observed import observed_lines
 
@@ -37,7 +37,7 @@ def what_happened(approach: Approach, paths: NeuronPaths, loss: Array, verdict: 
     angle = float(np.clip(2 * approach.closest_angle, ALIGNED, _WIDEST_GROUP))
     closest_lines = measure_orientations(np.where(leading_neurons(w)[:, None], w, 0.0), angle=angle)
     observed, observed_step = observed_lines(paths), int(paths.ended.max())
-    if verdict == "inconclusive" and closest_lines.counts.sum() >= observed.counts.sum():
+    if verdict == "inconclusive" and len(approach.lines) and closest_lines.counts.sum() >= observed.counts.sum():
         observed, observed_step = closest_lines, approach.closest_step
     return WhatHappened(
         closest_angle=approach.closest_angle,
@@ -61,7 +61,17 @@ def verdict_in_words(verdict: Verdict, reason: str, claim: str = "prediction") -
     return f"{meaning[verdict]} {reason}"
 
 
-def closest_in_words(check: WhatHappened) -> str:
+def agreement_in_words(check: WhatHappened, coverage: float) -> dict[str, str]:
+    """Return the facts on how near the neurons came to the predicted lines, if there were any."""
+    if not len(check._approach.lines):
+        return {}
+    return {
+        "coverage": f"{percent(coverage)} of the neurons that grew lie on predicted lines",
+        "closest": _closest_in_words(check),
+    }
+
+
+def _closest_in_words(check: WhatHappened) -> str:
     words = (
         f"{max(check.closest_angle, _LEAST_ANGLE):.2g}° from the prediction at step {check.closest_step}, "
         f"{loss_in_words(check.closest_loss_ratio)}. "

@@ -25,7 +25,7 @@ from condensation.multiplicity import activation_of
 from condensation.verify.checks._claim import Claim
 from condensation.verify.checks._closest import (
     WhatHappened,
-    closest_in_words,
+    agreement_in_words,
     loss_in_words,
     verdict_in_words,
     what_happened,
@@ -114,10 +114,8 @@ class Verification(WhatHappened):
             "training": f"{counted(self.steps, 'step')} of {self._method}",
             "judged": f"after the weights grew {self.growth:.3g}-fold, {loss_in_words(self.loss_ratio)}",
             "lines": f"{predicted.n_lines} predicted, {observed.n_lines} trained at step {self.observed_step}",
+            **agreement_in_words(self, self.coverage),
         }
-        if predicted.n_lines:
-            facts["coverage"] = f"{percent(self.coverage)} of the neurons that grew lie on predicted lines"
-            facts["closest"] = closest_in_words(self)
         title = f"{predicted.activation}: {self.verdict}"
         return Summary(answer, title, facts, self._table(), self.notes, most_rows=MOST_PRINTED_LINES)
 

@@ -67,7 +67,7 @@ class Networks:
         self._blocks = [(self.x[:, rows].contiguous(), rows) for rows in blocks]
         if solves_mean:
             fit = setup.data_loss.constant_fit
-            self._newton_step, self._shares = self._tensor(fit.newton_step), self._tensor(fit.shares.T)
+            self._newton_step, self._row_parts = self._tensor(fit.newton_step), self._tensor(fit.row_parts.T)
             self._shift_output(self.a, self.b, self._tensor(fit.constant) - setup.offset * self.a.sum(dim=1))
 
     def activity(self, w: Array) -> tuple[Array, Array, Array]:
@@ -88,7 +88,7 @@ class Networks:
             loss += part
             if self._solves_mean:
                 total = error.sum(dim=2)
-                error = error - self._shares * total[:, :, None]
+                error = error - self._row_parts * total[:, :, None]
                 mean_misfit, a = -total @ self._newton_step.T, a.clone()
                 self._shift_output(a, self.b.clone(), mean_misfit)
             parts = _chain_rule(a, x, hidden, slope, error)

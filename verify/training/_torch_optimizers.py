@@ -58,7 +58,7 @@ def torch_optimizer(
         settings["eps"] = max(optimizer.eps, torch.finfo(parameters[0].dtype).tiny)
     if fused and kind in _FUSABLE:
         settings["fused"] = True
-    if optimizer.condenses:
+    if not optimizer.takes_matrices:
         return kind(parameters, **settings)
     views = {parameter: matrices(parameter, parameter.detach()) for parameter in parameters}
 

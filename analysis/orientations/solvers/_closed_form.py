@@ -11,7 +11,7 @@ from condensation.analysis.orientations._landscape import Landscape, Maxima
 from condensation.core import EPS, Array, Mask
 
 MOST_LISTED_OUTPUTS = 12
-_BY_SIGNS = "the signs of the mean of target × input"
+_BY_SIGNS = "the signs of the mean of residual × input"
 _MOST_DIAGONALISED = 1500  # coordinates; above this, products with the matrix find the few lines that count sooner
 
 

@@ -89,8 +89,13 @@ class ModelLoss:
         self.last_layer = self._output.layer
         with self.quietly(grad=False):
             outputs = [self.rows([batch.fresh(self.model).call(self.model)]).detach() for batch in self.batches]
-        self.targets = Targets(self.loss, given, outputs, weights, has_classes_first=self._output.has_classes_first)
+            self.targets = Targets(self.loss, given, outputs, weights, has_classes_first=self._output.has_classes_first)
         self.loss = self.targets.loss
+        if self.loss.applies_sigmoid and self.head() is torch.sigmoid:
+            raise SettingError(
+                f"The model ends in a sigmoid, and {self.loss.title} would apply a second one. Pass nn.BCELoss() as "
+                "the loss."
+            )
         self.notes += [*([Doubt(self._output.doubt)] if self._output.doubt else []), *self.targets.notes]
 
     def quietly(self, *, grad: bool = True) -> contextlib.AbstractContextManager[None]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from condensation.analysis.data import DataLike, Dataset, Target, read_data, row_weights, rows_of_data
-from condensation.analysis.run import Loss, as_numbers_or_classes, has_labels, read_data_loss
+from condensation.analysis.run import Loss, OwnLoss, as_numbers_or_classes, has_labels, read_data_loss, tried
 from condensation.core import (
     IGNORED_LABEL,
     Array,
@@ -72,6 +72,18 @@ class Targets:
         self.n_samples = len(self._as_given)
         self._is_weighted = weights is not None
         self.weights = like.new_tensor(np.ones(len(y)) if weights is None else weights.repeat(len(y) // len(weights)))
+        output = torch.cat(list(outputs))
+        if self.loss.function is not None and output.isfinite().all():  # if not, the model is at fault
+            trial = functools.partial(self._trial, output)
+            self.loss = OwnLoss(tried(self.loss.function, trial, self.n_samples, n_outputs, weights))
+
+    def _trial(
+        self, output: Tensor, function: TorchLoss, samples: Indices, weights: Array | None
+    ) -> tuple[float, Array]:
+        with torch.enable_grad():
+            leaf = output.detach().requires_grad_()
+            value = self._own_loss(function, leaf, self._as_given[samples], None if weights is None else self.weights)
+            return value.item(), gradient_of(value, leaf, function.name).cpu().numpy()
 
     def _as_rows(self, target: NDArray[Any], output: Tensor) -> NDArray[Any]:
         n_rows, n_outputs = output.shape

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from condensation.analysis.data import DataLike, Target
-from condensation.analysis.orientations import Prediction, full_batch_remarks, predict
+from condensation.analysis.orientations import Prediction, decay_doubts, full_batch_remarks, predict
 from condensation.analysis.run import LossLike, OptimizerLike, Setup
 from condensation.core import (
     CondensationError,
@@ -48,6 +48,7 @@ _NOT_SMOOTH = (
     "A maximum or a kink follows the last layer, so the residuals hinge on the random start, which the theory does "
     "not cover. Use a mean or a smooth function there."
 )
+_IN_THE_LIMIT = "These lines are for small steps and a tiny `eps`. `verify_layers` trains with your optimiser's own."
 _SNAPSHOT = "This is a snapshot: each layer's inputs and signal change as the others train, so predict again later."
 
 
@@ -132,6 +133,9 @@ def snapshot(
             batch_size=copy.batch_size,
             strengths=found.strengths * twin.pace,
         )
+        as_trained = replace(twin.setup, optimizer=copy.optimizer, init_std=None)
+        of_decay = decay_doubts(as_trained, predictions[name], copy.loss, "Call `verify_layers`")
+        notes += [Doubt(f"Layer {name!r}: {doubt}") for doubt in of_decay]
         setups[name] = twin.setup
         shares[name] = twin.signal_share
         if small and not twin.fits_own_mean:
@@ -143,6 +147,8 @@ def snapshot(
     notes += map(Doubt, shortcut_doubts(copy) + mean_race_doubts(copy, centred, last, signals))
     if copy.batch_size is None:
         notes += full_batch_remarks(copy.optimizer)
+    if copy.optimizer.is_users_own:
+        notes.append(_IN_THE_LIMIT)
     if not last.is_fitted:
         notes.append(Doubt(_NO_CONSTANT))
     if not small:

@@ -31,7 +31,7 @@ from condensation.verify.checks import (
     FurtherRuns,
     Verdict,
     WhatHappened,
-    closest_in_words,
+    agreement_in_words,
     decide,
     followed_neurons,
     median_alignment,
@@ -65,11 +65,7 @@ class LayerCheck(WhatHappened):
     growth: float  #: median over the neurons
 
     def _summary(self) -> Summary:
-        facts = {
-            "closest": closest_in_words(self),
-            "coverage": f"{percent(self.coverage)} of the neurons that grew lie on predicted lines",
-            "growth": f"{self.growth:.3g}-fold",
-        }
+        facts = {**agreement_in_words(self, self.coverage), "growth": f"{self.growth:.3g}-fold"}
         return Summary(verdict_in_words(self.verdict, self.reason), f"Layer check: {self.verdict}", facts)
 
 
@@ -108,7 +104,8 @@ class LayerVerification(Result):
             "predicted at step": [check.predicted_at for check in checks],
         }
         reasons = {
-            f"layer {name}": f"{check.reason} Closest: {closest_in_words(check)}" for name, check in self.layers.items()
+            f"layer {name}": f"{check.reason} Closest: {agreement_in_words(check)}"
+            for name, check in self.layers.items()
         }
         return Summary(answer, f"Layers after {self.steps} steps: {self.verdict}", reasons, table, self.notes)
 

@@ -251,6 +251,12 @@ def _in_words(found: Diagnosis, *, is_fitted: bool, has_room: bool) -> tuple[str
             "Refitting the last layer would gain little. No layer can take new neurons, so rank was not tested.",
             "If the ranks below are far under the widths, start again from larger or more spread-out weights.",
         )
+    if found.fresh_floor < _MUCH_LOWER * found.floor:
+        return (
+            f"New neurons would lower the loss to {found.fresh_floor:.3g}, but not by much on points left out of the "
+            "fit. So they may only fit noise, or the points are too few to tell.",
+            "Look at noise in the targets, or diagnose again with more points.",
+        )
     return (
         "Neither refitting the last layer nor new neurons would lower the loss by much, judged on points left out of "
         "the fit.",

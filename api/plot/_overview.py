@@ -34,7 +34,7 @@ def _experiment_panels(outcome: Any) -> list[_Picture]:
 
 
 def _check_pictures(check: Any) -> list[_Picture]:
-    pictures = [_directions(check.predicted), orientations.cosine_map]
+    pictures: list[_Picture] = [_directions(check.predicted), orientations.cosine_map]
     if check.predicted.n_lines:
         pictures.append(alignment)
     if check.curve is not None:

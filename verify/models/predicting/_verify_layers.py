@@ -103,10 +103,10 @@ class LayerVerification(Result):
             "growth": [check.growth for check in checks],
             "predicted at step": [check.predicted_at for check in checks],
         }
-        reasons = {
-            f"layer {name}": f"{check.reason} Closest: {agreement_in_words(check)}"
-            for name, check in self.layers.items()
-        }
+        reasons = {}
+        for name, check in self.layers.items():
+            closest = agreement_in_words(check, check.coverage).get("closest")
+            reasons[f"layer {name}"] = f"{check.reason} Closest: {closest}" if closest else check.reason
         return Summary(answer, f"Layers after {self.steps} steps: {self.verdict}", reasons, table, self.notes)
 
 

@@ -126,10 +126,12 @@ class Prediction(Result):
         if not optimizer.condenses:
             why = f"under {optimizer.title}: {optimizer.why_no_lines}."
             answer = f"Expect little or no condensation {why} No line is predicted."
+            if self._landscape.form.order == 1:  # so that no neuron runs far ahead of the others
+                answer = f"The neurons may condense, but we predict no line {why}"
             if self.multiplicity == 1:
-                answer = (
-                    f"The neurons may condense, but we predict no line {why} With multiplicity 1 it has at most one "
-                    "for each output, so with one output they do gather, about the line of gradient descent."
+                answer += (
+                    " With multiplicity 1 it has at most one for each output, so with one output they do gather, about "
+                    "the line of gradient descent."
                 )
             return f"{answer} `verify_orientations` measures what training does."
         if not self.n_lines:

@@ -122,6 +122,12 @@ def test_under_muon_a_gradient_of_rank_one_gathers_the_neurons_as_we_say():
     assert angle(model[0].weight.detach().numpy(), c.predict_orientations("tanh", DATA, bias=False).lines) < 10
 
 
+@pytest.mark.skipif(OPTIMIZERS["muon"].make is None, reason="this torch has no Muon")
+def test_under_muon_we_do_not_deny_the_lines_that_relu_forms():
+    check = c.verify_orientations("relu", "sample:fig5", optimizer="muon", steps=150)
+    assert (check.observed.n_lines, str(check.predicted).startswith("The neurons may condense")) == (2, True)
+
+
 def test_a_forecast_needs_no_theory_of_the_lines():
     model = TwoLayers(torch.cos, 3, std=1e-3)
     y = NUMBERS - NUMBERS.mean()

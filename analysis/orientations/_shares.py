@@ -25,7 +25,8 @@ class Tally:
 def exact_tally(landscape: Landscape, n_lines: int, complete: bool) -> Tally | None:
     """Where F is linear in w and has one line, every neuron ends on it. Where there is none, no neuron grows."""
     is_linear = landscape.form.order == 1 and not landscape.form.kink
-    return Tally(np.ones(n_lines), 0.0, 0) if complete and n_lines <= is_linear else None
+    takes_all = is_linear and not landscape.optimizer.traps_neurons
+    return Tally(np.ones(n_lines), 0.0, 0) if complete and n_lines <= takes_all else None
 
 
 def counted_tally(

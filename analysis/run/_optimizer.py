@@ -39,6 +39,7 @@ class Optimizer:
     decays_apart: bool = False  # weight decay shrinks the weights directly, and is no part of the gradient
     knows_batch_noise: bool = True  # our law for minibatches holds: it divides by the root of a mean square
     is_ordinary: bool = False  # it asks for training at one rate, with nothing solved for
+    traps_neurons: bool = False  # its steps never change length, so a small neuron can hop to and fro for ever
     takes_matrices: bool = False  # torch's class takes no other parameters
     is_users_own: bool = False  # it was read from an instance
     why_no_lines: str = ""
@@ -182,7 +183,9 @@ _LION = Optimizer(
     decays_apart=True,
     knows_batch_noise=False,
 )
-SIGN_DESCENT = replace(_LION, name="signsgd", title="sign descent", settings={"betas": (0.0, 0.0), "weight_decay": 0.0})
+SIGN_DESCENT = replace(
+    _LION, name="signsgd", title="sign descent", settings={"betas": (0.0, 0.0), "weight_decay": 0.0}, traps_neurons=True
+)
 
 
 def _on_cube(title: str, rule: Callable[..., Array], settings: Mapping[str, Any], **others: Any) -> Optimizer:

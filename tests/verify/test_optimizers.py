@@ -82,10 +82,11 @@ def test_a_staircase_trains_with_it_too(name):
 
 
 @pytest.mark.parametrize("name", ON_CUBE)
-def test_neurons_take_the_predicted_lines_in_the_predicted_shares(name):
+@pytest.mark.parametrize("power", [1, 3])
+def test_neurons_take_the_predicted_lines_in_the_predicted_shares(name, power):
     data = c.read_data("sample:fig5")
-    found = c.predict_orientations("x^3", data, optimizer=name)
-    model = TwoLayers(lambda z: z**3, 1, width=1500, std=1e-9)
+    found = c.predict_orientations(f"x^{power}", data, optimizer=name)
+    model = TwoLayers(lambda z: z**power, 1, width=1500, std=1e-9)
     optimizer = OPTIMIZERS[name].make(model.parameters(), 1e-9)
     optimizer.param_groups[0]["eps"] = 1e-300
     for step in steps(model, optimizer, *tensors(data.x, data.y), 400):

@@ -201,8 +201,8 @@ def many_rows() -> Rows:
     rng, steps = np.random.default_rng(0), 20
     x = rng.standard_normal((20_000, 8))
     y = np.sin(x[:, 0]) + x[:, 1] * x[:, 2]
-    setup = read_setup("tanh", (x, y), optimizer="adam", width=64, init_std=1e-6)
-    plan = predict_and_plan(dataclasses.replace(setup, n_networks=4, lr=1e-6, steps=steps), rng)[1]
+    setup = read_setup("tanh", (x, y), optimizer="adam", width=64, init_std=1e-6, lr=1e-6)
+    plan = predict_and_plan(dataclasses.replace(setup, n_networks=4, steps=steps), rng)[1]
     w, a = draw_weights(plan, rng)
     z = torch.tensor(w @ np.column_stack([x, np.ones(len(x))]).T)
 
@@ -226,9 +226,9 @@ def pruning() -> Rows:
 
 def training() -> Rows:
     steps, act = 300, condensation.as_activation("x tanh(x)")
-    setup = read_setup(act, (X, Y), optimizer="adam", width=50, init_std=1e-6)
+    setup = read_setup(act, (X, Y), optimizer="adam", width=50, init_std=1e-6, lr=1e-6)
     rng = np.random.default_rng(0)
-    plan = predict_and_plan(dataclasses.replace(setup, n_networks=16, lr=1e-6, steps=steps), rng)[1]
+    plan = predict_and_plan(dataclasses.replace(setup, n_networks=16, steps=steps), rng)[1]
     w0, a0 = draw_weights(plan, rng)
     x, y = torch.tensor(X1), torch.tensor(Y)[:, None]
 

@@ -44,6 +44,11 @@ class StackedLoss:
 
         With ``batch``, (networks, size), the gradient is that of those rows alone. The loss is still that of all.
         """
+        if isinstance(self._loss, NamedLoss) and self._loss.is_squared and batch is None and self._weights is None:
+            # The usual case is written out, as a call of autograd for each block would add a quarter to a step.
+            error = output - self._y[:, rows]
+            factor = self._loss.factor(output.shape[1]) / self._y.shape[1]
+            return factor * error.square().sum().item() / len(output), error.mul_(2 * factor)
         with torch.inference_mode(False), torch.enable_grad():
             output = output.detach().requires_grad_()
             whole = trained = self._of_rows(output, rows)

@@ -251,9 +251,13 @@ def table(rows: list[dict[str, Any]]) -> str:
         return " / ".join(str(counts[verdict]) for verdict in VERDICTS)
 
     lines = [" / ".join(VERDICTS), "", "| Claim | Verdicts |", "|---|---|"]
-    lines += [f"| {title} | {tally(rows, claim)} |" for claim, title in COLUMNS.items()]
-    lines += ["", "| Problems | Count | Ours | Literal recipe |", "|---|---|---|---|"]
-    lines += [f"| {name} | {len(g)} | {tally(g, 'ours')} | {tally(g, 'literal')} |" for name, g in groups.items()]
+    judged = [claim for claim in COLUMNS if any(row[claim] != "no answer" for row in rows)]
+    lines += [f"| {COLUMNS[claim]} | {tally(rows, claim)} |" for claim in judged]
+    shown = [claim for claim in ("ours", "literal") if claim in judged]
+    lines += ["", f"| Problems | Count | {' | '.join(COLUMNS[claim] for claim in shown)} |"]
+    lines.append("|---" * (2 + len(shown)) + "|")
+    for name, group in groups.items():
+        lines.append(f"| {name} | {len(group)} | {' | '.join(tally(group, claim) for claim in shown)} |")
     scales = np.quantile([row["init_std"] for row in rows if "init_std" in row], [0.05, 0.5, 0.95], method="nearest")
     protocols = Counter(f"{row['optimizer']} {row['protocol']}" for row in rows if "protocol" in row)
     return "\n".join([*lines, "", f"init_std at 5%, 50% and 95%: {scales}", f"protocols: {dict(protocols)}"])

@@ -53,7 +53,7 @@ def test_a_forecast_takes_the_optimisers_own_steps(name, settings):
     real = losses_of(model, plain, int(run.steps[-1]))
     tolerance = 1e-6 if OPTIMIZERS[name].geometry else 0.02  # Muon works in bfloat16
     holds = run.steps < (run.unstable_step or np.inf)  # with Nesterov's momentum, this rate is too large in the end
-    assert holds.sum() > 15
+    assert holds.mean() > 0.5
     assert (run.loss - run.loss[0])[holds] == pytest.approx(real[run.steps[holds]] - real[0], rel=tolerance, abs=1e-14)
     assert c.verify_forecast(run, steps=int(run.steps[-1])).loss[-1] == pytest.approx(real[-1], rel=1e-9)
 

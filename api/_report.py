@@ -52,7 +52,7 @@ def write_report(results: Any, path: str | os.PathLike[str], *, title: str = "Co
     """
     from matplotlib.figure import Figure
 
-    from condensation.plot._overview import PICTURES, overview
+    from condensation.plot._overview import overview, pictures_of
 
     sections, listed = [], results if isinstance(results, Sequence) else [results]
     for given in (part for one in listed for part in (one, *getattr(one, "experiments", ()))):
@@ -60,7 +60,7 @@ def write_report(results: Any, path: str | os.PathLike[str], *, title: str = "Co
         if not isinstance(result, Result):
             raise SettingError(f"A report holds results of this package, not {type(result).__name__}.")
         picture = ""
-        if type(result).__name__ in PICTURES and PICTURES[type(result).__name__](result):
+        if pictures_of(result):
             overview(result, figure=Figure()).savefig(png := io.BytesIO(), format="png", dpi=80)
             name, data = html.escape(summary_of(result).title), base64.b64encode(png.getvalue()).decode()
             picture = f'<img alt="{name}" src="data:image/png;base64,{data}">'

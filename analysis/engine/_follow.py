@@ -3,15 +3,16 @@
 import array
 import bisect
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from condensation.analysis.engine._flow import PRECISE, VANISHED, Accuracy, GradientFlow
+from condensation.analysis.engine._lanczos import largest_curvature
 from condensation.analysis.engine._motion import Motion
-from condensation.analysis.engine._objective import Objective, Point, largest_curvature
+from condensation.analysis.engine._objective import Objective, Point
 from condensation.analysis.run import FALL, Optimizer, Trajectory
 from condensation.core import Array, Progress, SettingError
 
@@ -24,7 +25,6 @@ _GROWN = 10.0  # neurons that have grown so many times have woken, even if a con
 _PASSES_WHEN_UNSTABLE = 5000  # that are spent on the flow from where the optimiser no longer follows it
 _KEPT_FALL, _KEPT_TIME = 0.03, 0.04  # weights are kept once the loss or the step count has changed by this part
 _CHECK_EVERY = 5  # kept points, between checks of the curvature
-_HUGE_CURVATURE = 1e100  # whose eigenvalue could overflow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,8 @@ class Goal:
     level: float = -math.inf  # stop once the loss is down to this
     most_passes: float = math.inf  # over the data
     accuracy: Accuracy = PRECISE
+    most_points: float = math.inf  # whose weights are kept at one time
+    measure: Callable[[Array], Mapping[str, Any]] | None = None  # makes a record of the weights as they change
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,10 +70,11 @@ class _Path:
         self.steps = array.array("d", [start.step])
         self.loss = array.array("d", [start.loss])
         self.points = [start]
+        self.records: list[dict[str, Any]] = []
 
     def is_new(self, point: Point) -> bool:
         kept = self.points[-1]
-        return abs(point.loss - kept.loss) > _KEPT_FALL * kept.loss or point.step > (1 + _KEPT_TIME) * kept.step
+        return abs(point.loss - kept.loss) > _KEPT_FALL * abs(kept.loss) or point.step > (1 + _KEPT_TIME) * kept.step
 
     def loss_at(self, step: float) -> float:
         return self.loss[bisect.bisect_right(self.steps, step) - 1]
@@ -81,7 +84,14 @@ class _Path:
         path = _Path(self.points[0])
         count = bisect.bisect_right(self.steps, self.points[index].step)
         path.steps, path.loss, path.points = self.steps[:count], self.loss[:count], self.points[: index + 1]
+        path.records = [record for record in self.records if record["step"] <= path.steps[-1]]
         return path
+
+    def thin(self) -> None:
+        """Forget the weights that their neighbours stand in for best, but none whose curvature is unchecked."""
+        steps, losses = np.array([point[:2] for point in self.points[:-_CHECK_EVERY]]).T
+        way = np.cumsum(np.abs(np.diff(losses, prepend=0))) / (np.ptp(losses) or 1) + steps / steps[-1]
+        del self.points[1 + int((way[2:] - way[:-2]).argmin())]
 
 
 class _Unstable(Exception):
@@ -99,17 +109,18 @@ class _Stability:
         self._objective = objective
         self._optimizer = optimizer
         self._limit = _NEARLY_UNSTABLE * optimizer.stable_product / optimizer.lr
-        self.n_checked = 0  # of the kept points
+        self.checked_step = -1.0
         self.most_curvature = self._limit  # that was met, once the rate is known to be too large
 
     def check(self, points: list[Point]) -> None:
-        unchecked, self.n_checked = range(self.n_checked, len(points)), len(points)
+        unchecked = [k for k, point in enumerate(points) if point.step > self.checked_step] or [len(points) - 1]
+        self.checked_step = points[-1].step
         if self._curvature(points[-1]) >= self._limit:
             first = next(k for k in unchecked if self._curvature(points[k]) >= self._limit)
             raise _Unstable(points[first].step, max(first - 1, 0))
 
     def measure(self, points: list[Point]) -> None:
-        self.n_checked = len(points)
+        self.checked_step = points[-1].step
         self.most_curvature = max(self.most_curvature, self._curvature(points[-1]))
 
     @property
@@ -117,12 +128,9 @@ class _Stability:
         return _NEARLY_UNSTABLE * self._optimizer.stable_product / self.most_curvature
 
     def _curvature(self, point: Point) -> float:
-        """Return the largest curvature, weight decay included, or 0 if it is certain to be below the most so far."""
-        hessian, decay = self._objective.hessian(point.weights), self._optimizer.decay
-        bound = hessian.bound() + decay
-        if bound < self.most_curvature:
-            return 0.0
-        return largest_curvature(hessian, self._objective.size) + decay if bound < _HUGE_CURVATURE else math.inf
+        """Return the largest curvature, weight decay included."""
+        times = self._objective.expansion(point.weights).times
+        return largest_curvature(times, self._objective.size) + self._optimizer.decay
 
 
 class _Horizon:
@@ -135,16 +143,17 @@ class _Horizon:
         # A plateau lasts as 1/|F|, and |F| falls about a hundredfold before the loss counts as fitted. For p ≥ 2 the
         # next neuron also starts smaller. Where every step costs work, the search is kept short.
         self.sight = 10.0  # times the step of the last drop
-        if flow is not None and flow.is_implicit:
+        if flow is not None and objective.is_smooth:
             self.sight = 100.0 if objective.wakes_together else 1000.0
 
     def look(self, now: Point, path: _Path) -> Stop | None:
         first = path.points[0]
-        if now.loss <= FITTED * first.loss:
+        if 0 <= now.loss <= FITTED * first.loss:
             return "fitted"
         largest, at_first = (self._objective.largest_input_weight(point.weights) for point in (now, first))
-        has_grown = largest > _GROWN * at_first and now.loss <= (1 - FALL) * first.loss
-        is_falling = self.last_drop is None or now.loss < (1 - SETTLED) * path.loss_at(now.step / 2)
+        has_grown = largest > _GROWN * at_first and now.loss <= first.loss - FALL * abs(first.loss)
+        before = path.loss_at(now.step / 2)
+        is_falling = self.last_drop is None or now.loss < before - SETTLED * abs(before)
         if is_falling and (now.loss <= self._escape_level or has_grown):
             self.last_drop = now.step
         if self.last_drop is not None:
@@ -182,6 +191,7 @@ class _Walk:
             steps=np.array(path.steps[:count]),
             loss=np.array(path.loss[:count]),
             ending="interrupted" if stop == "interrupted" else "finished",
+            records=path.records,
             points=path.points,
             stop=stop,
             last_drop=self._horizon.last_drop or 0.0,
@@ -198,6 +208,7 @@ class _Walk:
     def _walk(self) -> Stop:
         goal, start = self._goal, self._path.points[0]
         last_step = float(goal.steps or math.inf)
+        self._measure(start)
         if self._motion.is_at_rest(start.weights):
             self._record(start._replace(step=goal.steps or 1), keeps_weights=True)
             return "stuck"
@@ -254,12 +265,19 @@ class _Walk:
         self._n_stepped += point.is_stepped
         self._work.count = self._n_passes
         if keeps_weights:
+            self._measure(point)
             self._path.points.append(point)
+            if len(self._path.points) > self._goal.most_points:
+                self._path.thin()
             self._work.detail = f"step {point.step:.3g}, loss {point.loss:.3g}"
+
+    def _measure(self, point: Point) -> None:
+        if self._goal.measure is not None:
+            self._path.records.append({"step": point.step, **self._goal.measure(point.weights)})
 
     def _watch_curvature(self, *, is_urgent: bool) -> None:
         stability, points = self._stability, self._path.points
-        if stability is None or not (is_urgent or len(points) >= stability.n_checked + _CHECK_EVERY):
+        if stability is None or not (is_urgent or points[-_CHECK_EVERY:][0].step > stability.checked_step):
             return
         if self._unstable_step is None:
             stability.check(points)

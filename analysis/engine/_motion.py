@@ -9,7 +9,6 @@ import numpy as np
 
 from condensation.analysis.engine._flow import Accuracy, GradientFlow
 from condensation.analysis.engine._objective import Objective, Point
-from condensation.analysis.geometry import length
 from condensation.analysis.run import Optimizer
 from condensation.core import Array
 
@@ -22,7 +21,10 @@ _MOST_GAIN = 1.5  # of one stride over the last
 
 
 class Motion:
-    """``sampler`` gives the gradients of minibatches. The flow averages over those."""
+    """``sampler`` gives the gradients of minibatches. The flow averages over those.
+
+    An optimiser with a flow needs no rate. Without one, only the flow is followed, and a step is a unit of its time.
+    """
 
     def __init__(
         self,
@@ -46,6 +48,9 @@ class Motion:
         steps = self._steps(start)
         if self.flow is None:
             yield from steps
+            return
+        if self._optimizer.lr is None:
+            yield from self.flow.points(start, last_step)
             return
         burst = shortest_burst = math.ceil(_FIRST_BURST * self._optimizer.lag)
         now = start
@@ -81,9 +86,8 @@ class Motion:
         """Where there is no flow to follow, steps that hardly move the weights may be taken several as one."""
         if self.flow is not None or not self._accuracy.most_move:
             return 1.0
-        groups = self._objective.groups
-        allowed = self._accuracy.most_move * length(after[groups]).max()
-        moved = length((after - before)[groups]).max()
+        allowed = self._accuracy.most_move * self._objective.sizes(after).max()
+        moved = self._objective.sizes(after - before).max()
         gain = _MOST_GAIN if moved * _MOST_GAIN <= allowed else allowed / moved
         return max(1.0, float(stride * gain))
 

@@ -11,8 +11,6 @@ from condensation.analysis.run import Setup
 from condensation.core import Array, Indices
 from condensation.multiplicity import ArrayActivation
 
-_LOOSENESS = 500.0  # the bound for turning ignores signs, and must not make every dormant neuron seem stiff
-
 
 class Network:
     """An ``Objective``: the setup's loss of f(x) = Σⱼ aⱼ σ(wⱼ·x) + b.
@@ -32,15 +30,13 @@ class Network:
         self.n_inputs, self.n_outputs = self.x.shape[1], setup.data.y.shape[1]
         self.per_neuron = self.n_inputs + self.n_outputs
         self.size = self.width * self.per_neuron + (self.n_outputs if setup.output_bias else 0)
-        self.groups = np.arange(self.width * self.per_neuron).reshape(self.width, -1)
-        self.bias_places = np.arange(self.groups.size, self.size)
-        layers = [self.groups[:, : self.n_inputs], self.groups[:, self.n_inputs :].T]
-        self.matrices: Sequence[Indices] = [*layers, self.bias_places[:, None]] if setup.output_bias else layers
+        places = np.arange(self.width * self.per_neuron).reshape(self.width, -1)
+        layers, bias = [places[:, : self.n_inputs], places[:, self.n_inputs :].T], np.arange(places.size, self.size)
+        self.matrices: Sequence[Indices] = [*layers, bias[:, None]] if setup.output_bias else layers
         self.n_passes = 0
         self.is_smooth = not setup.sharp_kink and setup.data_loss.is_smooth
         self.wakes_together = setup.order == 1
-        self.has_constant = setup.has_constant
-        self.shares_constant = setup.offset != 0
+        self._has_constant = setup.has_constant
 
     def joined(self, w: Array, a: Array, b: Array) -> Array:
         neurons = np.concatenate([w, a], axis=1).ravel()
@@ -64,6 +60,12 @@ class Network:
         """Return the residuals, (n, K)."""
         return -len(self.x) * self.loss_and_error(self.output(weights, self.rises(weights)))[1].T
 
+    def sizes(self, weights: Array) -> Array:
+        of_neurons = length(self.neurons(weights)) / math.sqrt(self.per_neuron)
+        sizes = np.full(self.size, of_neurons.max())
+        self.neurons(sizes)[:] = of_neurons[:, None]
+        return sizes
+
     def largest_input_weight(self, weights: Array) -> float:
         return float(np.abs(self.parts(weights)[0]).max())
 
@@ -86,8 +88,8 @@ class Network:
         on_w = ((a @ error) * slope) ** 2 @ self.x**2
         return len(self.x) * self.joined(on_w, (rise + self.setup.offset) ** 2 @ error.T**2, (error**2).sum(axis=1))
 
-    def hessian(self, weights: Array) -> "Curvature":
-        return Curvature(self, weights)
+    def expansion(self, weights: Array) -> "_Expansion":
+        return _Expansion(self, weights)
 
     def loss_and_error(self, output: Array) -> tuple[float, Array]:
         """Return the loss and its gradient in the outputs. Both arrays are (K, n)."""
@@ -99,7 +101,7 @@ class Network:
         _, a, b = self.parts(weights)
         a = a if self.copies == 1 else self.copies * a
         output = a.T @ rise
-        if self.has_constant:
+        if self._has_constant:
             output += (self.setup.offset * a.sum(axis=0) + b)[:, None]
         return output
 
@@ -113,37 +115,21 @@ class Network:
         return self.joined(dw, da, db)
 
 
-class Curvature:
-    """The ``Hessian`` of a network's loss at some weights."""
+class _Expansion:
+    """An ``Expansion`` of a network's loss."""
 
     def __init__(self, network: Network, weights: Array) -> None:
+        network.n_passes += 1
         self._network = network
+        self.weights = weights
         w, self._a, _ = network.parts(weights)
         z = w @ network._x_by_input
         self._rise, self._slope = network.act.rise_and_slope(z)
         output = network.output(weights, self._rise)
-        self._error = network.loss_and_error(output)[1]
+        self.loss, self._error = network.loss_and_error(output)
+        self.gradient = network._pulled_back(self._a, self._rise, self._slope, self._error)
         self._bend = (self._a @ self._error) * network.act.bend(z)
         self._of_loss = network.setup.data_loss.hessian_product(output.T)
-        # (K, n, K): how each row's gradient changes with each of its outputs
-        self._by_row = np.array([self._of_loss(np.broadcast_to(axis, output.T.shape)) for axis in np.eye(len(output))])
-
-    def _by_neuron(self) -> tuple[Array, Array, Array]:
-        """Bound the curvature along each neuron's own weights, (width,), in two parts, and the loss's at each row.
-
-        The first is that of fitting the targets with the neuron. The second is that of turning it in the residual.
-        """
-        network = self._network
-        of_rows = np.abs(self._by_row).sum(axis=0).max(axis=1)
-        squares = np.einsum("id,id->i", network.x, network.x)
-        fitting = (self._rise + network.setup.offset) ** 2 @ of_rows
-        fitting += length(self._a) ** 2 * (self._slope**2 @ (squares * of_rows))
-        turning = np.abs(self._bend) @ squares + np.abs(self._slope) @ (length(self._error.T) * np.sqrt(squares))
-        return network.copies * fitting, turning, of_rows
-
-    def bound(self) -> float:
-        fitting, turning, of_rows = self._by_neuron()
-        return float(fitting.sum() + turning.max() + of_rows.sum() * self._network.setup.output_bias)
 
     def times(self, change: Array) -> Array:
         network = self._network
@@ -155,53 +141,3 @@ class Curvature:
         fitting = network._pulled_back(self._a, self._rise, self._slope, self._of_loss(d_output.T).T)
         in_w = (self._bend * dz + (da @ self._error) * self._slope) @ network.x
         return fitting + network.joined(in_w, d_rise @ self._error.T, np.zeros(network.n_outputs))
-
-    def stiff_block(self, least: float, most_weights: int) -> tuple[Indices, Array]:
-        fitting, turning, _ = self._by_neuron()
-        stiffness = fitting + turning / _LOOSENESS
-        stiffest = np.argsort(-stiffness)[: max(1, most_weights // self._network.per_neuron)]
-        return self.block(np.sort(stiffest[stiffness[stiffest] > least]))
-
-    def constant_block(self) -> tuple[Indices, Array]:
-        network = self._network
-        neurons = np.arange(network.width if network.shares_constant else 0)
-        places = np.concatenate([network.groups[neurons, network.n_inputs :].ravel(), network.bias_places])
-        return places, self._fitting_block(neurons, n_inputs=0)
-
-    def block(self, neurons: Indices) -> tuple[Indices, Array]:
-        """Return the places of these neurons' weights and of b in the vector of all weights, and their Hessian."""
-        network = self._network
-        per_neuron, n_inputs = network.per_neuron, network.n_inputs
-        hessian = self._fitting_block(neurons, n_inputs)
-        for k, neuron in enumerate(neurons):
-            own = hessian[k * per_neuron : (k + 1) * per_neuron, k * per_neuron : (k + 1) * per_neuron]
-            own[:n_inputs, :n_inputs] += (network._x_by_input * self._bend[neuron]) @ network.x
-            mixed = (network._x_by_input * self._slope[neuron]) @ self._error.T
-            own[:n_inputs, n_inputs:] += mixed
-            own[n_inputs:, :n_inputs] += mixed.T
-        return np.concatenate([network.groups[neurons].ravel(), network.bias_places]), hessian
-
-    def _fitting_block(self, neurons: Indices, n_inputs: int) -> Array:
-        """Return the Gauss–Newton part, for the first ``n_inputs`` input weights, the output weights and b.
-
-        A weight changes output k at row i by on_rows[i] × on_outputs[k].
-        """
-        network = self._network
-        n_rows, n_outputs = len(network.x), network.n_outputs
-        on_rows = np.empty((len(neurons), n_inputs + n_outputs, n_rows))
-        on_rows[:, :n_inputs] = self._slope[neurons, None] * network._x_by_input[:n_inputs]
-        on_rows[:, n_inputs:] = self._rise[neurons, None] + network.setup.offset
-        on_outputs = np.empty((len(neurons), n_inputs + n_outputs, n_outputs))
-        on_outputs[:, :n_inputs] = self._a[neurons, None]
-        on_outputs[:, n_inputs:] = np.eye(n_outputs)
-        rows, outputs = on_rows.reshape(-1, n_rows), on_outputs.reshape(-1, n_outputs)
-        n_of_neurons = len(rows)
-        if network.setup.output_bias:
-            rows, outputs = np.vstack([rows, np.ones((n_outputs, n_rows))]), np.vstack([outputs, np.eye(n_outputs)])
-        if (self._by_row == self._by_row[:, :1]).all():  # the loss curves alike at all rows
-            block = (rows @ rows.T) * (outputs @ self._by_row[:, 0] @ outputs.T)
-        else:
-            pairs = zip(outputs.T, self._by_row, strict=True)
-            block = sum((rows * on_output[:, None]) @ (rows * (outputs @ change.T)).T for on_output, change in pairs)
-        block[:, :n_of_neurons] *= network.copies
-        return np.asarray(block)

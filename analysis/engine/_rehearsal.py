@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from condensation.analysis.engine._flow import Accuracy, GradientFlow
+from condensation.analysis.engine._flow import Accuracy
 from condensation.analysis.engine._motion import Motion
 from condensation.analysis.engine._network import Network
 from condensation.analysis.engine._objective import Point
@@ -24,7 +24,7 @@ _LOOSE_TOLERANCE = 0.5  # neurons can still come closer long after the initial s
 _EPOCHS_IN_A_STRIDE = 8  # of the flow, from which the batches' jitter has averaged out
 # Only angles are wanted, and no times. So the flow may run ahead of the optimiser, and may chatter along a kink.
 _ANGLES_ONLY = Accuracy(
-    tolerance=1e-3, kink_tolerance=3e-3, lags=3.0, lags_on_kinks=1.0, most_move=0.03, ends_with_first_plateau=True
+    tolerance=1e-3, kink_tolerance=3e-3, lags=18.0, lags_on_kinks=6.0, most_move=0.03, resolves_seeds=False
 )
 
 
@@ -63,9 +63,7 @@ def _points(network: Network, initial: Array, rng: np.random.Generator) -> Itera
     setup = network.setup
     start = Point(0.0, network.loss(initial), initial)
     yield start
-    if setup.lr is None:
-        yield from GradientFlow(network, setup.optimizer.at_rate(1.0), initial, _ANGLES_ONLY).points(start, math.inf)
-    elif setup.has_minibatches:
+    if setup.has_minibatches:
         accuracy = replace(_ANGLES_ONLY, shortest_stride=_EPOCHS_IN_A_STRIDE * len(setup.batch_sizes))
         yield from Motion(network, setup.optimizer, initial, accuracy, _Batches(network, rng)).points(start, math.inf)
     else:

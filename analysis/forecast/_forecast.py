@@ -1,6 +1,5 @@
 """Forecast a run: settings become starts, a start becomes a course, and a course becomes plateaus."""
 
-import bisect
 from dataclasses import replace
 from typing import Any, cast
 
@@ -8,23 +7,14 @@ import numpy as np
 
 from condensation.analysis.data import DataLike, Target, scale_doubts
 from condensation.analysis.engine import Course, Network, follow
+from condensation.analysis.forecast._curve import curve_fields, read_steps, require_rate, stairs_of, without_long_tail
 from condensation.analysis.forecast._initial import Weights, read_initial
 from condensation.analysis.forecast._plateaus import describe_plateaus, rank_at
 from condensation.analysis.forecast._result import Forecast
 from condensation.analysis.forecast._seeds import goal_from, representative_starts, spread_of
-from condensation.analysis.forecast._words import doubts_of, float32_doubt, why_stopped
+from condensation.analysis.forecast._words import course_notes, lost_digits_doubt, stall_doubt
 from condensation.analysis.rank import DEFAULT_EPS
-from condensation.analysis.run import (
-    MEAN,
-    LossLike,
-    OptimizerLike,
-    Setup,
-    escape_step,
-    find_stairs,
-    read_loss,
-    read_setup,
-    thinned,
-)
+from condensation.analysis.run import MEAN, LossLike, OptimizerLike, Setup, read_loss, read_setup
 from condensation.core import (
     EPS,
     Doubt,
@@ -33,6 +23,7 @@ from condensation.core import (
     SettingError,
     check_count,
     check_positive,
+    doubts_among,
     generator,
     precision_of,
     progress,
@@ -45,10 +36,7 @@ _MOST_WEIGHTS = 100_000
 _MOST_ACTIVATIONS = 10_000_000  # width × rows
 _MOST_RUNS = 999
 _FEWEST_RUNS = 9  # of fewer, even the least and the greatest hold under 80% between them
-_OPEN_PASSES = 50_000  # over the data, in a run without a given number of steps
-_MOST_PASSES = 10_000_000
 _HASTY_RANKS = 20  # that are measured after Ctrl-C
-_SHOWN_AFTER_SETTLING = 3.0  # times the step of the last drop
 
 
 @shows_progress("forecasting")
@@ -93,8 +81,7 @@ def forecast(
     ('1.3e+07', 1)
     """
     check_positive("eps", eps, or_zero=True)
-    steps = int(steps) if isinstance(steps, float) and steps.is_integer() else steps
-    check_count("steps", steps, most=1e300, optional=True)
+    steps, most_passes = read_steps(steps)
     _check_start(width, init_std, initial, n_runs)
     setup = read_setup(
         act,
@@ -113,14 +100,12 @@ def forecast(
         weight_decay=weight_decay,
         adam_eps=adam_eps,
     )
-    if setup.lr is None:
-        raise SettingError("A forecast needs the learning rate. Give `lr`, or pass your own optimiser as `optimizer`.")
+    require_rate(setup.optimizer)
     given = None
     if initial is not None:
         setup, given = read_initial(initial, setup, optimizer)
     _check_size(setup)
     network, random = Network(setup), generator(rng)
-    most_passes = _OPEN_PASSES if steps is None else _MOST_PASSES
     is_coarse = hasattr(initial, "parameters") and precision_of(next(initial.parameters())) > EPS
     with np.errstate(all="ignore"):
         try:
@@ -172,55 +157,26 @@ def _check_size(setup: Setup) -> None:
 
 def _forecast_of(network: Network, whole: Course, eps: float, rng: np.random.Generator, *, is_coarse: bool) -> Forecast:
     setup = network.setup
-    assert setup.lr is not None
-    course = _without_long_tail(whole)
-    stairs = find_stairs(course.steps, course.loss, stops_at_drop=course.stop == "level")
-    doubts, notes = [*scale_doubts(setup.data), *doubts_of(network, course, stairs)], list(setup.data.notes)
-    if doubt := float32_doubt(network, course, stairs):
-        (doubts if is_coarse else notes).append(doubt)
+    course, fields = without_long_tail(whole), curve_fields(setup.optimizer, whole)
+    stairs, initial = stairs_of(course), course.points[0].weights
+    notes = [*map(Doubt, scale_doubts(setup.data)), *course_notes(setup.optimizer, course, stairs), *setup.data.notes]
+    if doubt := lost_digits_doubt(network, initial) or stall_doubt(network, setup.optimizer, course, stairs):
+        notes.append(Doubt(doubt) if is_coarse else doubt)
     if setup.optimizer.takes_matrices:
         notes.append(f"{setup.optimizer.title} is taken to treat a layer's weights and its biases as one matrix.")
-    if not stairs and course.stop != "interrupted" and course.unstable_step is None:
-        notes.append("The loss has no plateau here. Plateaus come from small initial weights.")
-    steps = np.unique(course.steps[thinned(course.steps, course.loss)].round())
     points = course.points[:: 1 + len(course.points) // _HASTY_RANKS] if course.stop == "interrupted" else course.points
     ranks = [rank_at(network, points[k], eps) for k in progress(len(points), "ranks", "point")]
-    latest = np.searchsorted(np.round([point.step for point in points]), steps, side="right") - 1
+    latest = np.searchsorted(np.round([point.step for point in points]), fields["steps"], side="right") - 1
     return Forecast(
+        **fields,
         activation=setup.term.activation,
-        optimizer=setup.optimizer.name,
-        lr=setup.lr,
         width=network.width,
         eps=eps,
         coordinates=setup.coordinates,
-        steps=steps.astype(np.int64) if steps[-1] < 2**63 else steps,
-        loss=np.interp(steps, course.steps, course.loss),
         ranks=np.array(ranks)[latest],
-        escape_step=escape_step(course.steps, course.loss),
         plateaus=describe_plateaus(network, course, stairs, eps, rng, with_lines=course.stop != "interrupted"),
         spread=None,
-        unstable_step=None if course.unstable_step is None else round(course.unstable_step),
-        stop=course.stop,
-        reason=why_stopped(network, whole),
-        n_stepped=course.n_stepped,
-        notes=(*map(Doubt, doubts), *notes),
+        notes=(*doubts_among(notes), *(note for note in notes if not isinstance(note, Doubt))),
         _setup=setup,
-        _initial=Weights(*network.parts(course.points[0].weights)),
-    )
-
-
-def _without_long_tail(course: Course) -> Course:
-    """Leave out most of the stretch that was searched in vain for another drop."""
-    if course.stop != "settled":
-        return course
-    last_shown = _SHOWN_AFTER_SETTLING * course.last_drop
-    points = course.points[: bisect.bisect_left(course.points, last_shown, key=lambda point: point.step) + 1]
-    shown = course.steps <= points[-1].step
-    is_unstable = course.unstable_step is not None and course.unstable_step <= points[-1].step
-    return replace(
-        course,
-        steps=course.steps[shown],
-        loss=course.loss[shown],
-        points=points,
-        unstable_step=course.unstable_step if is_unstable else None,
+        _initial=Weights(*network.parts(initial)),
     )

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from condensation.analysis.engine import Course, Network, Point
 from condensation.analysis.geometry import angles_between, length, unit
 from condensation.analysis.orientations import predict
-from condensation.analysis.rank import count_above, spectrum_for
+from condensation.analysis.rank import rank_of_rows
 from condensation.analysis.run import Stair, passage, squared_loss_on
 from condensation.core import Array, CondensationError, Indices, Mask, Result
 
@@ -16,33 +17,54 @@ _DORMANT = 0.01  # all dormant neurons together add less than this part of the t
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Plateau(Result):
+class LossPlateau(Result):
     """A stretch of steps in which the loss hardly falls, and the drop that follows it."""
 
     start: int
     end: int
     level: float  #: the loss at its middle
-    rank: int  #: the hidden layer's ε-rank there
-    active: Indices  #: the neurons that add to the output there; the others are dormant
-    lines: Array  #: (k, D), on which the leading-order theory has a dormant neuron grow, for the residual there
     drop_step: int | None  #: at which the loss is halfway down to the next plateau; None if no drop follows
     drop_loss: float | None  #: the loss at that step
-    woken: Indices  #: the neurons that become active in the drop
-    leader: int | None  #: the neuron that leads the drop
-    direction: Array | None  #: (D,), in which its input weights move, from the middle of the plateau to its end
-    angle: float | None  #: degrees from that direction to the nearest of ``lines``
 
     def _answer(self) -> str:
         return f"The loss stays near {self.level:.3g} from step {self.start:,} to step {self.end:,}."
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Plateau(LossPlateau):
+    """A plateau of a two-layer network, and the neurons that end it."""
+
+    rank: int  #: the hidden layer's ε-rank there
+    active: Indices  #: the neurons that add to the output there; the others are dormant
+    lines: Array  #: (k, D), on which the leading-order theory has a dormant neuron grow, for the residual there
+    woken: Indices  #: the neurons that become active in the drop
+    leader: int | None  #: the neuron that leads the drop
+    direction: Array | None  #: (D,), in which its input weights move, from the middle of the plateau to its end
+    angle: float | None  #: degrees from that direction to the nearest of ``lines``
+
+
+def plateau_fields(course: Course, stair: Stair) -> dict[str, Any]:
+    """Return the fields of a ``LossPlateau``."""
+    drop = stair.drop_level
+    return {
+        "start": math.ceil(stair.start),
+        "end": math.ceil(stair.end),
+        "level": stair.level,
+        "drop_step": None if drop is None else math.ceil(float(passage(course.steps, course.loss, drop))),
+        "drop_loss": drop,
+    }
+
+
 def rank_at(network: Network, point: Point, eps: float) -> int:
-    """Return the ε-rank of the hidden layer, with the mean over the rows as the measure."""
-    neurons = network.rises(point.weights) + network.setup.offset
-    width, n_rows = neurons.shape
-    # The transpose has the same singular values, and a layer may be too wide for a Gram matrix of its own.
-    features, threshold = (neurons.T, eps) if width <= n_rows else (neurons, eps * n_rows / width)
-    return count_above(spectrum_for(features, None, threshold), threshold)
+    return rank_of_rows((network.rises(point.weights) + network.setup.offset).T, eps)
+
+
+def last_stretch(course: Course, stair: Stair) -> tuple[Array, Array]:
+    """Return the weights at the middle of a plateau, and at its end."""
+    middle = point_near(course, (stair.start + stair.end) / 2)
+    leaving = next((point for point in course.points if point.step >= stair.end), course.points[-1])
+    before = middle if middle.step < leaving.step else point_near(course, stair.start)
+    return before.weights, leaving.weights
 
 
 def point_near(course: Course, step: float) -> Point:
@@ -58,14 +80,10 @@ def describe_plateaus(
         active = _active(network, middle)
         lines = _lines(network, middle, active, rng) if with_lines else np.zeros((0, network.n_inputs))
         plateau = Plateau(
-            start=math.ceil(stair.start),
-            end=math.ceil(stair.end),
-            level=stair.level,
+            **plateau_fields(course, stair),
             rank=rank_at(network, middle, eps),
             active=np.flatnonzero(active),
             lines=lines,
-            drop_step=None,
-            drop_loss=None,
             woken=np.zeros(0, dtype=np.intp),
             leader=None,
             direction=None,
@@ -73,12 +91,10 @@ def describe_plateaus(
         )
         if stair.drop_level is not None:
             woken = _active(network, after) & ~active
-            leader, direction = _leading_move(network, course, stair, middle, woken)
+            leader, direction = _leading_move(network, *last_stretch(course, stair), woken)
             angles = angles_between(direction[None], lines, signed=False)
             plateau = replace(
                 plateau,
-                drop_step=math.ceil(float(passage(course.steps, course.loss, stair.drop_level))),
-                drop_loss=stair.drop_level,
                 woken=np.flatnonzero(woken),
                 leader=leader,
                 direction=direction,
@@ -105,10 +121,8 @@ def _lines(network: Network, point: Point, active: Mask, rng: np.random.Generato
         return np.zeros((0, network.n_inputs))
 
 
-def _leading_move(network: Network, course: Course, stair: Stair, middle: Point, woken: Mask) -> tuple[int, Array]:
-    leaving = next((point for point in course.points if point.step >= stair.end), course.points[-1])
-    before = middle if middle.step < leaving.step else point_near(course, stair.start)
-    moves = network.parts(leaving.weights)[0] - network.parts(before.weights)[0]
+def _leading_move(network: Network, before: Array, after: Array, woken: Mask) -> tuple[int, Array]:
+    moves = network.parts(after - before)[0]
     sizes = length(moves)
     # For smooth p = 1 all neurons wake at once, and one that counts as woken later is only a straggler.
     if woken.any() and (network.setup.order > 1 or network.setup.sharp_kink):

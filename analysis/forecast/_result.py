@@ -4,38 +4,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from condensation.analysis.engine import Stop
+from condensation.analysis.forecast._curve import LossForecast
 from condensation.analysis.forecast._initial import Weights
 from condensation.analysis.forecast._plateaus import Plateau
 from condensation.analysis.forecast._seeds import Spread
-from condensation.analysis.forecast._words import range_text, step_text
+from condensation.analysis.forecast._words import range_text, training_in_words
 from condensation.analysis.run import Setup
-from condensation.core import Array, Indices, Result, Summary, as_frame, counted
+from condensation.core import Array, Indices, Summary, as_frame, counted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Forecast(Result):
+class Forecast(LossForecast):
     """The loss and the ε-rank of a run that has not been trained, against the optimiser's own steps."""
 
     activation: str
-    optimizer: str
-    lr: float
     width: int
-    eps: float
     coordinates: tuple[str, ...]  #: (D,), names of the inputs, then the bias
-    steps: NDArray[Any]  #: (t,), whole numbers, unevenly spaced; floats if they pass the range of int64
-    loss: Array  #: (t,), torch's own, without weight decay
     ranks: Indices  #: (t,), of the hidden layer
-    escape_step: int | None  #: at which the loss has fallen by 2%
     plateaus: tuple[Plateau, ...]
     spread: Spread | None  #: over random starts; None for a single start
-    unstable_step: int | None  #: from here on ``lr`` is too large for the forecast to hold
-    stop: Stop
-    reason: str  #: for stopping, in words
-    n_stepped: int  #: steps that were taken one by one; the others were integrated as a flow
-    notes: tuple[str, ...]
     _setup: Setup
     _initial: Weights
 
@@ -48,70 +36,26 @@ class Forecast(Result):
         """Return the loss and the ε-rank as a pandas DataFrame, indexed by the step."""
         return as_frame({"step": self.steps, "loss": self.loss, "epsilon_rank": self.ranks}, index="step")
 
-    def _answer(self) -> str:
-        if self.unstable_step == 0:
-            return (
-                "`lr` is too large from the first step, so training will oscillate or diverge, and this forecast does "
-                "not hold. Lower `lr`, or pass `standardize=True` and `standardize_target=True` of `read_data`."
-            )
-        if self.unstable_step is None:
-            return self._course_in_words()
-        return f"{self._course_in_words()} Trust this only up to step {step_text(self.unstable_step)}, or lower `lr`."
-
-    def _course_in_words(self) -> str:
-        end = f"{self.loss[-1]:.3g} at step {step_text(self.steps[-1])}"
-        if self.escape_step is None:
-            advice = "The notes below say why."
-            if self.stop == "steps":
-                advice = "Raise `steps`, or leave it out, to see whether it drops later."
-            return f"The loss will not have begun to fall, and is still {end}. {advice}"
-        if not self.plateaus or self.plateaus[0].drop_step is None:
-            start = f"{self.loss[0]:.3g} at step {step_text(self.escape_step)}"
-            return f"The loss will start to fall from {start}, and reach {end}."
-        first = self.plateaus[0]
-        stay = f"stay near {first.level:.3g}"
-        if self.escape_step < first.start:
-            stay = f"first fall from {self.loss[0]:.3g}, {stay}"
-        n_more = sum(one.drop_step is not None for one in self.plateaus[1:])
-        later = f"After {counted(n_more, 'more drop')} it" if n_more else "It"
-        return (
-            f"The loss will {stay}, and then drop at about step {step_text(first.drop_step or 0)}. {later} reaches "
-            f"{end}, where this forecast ends."
-        )
-
     def _summary(self) -> Summary:
-        setup = self._setup
-        extras = {"momentum": setup.optimizer.momentum, "weight decay": setup.optimizer.decay}
-        training = [setup.method, f"lr {self.lr:g}"]
-        training += [f"{name} {value:g}" for name, value in extras.items() if value]
         facts = {
-            "loss": f"from {self.loss[0]:.3g} to {self.loss[-1]:.3g} at step {step_text(self.steps[-1])}",
-            "first falls 2%": self._escape_in_words(),
+            **self._facts(),
             "network": f"{counted(self.width, 'neuron')}, {self._start_in_words()}",
-            "training": ", ".join(training),
+            "training": f"{self._setup.method}, {training_in_words(self._setup.optimizer)}",
             "active": "how many neurons add to the output",
             "ε-rank": f"how many neurons act independently (ε = {self.eps:g})",
         }
-        table = {
-            "plateau": range(1, len(self.plateaus) + 1),
-            "steps": [f"{step_text(one.start)} to {step_text(one.end)}" for one in self.plateaus],
-            "loss": [f"{one.level:.3g}" for one in self.plateaus],
-            "ε-rank": [one.rank for one in self.plateaus],
-            "active": [len(one.active) for one in self.plateaus],
-            "drop at": [None if one.drop_step is None else step_text(one.drop_step) for one in self.plateaus],
-        }
+        table = self._table()
+        table["ε-rank"] = [one.rank for one in self.plateaus]
+        table["active"] = [len(one.active) for one in self.plateaus]
+        table["drop at"] = table.pop("drop at")
         if self.spread is not None:
             ranges = [range_text(pair) for pair in self.spread.drop_steps]
             table["80% of starts"] = [*ranges, "-"][: len(self.plateaus)]
+            if self.spread.escape_step[0] < np.inf:
+                facts["first falls 2%"] += f" (80% of starts: {range_text(self.spread.escape_step)})"
         table["ended by"] = [_ending_text(one) for one in self.plateaus]
         title = f"Forecast for {self.activation}: {counted(len(self.plateaus), 'plateau')}"
         return Summary(self._answer(), title, facts, table, (*self.notes, self.reason))
-
-    def _escape_in_words(self) -> str:
-        escape = "not within these steps" if self.escape_step is None else f"at step {step_text(self.escape_step)}"
-        if self.spread is None or self.spread.escape_step[0] == np.inf:
-            return escape
-        return f"{escape} (80% of starts: {range_text(self.spread.escape_step)})"
 
     def _start_in_words(self) -> str:
         if self._setup.init_std is None:

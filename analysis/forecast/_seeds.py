@@ -60,7 +60,7 @@ def representative_starts(network: Network, most_passes: float, n_runs: int, rng
     for _ in progress(_CANDIDATES_PER_RUN * (n_runs + 1) - 1, "drawing starts", "start"):
         starts.append(random_weights(network, rng))
         goal = goal_from(network, starts[-1], most_passes)
-        level, accuracy = goal.escape_level, replace(ROUGH, ends_with_first_plateau=True)
+        level, accuracy = goal.escape_level, replace(ROUGH, resolves_seeds=False)
         course = follow(network, network.setup.optimizer, starts[-1], replace(goal, level=level, accuracy=accuracy))
         if course.stop == "interrupted":
             raise Interrupted(course)

@@ -1,6 +1,8 @@
 """The directions that neurons condense on."""
 
 from condensation.analysis.orientations._fixed_points import FixedPoints, fixed_point_polynomial, fixed_points
+from condensation.analysis.orientations._followed import FollowedPrediction
+from condensation.analysis.orientations._formed import Formed, formed_lines
 from condensation.analysis.orientations._measure import (
     MOST_PRINTED_LINES,
     Measurement,
@@ -21,6 +23,8 @@ __all__ = [
     "ATTENTION_PARTS",
     "MOST_PRINTED_LINES",
     "FixedPoints",
+    "FollowedPrediction",
+    "Formed",
     "Measurement",
     "Prediction",
     "Tally",
@@ -30,6 +34,7 @@ __all__ = [
     "eps_stalls",
     "fixed_point_polynomial",
     "fixed_points",
+    "formed_lines",
     "full_batch_remarks",
     "given_prediction",
     "limit_strength",

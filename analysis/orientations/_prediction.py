@@ -40,7 +40,7 @@ class Prediction(Result):
     strengths: Array  #: (k,), the size of F on each line; on the cube, where the line meets it
     gaps: Array  #: (k,), a neuron's angle to the line falls as growth^(−gap); at most 1
     residuals: Array  #: (k,), the field across each line as a part of the field along it; NaN for sharp kinks
-    status: Literal["exact", "search", "estimate", "degenerate", "given"]
+    status: Literal["exact", "search", "estimate", "degenerate", "given", "followed"]
     method: str
     complete: bool  #: no line can have been missed
     undetermined: tuple[int, ...]  #: coordinates that the leading order leaves open; they are 0 in the lines

@@ -14,7 +14,14 @@ from condensation.analysis.rank._compress import Compression, compress
 from condensation.analysis.rank._distances import Distances, rigorous_distances
 from condensation.analysis.rank._least_squares import least_squares, least_squares_from_gram
 from condensation.analysis.rank._quadrature import Quadrature, as_box, data_weights, quadrature_rule
-from condensation.analysis.rank._rank import Dependence, epsilon_rank, gram_spectrum, linear_dependence, spectrum_for
+from condensation.analysis.rank._rank import (
+    Dependence,
+    epsilon_rank,
+    gram_spectrum,
+    linear_dependence,
+    rank_of_rows,
+    spectrum_for,
+)
 from condensation.analysis.rank._selection import Ranking, rank_neurons
 from condensation.analysis.rank._spectrum import (
     DEFAULT_EPS,
@@ -67,6 +74,7 @@ __all__ = [
     "rank_doubts",
     "rank_neurons",
     "rank_notes",
+    "rank_of_rows",
     "rigorous_distances",
     "spectrum_for",
     "squared_norm",

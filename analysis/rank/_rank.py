@@ -46,6 +46,14 @@ def spectrum_for(features: Any, quadrature: Any, eps: float, relative: bool = Fa
     )
 
 
+def rank_of_rows(rows: Any, eps: float) -> int:
+    """Return the ε-rank of (n, m) values of neurons, with the mean over the rows as the measure."""
+    n_rows, width = rows.shape
+    # The transpose has the same singular values, and a layer may be too wide for a Gram matrix of its own.
+    features, threshold = (rows, eps) if width <= n_rows else (rows.T, eps * n_rows / width)
+    return count_above(spectrum_for(features, None, threshold), threshold)
+
+
 @shows_progress("finding the ε-rank")
 def epsilon_rank(features: Any, *, quadrature: Any = None, eps: float = DEFAULT_EPS, relative: bool = False) -> int:
     r"""Count :math:`\{k : \lambda_k(M) > \epsilon\}` (Yang et al., Definition 2.4).

@@ -1,8 +1,9 @@
 """A training run as values: what is trained and how, what happened, and when its initial stage is over."""
 
-from condensation.analysis.run._approach import ALIGNED, Approach, leading_neurons, median_angle
+from condensation.analysis.run._approach import ALIGNED, Approach, leading_neurons, long_neurons, median_angle
 from condensation.analysis.run._constant_fit import ConstantFit
 from condensation.analysis.run._data_loss import DataLoss, output_size, read_data_loss, squared_loss_on
+from condensation.analysis.run._growth import Growth
 from condensation.analysis.run._levels import FALL, Stair, escape_step, find_stairs, passage, thinned
 from condensation.analysis.run._loss import HALF_SQUARES, LOSSES, MEAN, SUM, Loss, NamedLoss
 from condensation.analysis.run._loss_trials import tried
@@ -72,6 +73,7 @@ __all__ = [
     "ConstantFit",
     "DataLoss",
     "Ending",
+    "Growth",
     "Loss",
     "LossLike",
     "NamedLoss",
@@ -102,6 +104,7 @@ __all__ = [
     "leading_neurons",
     "leading_term_error",
     "least_mean",
+    "long_neurons",
     "median_angle",
     "minibatches",
     "output_size",

@@ -13,11 +13,17 @@ _PATIENCE = 20  # steps without an improvement, after which the neurons may be l
 _LONGER, _SPARE_STEPS = 3, 1000  # a run goes on to this many times its initial stage at most, and so many steps more
 
 
+def long_neurons(w: Array) -> Mask:
+    """Mark the neurons that are at least a tenth as long as the longest."""
+    sizes = length(w)
+    return np.asarray((sizes >= _SHORT * sizes.max()) & (sizes > 0))
+
+
 def leading_neurons(w: Array) -> Mask:
-    """Mark the neurons that are at least a tenth as long as the longest, and in any case the longest eight."""
+    """Mark the long neurons, and in any case the longest eight."""
     sizes = length(w)
     eighth = np.sort(sizes)[-_FEWEST_NEURONS:][0]
-    return np.asarray((sizes >= min(_SHORT * sizes.max(), eighth)) & (sizes > 0))
+    return np.asarray(long_neurons(w) | ((sizes >= eighth) & (sizes > 0)))
 
 
 def median_angle(w: Array, lines: Array, left_out: tuple[int, ...] = ()) -> float:

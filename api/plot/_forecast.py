@@ -8,18 +8,20 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from condensation.analysis.forecast import Forecast
-from condensation.plot._style import WIDE_RANGE, axes, colour, legend_columns, require
+from condensation.analysis.forecast import Forecast, LossForecast, Plateau
+from condensation.core import Indices
+from condensation.plot._style import WIDE_RANGE, axes, colour, layer_styles, legend_columns, legend_outside, require
 
 if TYPE_CHECKING:
-    from condensation.verify import ForecastVerification
+    from condensation.verify import ForecastVerification, ModelForecast
 
 _NARROWEST_LABELLED = 0.11  # of the axis; a narrower plateau gets only its number
+_MOST_SHIFT, _FEW_LAYERS = 0.6, 4  # of a rank, between the first layer and the last, from so many layers on
 _TRAINED: dict[str, Any] = {"color": colour(4), "linewidth": 5, "alpha": 0.6, "label": "trained"}
 _FORECAST: dict[str, Any] = {"color": "black", "linewidth": 1.3, "label": "forecast"}
 
 
-def forecast_loss(result: Forecast | ForecastVerification, *, ax: Axes | None = None) -> Axes:
+def forecast_loss(result: Forecast | ModelForecast | ForecastVerification, *, ax: Axes | None = None) -> Axes:
     """Draw the forecast loss with its plateaus, the trained loss if there is one, and the range over starts.
 
     >>> import condensation as c
@@ -37,8 +39,9 @@ def forecast_loss(result: Forecast | ForecastVerification, *, ax: Axes | None = 
     if ax.get_yscale() == "log":
         ax.set_ylim(shown.min() / 2, shown.max() * (shown.max() / shown.min()) ** 0.18)
     else:
-        ax.set_ylim(0, 1.2 * shown.max() or 1)
-    if forecast.spread is not None:
+        lowest = min(0, 1.05 * shown.min())
+        ax.set_ylim(lowest, lowest + (1.2 * (shown.max() - lowest) or 1))
+    if isinstance(forecast, Forecast) and forecast.spread is not None:
         for k, (plateau, ends) in enumerate(zip(forecast.plateaus, forecast.spread.drop_steps, strict=False)):
             label = None if k else "80% of starts"
             within = np.minimum(ends, 2 * ax.get_xlim()[1])
@@ -49,8 +52,8 @@ def forecast_loss(result: Forecast | ForecastVerification, *, ax: Axes | None = 
     return ax
 
 
-def forecast_rank(result: Forecast | ForecastVerification, *, ax: Axes | None = None) -> Axes:
-    """Draw the hidden layer's forecast ε-rank, and the trained one if there is one.
+def forecast_rank(result: Forecast | ModelForecast | ForecastVerification, *, ax: Axes | None = None) -> Axes:
+    """Draw each hidden layer's forecast ε-rank, over the trained one if there is one.
 
     >>> import condensation as c
     >>> run = c.forecast("x^2", "sample:fig5", lr=0.1, width=4, init_std=0.03, steps=1000, n_runs=1)
@@ -58,24 +61,36 @@ def forecast_rank(result: Forecast | ForecastVerification, *, ax: Axes | None = 
     """
     forecast, check = _parts(result)
     ax = _frame(forecast, check, ax)
-    highest = forecast.ranks[forecast.steps <= ax.get_xlim()[1]].max()
-    if check is not None:
-        ax.step(check.steps, check.ranks, where="post", **_TRAINED)
-        highest = max(highest, check.ranks.max())
-    ax.step(forecast.steps, forecast.ranks, where="post", **_FORECAST)
+    ranks, trained = _by_layer(forecast), {} if check is None else _by_layer(check)
+    highest = max((one[forecast.steps <= ax.get_xlim()[1]].max() for one in ranks.values()), default=0)
+    styles = [_FORECAST] if isinstance(forecast, Forecast) else layer_styles(ranks)
+    # Layers of equal rank would hide each other, so each is drawn a little higher than the one before.
+    shifts = _MOST_SHIFT * (np.arange(len(ranks)) - (len(ranks) - 1) / 2) / max(len(ranks), _FEW_LAYERS)
+    for (name, own), style, shift in zip(ranks.items(), styles, shifts, strict=True):
+        if check is not None:
+            faint = {} if style is _FORECAST else {"color": style["color"], "alpha": 0.2, "label": None}
+            ax.step(check.steps, trained[name] + shift, where="post", **_TRAINED | faint)
+            highest = max(highest, trained[name].max())
+        ax.step(forecast.steps, own + shift, where="post", **style)
+    if not isinstance(forecast, Forecast):
+        legend_outside(ax)
     ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     ax.set(ylabel=f"ε-rank\nε = {forecast.eps:g}", ylim=(-0.08 * max(highest, 1), 1.1 * max(highest, 1)))
     return ax
 
 
-def _parts(result: Forecast | ForecastVerification) -> tuple[Forecast, ForecastVerification | None]:
-    require(result, "Forecast", "ForecastVerification")
-    if isinstance(result, Forecast):
+def _parts(result: Any) -> tuple[LossForecast, ForecastVerification | None]:
+    require(result, "Forecast", "ModelForecast", "ForecastVerification")
+    if isinstance(result, LossForecast):
         return result, None
     return result.forecast, result if len(result.steps) > 1 else None
 
 
-def _frame(forecast: Forecast, check: ForecastVerification | None, ax: Axes | None) -> Axes:
+def _by_layer(result: Any) -> dict[str, Indices]:
+    return result.ranks if isinstance(result.ranks, dict) else {"hidden": result.ranks}
+
+
+def _frame(forecast: LossForecast, check: ForecastVerification | None, ax: Axes | None) -> Axes:
     """Set the axis of steps, shade the plateaus, and mark where the rate is too large."""
     ax = axes(ax)
     last = max(float((check or forecast).steps[-1]), 1.0)
@@ -91,11 +106,12 @@ def _frame(forecast: Forecast, check: ForecastVerification | None, ax: Axes | No
     return ax
 
 
-def _label_plateaus(forecast: Forecast, ax: Axes) -> None:
+def _label_plateaus(forecast: LossForecast, ax: Axes) -> None:
     to_axis = ax.transData + ax.transAxes.inverted()
     for number, plateau in enumerate(forecast.plateaus, 1):
         ends = np.clip([float(plateau.start), float(plateau.end)], *ax.get_xlim())
         left, right = to_axis.transform(np.column_stack([ends, np.ones(2)]))[:, 0]
         if right > left:
-            text = f"plateau {number}\n{len(plateau.active)} active" if right - left > _NARROWEST_LABELLED else number
+            active = f"\n{len(plateau.active)} active" if isinstance(plateau, Plateau) else ""
+            text = f"plateau {number}{active}" if right - left > _NARROWEST_LABELLED else number
             ax.text((left + right) / 2, 0.98, str(text), transform=ax.transAxes, ha="center", va="top", size="small")

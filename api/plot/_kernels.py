@@ -39,6 +39,7 @@ def kernels(result: LayerPredictions | LayerVerification, layer: str | None = No
     if name not in shapes:
         raise SettingError(f"`layer` must be one of the predicted convolutions, which are {list(shapes)}.")
     lines = predicted[name].lines[:_MOST_LINES]
+    lines = lines[np.isfinite(lines).all(axis=1)]
     check: Any = None if predicted is result else result.layers[name]
     trained = np.zeros((0, lines.shape[1])) if check is None else neuron_directions(check.observed)
     trained = trained[trained.any(axis=1)]

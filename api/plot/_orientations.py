@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from condensation.analysis import Measurement, Prediction
 from condensation.analysis.orientations import neuron_directions
-from condensation.core import Array, SettingError
+from condensation.core import Array, SettingError, counted
 from condensation.multiplicity import LeadingTerm, activation_of, leading_part
 from condensation.plot._style import COLOURS, GREY, axes, colour, explain, legend_outside, require, short_label, typeset
 
@@ -115,6 +115,10 @@ def lines(result: Prediction | Verification, *, ax: Axes | None = None) -> Axes:
     ax = axes(ax)
     if not predicted.n_lines:
         return explain(ax, "No line is predicted. Print the result to see why.")
+    if np.isnan(predicted.lines).any():
+        return explain(
+            ax, f"{counted(predicted.n_lines, 'line')}, in an unknown direction. Print the result to see why."
+        )
     shown = predicted.lines[: len(COLOURS)]
     trained = []
     if observed is not None and observed.n_lines:

@@ -16,7 +16,7 @@ from condensation.plot._alignment import alignment
 from condensation.plot._forecast import forecast_loss, forecast_rank
 from condensation.plot._kernels import kernels
 from condensation.plot._studies import draw_panel, phase_diagram
-from condensation.plot._style import explain, require, short_label, with_formula
+from condensation.plot._style import explain, kind_among, require, short_label, with_formula
 
 _Picture = Callable[..., Axes]
 _MOST_LAYERS = 7
@@ -24,7 +24,8 @@ _FORECAST_PICTURES: list[_Picture] = [forecast_loss, forecast_rank]
 
 
 def _directions(prediction: Any) -> _Picture:
-    return orientations.direction_field if len(prediction.coordinates) == 2 else orientations.lines
+    has_field = len(prediction.coordinates) == 2 and prediction.status != "followed"
+    return orientations.direction_field if has_field else orientations.lines
 
 
 def _experiment_panels(outcome: Any) -> list[_Picture]:
@@ -78,11 +79,17 @@ PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
         for _, rows in frame.groupby(["data", "optimizer", "activation"], sort=False)
     ],
     "Forecast": lambda _: _FORECAST_PICTURES,
+    "ModelForecast": lambda _: _FORECAST_PICTURES,
     "ForecastVerification": lambda _: _FORECAST_PICTURES,
     "Measurement": lambda _: [orientations.cosine_map],
     "Prediction": lambda result: [_directions(result)],
     "Verification": _check_pictures,
 }
+
+
+def pictures_of(result: Any) -> list[_Picture]:
+    kind = kind_among(result, PICTURES)
+    return [] if kind is None else PICTURES[kind](result)
 
 
 def overview(result: Any, *, figure: Figure | None = None) -> Figure:
@@ -92,7 +99,7 @@ def overview(result: Any, *, figure: Figure | None = None) -> Figure:
     >>> figure = c.plot.overview(c.predict_orientations("x tanh(x)", "sample:fig5"))
     """
     require(result, *PICTURES)
-    pictures = PICTURES[type(result).__name__](result)
+    pictures = pictures_of(result)
     if figure is None:
         import matplotlib.pyplot as plt
 

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,5 +121,9 @@ def with_formula(text: str, activation: str) -> str:
 
 def require(result: object, *kinds: str) -> None:
     """Check a result's class by name, since importing the classes of trained results would load torch."""
-    if type(result).__name__ not in kinds:
+    if kind_among(result, kinds) is None:
         raise SettingError(f"This picture needs a {' or '.join(kinds)}, not {type(result).__name__}.")
+
+
+def kind_among(result: object, kinds: Collection[str]) -> str | None:
+    return next((kind.__name__ for kind in type(result).__mro__ if kind.__name__ in kinds), None)

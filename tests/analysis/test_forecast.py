@@ -47,13 +47,11 @@ def test_derivatives_are_those_of_autograd(act, loss, outputs, output_bias):
 
     hessian = torch.autograd.functional.hessian(objective, torch.tensor(weights)).numpy()
     gradient = torch.autograd.functional.jacobian(objective, torch.tensor(weights)).numpy()
-    curvature = network.hessian(weights)
+    expansion = network.expansion(weights)
     assert network.loss_and_gradient(weights)[1] == pytest.approx(gradient)
-    places, block = curvature.block(np.array([0, 2]))
-    assert block == pytest.approx(hessian[np.ix_(places, places)])
-    assert curvature.times(weights) == pytest.approx(hessian @ weights)
-    assert largest_curvature(curvature, network.size) == pytest.approx(np.linalg.eigvalsh(hessian)[-1], rel=0.01)
-    assert curvature.bound() >= np.linalg.eigvalsh(hessian)[-1]
+    assert expansion.gradient == pytest.approx(gradient)
+    assert expansion.times(weights) == pytest.approx(hessian @ weights)
+    assert largest_curvature(expansion.times, network.size) == pytest.approx(np.linalg.eigvalsh(hessian)[-1], rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +161,7 @@ def test_ctrl_c_keeps_what_was_reached(monkeypatch):
         with pytest.raises(Interrupted) as stop:
             forecast("tanh", (X, X), lr=0.1, **settings)
     partial = stop.value.partial
-    assert 20 < partial.steps[-1] < 25
+    assert 10 <= partial.steps[-1] < 25  # some passes go to the curvature
     assert partial.loss == pytest.approx(whole.loss[: len(partial.loss)])
     assert "interrupted" in partial.reason
 

@@ -1,10 +1,10 @@
 """What a check tells of the moment when its neurons were closest to the prediction, whatever its verdict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from condensation.analysis.orientations import Measurement, measure_orientations, with_names
+from condensation.analysis.orientations import Measurement, measure_orientations, neuron_directions, with_names
 from condensation.analysis.run import ALIGNED, Approach, NeuronPaths, leading_neurons
 from condensation.core import Array, Result, counted, percent
 from condensation.verify.checks._judge import Verdict
@@ -33,20 +33,28 @@ class WhatHappened(Result):
 
 
 def what_happened(approach: Approach, paths: NeuronPaths, loss: Array, verdict: Verdict) -> WhatHappened:
-    w = approach.closest_weights if approach.steps else paths.final
+    observed, step = observed_lines(paths), int(paths.ended.max())
+    found = what_happened_at(approach, observed, step, paths.setup.coordinates, loss)
+    shows_more = len(approach.lines) and found.closest_lines.counts.sum() >= observed.counts.sum()
+    if verdict == "inconclusive" and shows_more:
+        return replace(found, observed=found.closest_lines, observed_step=approach.closest_step)
+    return found
+
+
+def what_happened_at(
+    approach: Approach, observed: Measurement, step: int, coordinates: tuple[str, ...], loss: Array
+) -> WhatHappened:
+    w = approach.closest_weights if approach.steps else neuron_directions(observed)
     angle = float(np.clip(2 * approach.closest_angle, ALIGNED, _WIDEST_GROUP))
     closest_lines = measure_orientations(np.where(leading_neurons(w)[:, None], w, 0.0), angle=angle)
-    observed, observed_step = observed_lines(paths), int(paths.ended.max())
-    if verdict == "inconclusive" and len(approach.lines) and closest_lines.counts.sum() >= observed.counts.sum():
-        observed, observed_step = closest_lines, approach.closest_step
     return WhatHappened(
         closest_angle=approach.closest_angle,
         closest_step=approach.closest_step,
         closest_loss_ratio=float(loss[approach.closest_step] / loss[0]) if loss[0] > 0 else 1.0,
-        closest_lines=with_names(closest_lines, paths.setup.coordinates),
+        closest_lines=with_names(closest_lines, coordinates),
         aligned_steps=approach.aligned_steps,
-        observed=with_names(observed, paths.setup.coordinates),
-        observed_step=observed_step,
+        observed=with_names(observed, coordinates),
+        observed_step=step,
         _approach=approach,
     )
 

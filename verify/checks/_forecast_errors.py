@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condensation.analysis.forecast import Forecast, step_text
+from condensation.analysis.forecast import LossForecast, step_text
 from condensation.analysis.run import FALL, Trajectory, escape_step, passage
 from condensation.core import Array, counted
 from condensation.verify.checks._judge import Verdict
@@ -30,16 +30,16 @@ def latest_allowed(step: float | Array) -> Array:
     return np.asarray((1 + STEP_TOLERANCE) * np.asarray(step, dtype=float) + 1)
 
 
-def forecast_errors(forecast: Forecast, run: Trajectory) -> ForecastErrors:
+def forecast_errors(forecast: LossForecast, run: Trajectory) -> ForecastErrors:
     steps, loss = run.steps.astype(float), run.loss
-    count = len(forecast.plateaus)
+    count, height = len(forecast.plateaus), loss[0] - forecast._floor
     drop_steps, step_errors, levels, level_errors = np.full((4, count), np.nan)
     failures = []
     for k, plateau in enumerate(forecast.plateaus):
         middle = (plateau.start + plateau.end) / 2
         if middle <= steps[-1]:
             levels[k] = np.interp(middle, steps, loss)
-            level_errors[k] = (plateau.level - levels[k]) / loss[0]
+            level_errors[k] = (plateau.level - levels[k]) / height
         if abs(level_errors[k]) > _LEVEL_TOLERANCE:
             failures.append((middle, f"plateau {k + 1} lay at {levels[k]:.3g}, not {plateau.level:.3g}"))
         if plateau.drop_step is None or plateau.drop_loss is None:
@@ -47,8 +47,8 @@ def forecast_errors(forecast: Forecast, run: Trajectory) -> ForecastErrors:
         drop_steps[k], step_errors[k], failure = _timing(plateau.drop_step, plateau.drop_loss, run)
         if failure:
             failures.append((min(plateau.drop_step, drop_steps[k]), f"the drop from plateau {k + 1} {failure}"))
-    escape = escape_step(steps, loss)
-    if forecast.escape_step is not None and (failure := _timing(forecast.escape_step, (1 - FALL) * loss[0], run)[2]):
+    escape = escape_step(steps, loss - forecast._floor)
+    if forecast.escape_step is not None and (failure := _timing(forecast.escape_step, loss[0] - FALL * height, run)[2]):
         failures.append((min(forecast.escape_step, escape or np.inf), f"the first fall by 2% {failure}"))
     gaps = _curve_gaps(forecast, run)
     if (gaps > _LEVEL_TOLERANCE).any():
@@ -81,7 +81,7 @@ def _timing(step: int, level: float, run: Trajectory) -> tuple[float, float, str
     return trained, (step - trained) / max(trained, 1), failure
 
 
-def _curve_gaps(forecast: Forecast, run: Trajectory) -> Array:
+def _curve_gaps(forecast: LossForecast, run: Trajectory) -> Array:
     """Return how far the best loss so far lies from the forecast's, when that may come 3% early or late.
 
     This shows a drop that the forecast lacks altogether.
@@ -91,10 +91,12 @@ def _curve_gaps(forecast: Forecast, run: Trajectory) -> Array:
     expected = np.minimum.accumulate(forecast.loss)
     highest = np.interp((1 - STEP_TOLERANCE) * steps - 1, forecast.steps, expected)
     lowest = np.interp(latest_allowed(steps), forecast.steps, expected, right=-np.inf)
-    return np.asarray(np.maximum(np.maximum(trained - highest, lowest - trained), 0) / (run.loss[0] or 1.0))
+    return np.asarray(
+        np.maximum(np.maximum(trained - highest, lowest - trained), 0) / (run.loss[0] - forecast._floor or 1.0)
+    )
 
 
-def judge_forecast(forecast: Forecast, errors: ForecastErrors, run: Trajectory) -> tuple[Verdict, str]:
+def judge_forecast(forecast: LossForecast, errors: ForecastErrors, run: Trajectory) -> tuple[Verdict, str]:
     """A failure refutes the forecast, unless the forecast had said that it would not hold there."""
     holds_until = np.inf if forecast.unstable_step is None else forecast.unstable_step
     unexcused = [text for step, text in errors.failures if step < holds_until]

@@ -1,6 +1,7 @@
 """Turn a prediction into a claim. The package's own and a user's go through the same function."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,11 @@ def read_claim(given: Any, own: Prediction, setup: Setup) -> tuple[Claim, Predic
     for this setup. It supplies the names, the sampling error of shares, and how slowly lines may attract.
     """
     statements = _statements(given)
-    lines = _unit_rows("lines", statements["lines"], setup)
+    lines = _unit_rows("lines", statements["lines"], setup.coordinates)
     shares = _shares(statements, len(lines), own)
     orientations = statements.get("orientations")
     if orientations is not None:
-        orientations = _unit_rows("orientations", orientations, setup)
+        orientations = _unit_rows("orientations", orientations, setup.coordinates)
     has_signs = orientations is not None and _lie_on(orientations, lines)
     line_of, signs = _sides(lines, orientations if has_signs else None)
     directions = signs[:, None] * lines[line_of]
@@ -58,6 +59,36 @@ def read_claim(given: Any, own: Prediction, setup: Setup) -> tuple[Claim, Predic
     return claim, shown
 
 
+def read_lines(given: Any, own: Prediction) -> tuple[Claim, Prediction]:
+    """Do the same for a layer that no two-layer network stands for. Only the lines are read, and not their sides.
+
+    A prediction that has no coordinates gives a claim without lines. Its ``n_lines`` is then all that it says.
+    """
+    statements = _statements(given)
+    is_open = len(statements.get("undetermined") or ()) == len(own.coordinates)
+    lines = _unit_rows("lines", [] if is_open else statements["lines"], own.coordinates)
+    line_of, signs = _sides(lines, None)
+    claim = Claim(
+        lines=lines,
+        directions=signs[:, None] * lines[line_of],
+        line_of=line_of,
+        each_side_attracts=False,
+        shares=None,
+        complete=False,
+        degenerate=False,
+        gap=1.0,
+        left_out=() if own.status == "followed" else tuple(k for k in own.undetermined if not lines[:, k].any()),
+        contradiction=_contradiction(lines, None, None),
+    )
+    if isinstance(given, Prediction) and (is_open or _is_whole(given)):
+        return claim, given
+    shown = np.full((len(statements["lines"]), len(own.coordinates)), np.nan) if is_open else lines
+    tally = Tally(np.full(len(shown), np.nan), 0.0, 0)
+    tested = given_prediction(own, shown, np.vstack([shown, -shown]), tally)
+    status = "followed" if statements.get("status") == "followed" else "given"
+    return claim, replace(tested, status=status, undetermined=own.undetermined if is_open else claim.left_out)
+
+
 def slowest_gap(prediction: Prediction, setup: Setup) -> float:
     """Return the smallest gap of any line. On the cube neurons go at full speed however flat F is, so it is 1."""
     return 1.0 if setup.optimizer.on_cube else float(prediction.gaps.min(initial=1.0))
@@ -65,7 +96,7 @@ def slowest_gap(prediction: Prediction, setup: Setup) -> float:
 
 def _statements(given: Any) -> Mapping[str, Any]:
     if isinstance(given, Prediction):
-        names = ["lines", "orientations", "complete", "status"]
+        names = ["lines", "orientations", "complete", "status", "undetermined"]
         if _is_whole(given):  # or else its shares cannot be worked out
             names += ["shares", "unlisted_share"]
         if given.status == "given" and len(given.orientations) == 2 * len(given.lines):  # it was given no signs
@@ -83,8 +114,12 @@ def _is_whole(prediction: Prediction) -> bool:
     lines, orientations = prediction.lines, prediction.orientations
     if not (isinstance(lines, np.ndarray) and isinstance(orientations, np.ndarray)):
         return False
-    fits = orientations.ndim == 2 and lines.shape == (len(prediction.strengths), orientations.shape[1])
-    return fits and _lie_on(unit(orientations), unit(lines))
+    fits = (
+        np.isfinite(lines).all()
+        and orientations.ndim == 2
+        and lines.shape == (len(prediction.strengths), orientations.shape[1])
+    )
+    return bool(fits) and _lie_on(unit(orientations), unit(lines))
 
 
 def _lie_on(orientations: Array, lines: Array) -> bool:
@@ -116,13 +151,13 @@ def _contradiction(lines: Array, orientations: Array | None, shares: Shares | No
     return None
 
 
-def _unit_rows(name: str, value: Any, setup: Setup) -> Array:
+def _unit_rows(name: str, value: Any, coordinates: tuple[str, ...]) -> Array:
     rows = as_floats(f"`prediction`'s {name}", value)
-    size = len(setup.coordinates)
+    size = len(coordinates)
     rows = np.atleast_2d(rows) if rows.size else np.zeros((0, size))
     if rows.ndim != 2 or rows.shape[1] != size or not length(rows).all():
         raise DataError(
-            f"`prediction` needs nonzero {name} with the {size} coordinates {some_of(setup.coordinates, 8)}, not shape "
+            f"`prediction` needs nonzero {name} with the {size} coordinates {some_of(coordinates, 8)}, not shape "
             f"{rows.shape}. Predict with the same inputs and `bias`."
         )
     return unit(rows)

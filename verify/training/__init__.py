@@ -2,7 +2,7 @@
 
 from condensation.verify.training._building import build_mlp, initialise_mlp
 from condensation.verify.training._initialisers import init_grid_, init_small_, init_uniform_density_
-from condensation.verify.training._loop import AutogradLoss, RunSoFar, train
+from condensation.verify.training._loop import AutogradLoss, Observer, RunSoFar, train
 from condensation.verify.training._plan import NetworkPlan, Plan, has_lone_winner, planned_rates
 from condensation.verify.training._runtime import MOST_STEPS, as_device, check_size, dtype_name
 from condensation.verify.training._scales import Scales, usable_scales, without_cancellation
@@ -18,6 +18,7 @@ __all__ = [
     "STANDARD_NEURONS",
     "AutogradLoss",
     "NetworkPlan",
+    "Observer",
     "Plan",
     "Poisson",
     "RunSoFar",

@@ -3,7 +3,9 @@
 Like torch's own, they work in place, return their argument, and follow ``torch.manual_seed`` unless given ``rng``.
 """
 
+import fnmatch
 import re
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,43 +18,91 @@ from condensation.core import Array, Doubt, Seed, SettingError, check_positive, 
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_USUAL_STD = 1e-4
 _TABLE = re.compile("pos|emb|token|table")  # in the name of a matrix that is looked up or added, and multiplies nothing
 _BIAS = re.compile(r"bias|^b_?\d*$")
 
 
-def init_small_(module: _Module, *, std: float = 1e-4, rng: Seed = None) -> _Module:
+def init_small_(
+    module: _Module,
+    *,
+    std: float | Mapping[str, float] = _USUAL_STD,
+    gamma: float | None = None,
+    embeddings: bool = False,
+    rng: Seed = None,
+) -> _Module:
     """Draw the weights and biases of every layer in ``module`` from N(0, std²), whatever class holds them.
 
-    Embeddings, norms and the parameters of activations are left as they are.
+    With ``gamma``, a layer's std is fan_in^−γ instead. ``std`` may also map names of layers, or of modules that hold
+    them, to scales; names may hold ``*``. Layers that it does not name follow ``gamma``, or else are left as they are.
+    So are norms, the parameters of activations, and embeddings unless they are named or ``embeddings`` is set.
 
     >>> bool(init_small_(nn.Linear(3, 2), std=1e-6, rng=0).weight.abs().max() < 1e-5)
     True
+    >>> model = init_small_(nn.Sequential(nn.Linear(100, 100), nn.Linear(100, 100)), std={"0": 0.1}, gamma=1.5, rng=0)
+    >>> [round(layer.weight.std().item(), 3) for layer in model]
+    [0.1, 0.001]
     """
-    check_positive("std", std)
-    parts = module.modules() if isinstance(module, nn.Module) else []
-    parameters = [parameter for part in parts for parameter in _weights_and_biases(part)]
-    if not parameters:
+    if not isinstance(module, nn.Module):
         raise SettingError(f"`module` must be or hold a Linear or Conv layer, but is {type(module).__name__}.")
-    filled = set(parameters)
-    left = [name for name, p in module.named_parameters() if p.is_complex() and p.ndim > 1 and p not in filled]
+    check_positive("gamma", gamma, or_zero=True, optional=True)
+    named = _named_scales(module, std)
+    if gamma is not None and not isinstance(std, Mapping) and std != _USUAL_STD:
+        raise SettingError("`std` and `gamma` each set the scale of every layer. Give one, or map names to `std`.")
+    scales: dict[nn.Parameter, float] = {}
+    for part in module.modules():
+        is_named = any(one in named for one in part.parameters(recurse=False))
+        if isinstance(std, Mapping) and gamma is None and not is_named:
+            continue
+        own = _weights_and_biases(part, with_tables=embeddings or is_named)
+        fan_in = next((one[0].numel() for one in own if one.ndim > 1), 1)  # as torch counts it
+        usual = fan_in**-gamma if gamma is not None else None if isinstance(std, Mapping) else std
+        scales |= {one: scale for one in own if (scale := named.get(one, usual)) is not None}
+    if not scales:
+        raise SettingError(f"`module` must be or hold a Linear or Conv layer, but is {type(module).__name__}.")
+    left = [name for name, p in module.named_parameters() if p.is_complex() and p.ndim > 1 and p not in scales]
     warn_of(Doubt(f"{name} is complex, and is left as it was.") for name in left)
     random = _random(rng)
-    for parameter in parameters:
-        _fill(parameter, std * random.standard_normal(tuple(parameter.shape)))
+    for parameter, scale in scales.items():
+        _fill(parameter, scale * random.standard_normal(tuple(parameter.shape)))
+    for part in module.modules():
+        if isinstance(part, _EMBEDDINGS) and part.padding_idx is not None and part.weight in scales:
+            part.weight.data[part.padding_idx] = 0
     return module
 
 
-def _weights_and_biases(part: nn.Module) -> list[nn.Parameter]:
+def _named_scales(module: nn.Module, std: float | Mapping[str, float]) -> dict[nn.Parameter, float]:
+    """Return the scale of each parameter that ``std`` names, itself or through a module. The nearest name counts."""
+    if not isinstance(std, Mapping):
+        check_positive("std", std)
+        return {}
+    found, unused = {}, set(std)
+    for pattern, scale in std.items():
+        check_positive(f"std[{pattern!r}]", scale, or_zero=True)
+    for name, parameter in module.named_parameters():
+        parts = name.split(".")
+        for path in (".".join(parts[:count]) for count in range(1, len(parts) + 1)):
+            for pattern in (one for one in std if fnmatch.fnmatchcase(path, str(one))):
+                found[parameter] = std[pattern]
+                unused.discard(pattern)
+    if unused or not std:
+        layers = [name for name, part in module.named_modules() if name and list(part.parameters(recurse=False))]
+        raise SettingError(f"`std` names no layer with {sorted(map(str, unused))}. Choose from {layers[:30]}.")
+    return found
+
+
+def _weights_and_biases(part: nn.Module, *, with_tables: bool) -> list[nn.Parameter]:
     """Return what a module holds itself for a layer. With no data to run it on, that is told by shape and name."""
     own = dict(part.named_parameters(recurse=False))
-    if isinstance(part, _LAYERS):
+    if isinstance(part, _LAYERS) or (with_tables and isinstance(part, _EMBEDDINGS)):
         return list(_plain(part).parameters(recurse=False))
-    if isinstance(part, nn.Embedding | nn.EmbeddingBag) or "Norm" in type(part).__name__:
+    if isinstance(part, _EMBEDDINGS) or "Norm" in type(part).__name__:
         return []
     if any(map(nn.parameter.is_lazy, own.values())) or nn.utils.parametrize.is_parametrized(part):
         _plain(part)
     matrices = {name: p for name, p in own.items() if p.ndim == 2 or (p.ndim > 2 and max(p.shape) < p.numel())}
-    weights = [p for name, p in matrices.items() if p.is_floating_point() and not _TABLE.search(name)]
+    weights = [p for name, p in matrices.items() if p.is_floating_point() and (with_tables or not _TABLE.search(name))]
     return weights + [p for name, p in own.items() if weights and p.ndim == 1 and _BIAS.search(name)]
 
 

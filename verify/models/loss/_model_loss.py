@@ -1,4 +1,4 @@
-"""A user's model with its data and its loss: from data to fit, class labels, or the residual of an equation."""
+"""A user's model with its data and its loss: from data to fit, the residual of an equation, or any function."""
 
 import contextlib
 import functools
@@ -43,6 +43,18 @@ def _log_softmax(outputs: Tensor) -> Tensor:
     return outputs.log_softmax(dim=-1)
 
 
+def _check_functions(loss: Loss, **functions: Residual | None) -> None:
+    given = [name for name, function in functions.items() if function is not None]
+    if len(given) > 1:
+        raise SettingError("`residual` and `objective` each give the whole loss. Pass only one of them.")
+    for name in given:
+        if not callable(functions[name]):
+            raise SettingError(f"`{name}` must be a function of the model, not {type(functions[name]).__name__}.")
+        if not loss.is_squared:
+            own = "The loss of a `residual` is its mean square" if name == "residual" else "`objective` is the loss"
+            raise SettingError(f"{own}. Leave out `loss`.")
+
+
 class ModelLoss:
     """The loss at the model's present weights, on at most ``most`` samples. Outputs are (rows, K), in float64.
 
@@ -56,30 +68,32 @@ class ModelLoss:
         loss: Loss,
         *,
         equation: Residual | None = None,
+        objective: Residual | None = None,
         target: Target = None,
         forward: Forward | None = None,
         most: float = math.inf,
     ) -> None:
-        if equation is not None and not callable(equation):
-            raise SettingError(f"`residual` must be a function of the model, not {type(equation).__name__}.")
-        if equation is not None and not loss.is_squared:
-            raise SettingError("The loss of a `residual` is its mean square. Leave out `loss`.")
+        _check_functions(loss, residual=equation, objective=objective)
         self.model = unwrap(model)
         self.equation = equation
+        self.objective = objective
+        self.has_targets = equation is None and objective is None
         self.loss = loss
         weights = None
-        if equation is None and is_table(data, target):
+        if self.has_targets and is_table(data, target):
             data, weights = table_as_pair(data, target, loss, most)
             target = None
         batches = Batches(model, data, target, forward, most)
         self.batches = list(batches)
-        if equation is None and any(batch.target is None for batch in self.batches):
+        if self.has_targets and any(batch.target is None for batch in self.batches):
             raise DataError("The loss needs targets. Give `data` as a tuple (X, y), or as batches of pairs.")
         self.traced = TracedModel(self.model, self.batches)
         if not self.traced.layers:
             select(self.traced, None)  # says why there is none
         self.notes: list[str] = [*doubts_among([*batches.notes, *self.traced.notes])]
-        if equation is None:
+        layers = list(self.traced.layers.values())
+        self.last_layer = next((layer for layer in layers if layer.is_last), layers[-1])
+        if self.has_targets:
             self._meet_targets(weights)
 
     def _meet_targets(self, weights: Array | None) -> None:
@@ -100,7 +114,7 @@ class ModelLoss:
 
     def quietly(self, *, grad: bool = True) -> contextlib.AbstractContextManager[None]:
         """Within this the model is in evaluation mode, and leaves no trace on buffers, gradients or random state."""
-        needs_graph = grad or self.equation is not None or self.batches[0].differentiates
+        needs_graph = grad or not self.has_targets or self.batches[0].differentiates
         return undisturbed(list(self.model.modules()), device_of(self.model), grad=needs_graph)
 
     def settle_batch_norms(self) -> None:
@@ -123,7 +137,16 @@ class ModelLoss:
             return float(self.tensor().detach())
 
     def tensor(self) -> Tensor:
-        return self.targets.loss_at(self.output()) if self.equation is None else self.errors().square().sum()
+        if self.objective is None:
+            return self.targets.loss_at(self.output()) if self.has_targets else self.errors().square().sum()
+        value = self.objective(self.model)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            given = f"one of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise SettingError(
+                f"`objective` must return a tensor that holds one number, not {given}. For the errors of an equation "
+                "at each point, use `residual`."
+            )
+        return value.reshape(())
 
     def output(self) -> Tensor:
         return self.rows(batch.fresh(self.model).call(self.model) for batch in self.batches)

@@ -1,7 +1,8 @@
-"""Which layers of a model the theory covers, and why not the others."""
+"""Which layers of a model the leading-order theory may cover. The lines of all others are found by following."""
 
 import math
 
+from condensation.verify.models.predicting._hidden_layers import is_trained
 from condensation.verify.models.predicting._positions import kernel_shape
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 from condensation.verify.models.tracing import Kind, Layer, Value, kind_of, unchanged
@@ -9,18 +10,15 @@ from condensation.verify.models.tracing import Kind, Layer, Value, kind_of, unch
 _MOST_PATCH_ENTRIES = 300_000_000  # 2.4 GB
 
 
-def why_uncovered(copy: WorkingCopy, layer: Layer) -> str | None:
-    if not any(copy.is_trained(layer.use.weight) + copy.is_trained(layer.calls[0].linear.bias)):
-        return "it is frozen"
-    if layer.is_last or layer is copy.last_layer or makes_output(layer):
-        return "it is the output layer"
-    return _for_its_place(layer) or _for_its_weights(copy, layer) or _for_its_size(copy, layer)
-
-
-def makes_output(layer: Layer) -> bool:
-    """Tell whether a layer's outputs reach the model's with no activation and no other layer between."""
-    flow = layer.neurons.flow
-    return not (layer.neurons.is_nonlinear or layer.doubt or flow.readers or flow.roles)
+def is_covered(copy: WorkingCopy, layer: Layer) -> bool:
+    """Its inputs must stay as they are, and so must the signal that drives it, up to a factor for each neuron."""
+    if not copy.has_targets or copy.batches[0].differentiates or not _is_plain(layer):
+        return False
+    below = (other for other in copy.traced.layers.values() if _is_below(other, layer))
+    if any(is_trained(copy, other) for other in below):
+        return False
+    has_fixed_signal = layer.multiplicity == 1 or layer.neurons.flow.readers == [copy.last_layer.use]
+    return has_fixed_signal and _moves_freely(copy, layer) and _patch_entries(copy, layer) <= _MOST_PATCH_ENTRIES
 
 
 def made_by(value: Value | None) -> str | None:
@@ -32,47 +30,28 @@ def made_by(value: Value | None) -> str | None:
     return None
 
 
-def _for_its_place(layer: Layer) -> str | None:
+def _is_below(other: Layer, layer: Layer) -> bool:
+    return not other.use.output.layers & ~layer.use.input.layers
+
+
+def _is_plain(layer: Layer) -> bool:
+    """Tell whether each neuron is one formula of its own weights times inputs that all neurons share."""
     neurons = layer.neurons
-    if layer.use.layout.groups > 1:
-        return "its neurons are in groups that read different inputs, so they share no lines"
-    if layer.doubt:
-        return layer.doubt
-    if neurons.flow.roles:
-        return "it is part of attention"
-    if layer.calls[0].linear.source is not None:
-        return "it is one of several branches that are added up"
-    if neurons.is_gated:
-        return "it is gated: each of its neurons is multiplied by another, and the two turn together"
-    if neurons.bypassed:
-        return "its output is read through several functions, so it has no one activation"
-    if len(layer.calls) > 1:
-        return "it runs more than once"
-    if not neurons.is_direct:
-        return "a norm, a sum or a rearrangement stands before its activation"
-    return "its activation has no one formula" if neurons.term is None else None
+    is_shared = layer.use.layout.groups == 1 and len(layer.calls) == 1 and layer.calls[0].linear.source is None
+    is_mixed = layer.doubt or neurons.flow.roles or neurons.is_gated or neurons.bypassed or not neurons.is_direct
+    return is_shared and not is_mixed and neurons.term is not None
 
 
-def _for_its_weights(copy: WorkingCopy, layer: Layer) -> str | None:
-    maker = made_by(layer.use.weight)
-    if len(set(copy.is_trained(layer.use.weight))) > 1:
-        return "its weight is made of frozen and trained parameters"
-    if maker == "weight_norm" and not copy.optimizer.has_flow:
-        return (
-            f"it has weight norm, under which {copy.optimizer.title} rescales a length and a direction, not each weight"
-        )
-    # Under gradient descent weight norm changes how fast a neuron turns, but not where it comes to rest.
-    if maker not in (None, "weight_norm") or made_by(layer.calls[0].linear.bias):
-        return "its weights are computed from other tensors, as with a mask, so the optimiser does not move them freely"
-    return None
+def _moves_freely(copy: WorkingCopy, layer: Layer) -> bool:
+    """Under gradient descent, weight norm changes how fast a neuron turns, but not where it comes to rest."""
+    makers = (None, "weight_norm") if copy.optimizer.has_flow else (None,)
+    is_partly_frozen = len(set(copy.is_trained(layer.use.weight))) > 1
+    return made_by(layer.use.weight) in makers and not made_by(layer.calls[0].linear.bias) and not is_partly_frozen
 
 
-def _for_its_size(copy: WorkingCopy, layer: Layer) -> str | None:
+def _patch_entries(copy: WorkingCopy, layer: Layer) -> int:
     use = layer.use
     if not use.is_convolution:
-        return None
+        return 0
     positions = math.prod(use.output.shape[use.output_axes[0] + 1 :])
-    entries = copy.targets.n_samples * positions * math.prod(kernel_shape(use))
-    if entries > _MOST_PATCH_ENTRIES:
-        return f"its patches have {entries:,} entries, past the limit of {_MOST_PATCH_ENTRIES:,}. Use fewer samples"
-    return None
+    return copy.targets.n_samples * positions * math.prod(kernel_shape(use))

@@ -42,7 +42,6 @@ class Signals:
     inputs: dict[str, Array]  # (rows, d); for a convolution, its patches
     gradients: dict[str, Array]  # (rows, width)
     poolings: dict[str, Array | None]  # how the last layer reads its positions, where it reads several
-    pulls: dict[str, Tensor]  # minus the gradient of the mean loss at its parameters, as one vector
 
 
 def last_layer_problem(copy: WorkingCopy) -> LastLayer:
@@ -125,24 +124,12 @@ def signals_of(copy: WorkingCopy, names: Sequence[str], last: LastLayer) -> Sign
         torch.autograd.backward(
             output, output.new_tensor(last.residual) if copy.ends_plainly else copy.targets.residual(output)
         )
-    pulls = take_pulls(copy, reached)
+    copy.model.zero_grad()
     return Signals(
         {name: _numbers(torch.cat(inputs[name])) for name in reached},
         {name: _numbers(torch.cat(gradients[name])) for name in reached},
         poolings,
-        pulls,
     )
-
-
-def take_pulls(copy: WorkingCopy, names: Sequence[str]) -> dict[str, Tensor]:
-    """Return what a backward pass from the residuals has left at these layers' parameters, and clear it."""
-    pulls = {}
-    for name in names:
-        parameters = copy.traced.layers[name].parameters
-        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-        pulls[name] = torch.cat([part.flatten() for part in parts]) / copy.targets.counts.sum()
-    copy.model.zero_grad()
-    return pulls
 
 
 def _pull(copy: WorkingCopy, shift: Array, *, mirrored: bool = False) -> tuple[float, Array]:

@@ -26,7 +26,7 @@ class StandIn:
     setup: Setup
     signal_share: float  # of the signal from above, the part that it keeps
     pace: float  # the layer's F over the setup's
-    fits_own_mean: bool  # if not, its targets are centred already, and it cannot race the mean
+    is_own: bool  # its readout is the model's last layer
 
 
 @dataclass(frozen=True, eq=False)

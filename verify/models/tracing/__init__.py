@@ -7,7 +7,7 @@ and ``_neurons`` picks the value to measure. Later passes only read those values
 from condensation.verify.models.tracing._batches import Batches
 from condensation.verify.models.tracing._calling import Batch, Forward
 from condensation.verify.models.tracing._flow import SKIP_CONNECTION, Flow
-from condensation.verify.models.tracing._graph import Op, Stored, Value, evaluate, tensors_in
+from condensation.verify.models.tracing._graph import Op, Stored, Value, evaluate, replaced, tensors_in
 from condensation.verify.models.tracing._layers import Layer, LayerCall, Site, Trace
 from condensation.verify.models.tracing._marks import Columns, fitted, numbered, varying_axes
 from condensation.verify.models.tracing._operations import SUMS, Kind, kind_of, unchanged
@@ -42,6 +42,7 @@ __all__ = [
     "fitted",
     "kind_of",
     "numbered",
+    "replaced",
     "select",
     "skipped_notes",
     "stored_axis",

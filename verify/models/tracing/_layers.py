@@ -123,9 +123,12 @@ class Layer:
         is_plain = neurons.value is (neurons.activation or neurons.preactivation) and not flow.obstacles
         return is_plain and [end.op for end in flow.exits] == [other.use.op]
 
-    def neuron_weights(self) -> Array | None:
-        """Return each output's input weights and then its bias, as they are now."""
-        rows = self.calls[0].linear.neuron_weights(self.uses)
+    def neuron_weights(self, *, with_branches: bool = True) -> Array | None:
+        """Return each output's input weights and then its bias, as they are now, with those of summed branches."""
+        linear = self.calls[0].linear
+        if linear.source is not None and not with_branches:
+            linear = LinearMap(self.use, self.use.output, self.use.bias)
+        rows = linear.neuron_weights(self.uses)
         return rows if rows is None or self.outputs is None else rows[self.outputs.numpy()]
 
     def taps(self, site: Site) -> list[Tap]:

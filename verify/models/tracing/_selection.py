@@ -18,7 +18,7 @@ _MOST_NAMES = 12  # in a note
 
 
 def select(
-    traced: TracedModel, selection: Selection, *, only_understood: bool = False
+    traced: TracedModel, selection: Selection, *, only_understood: bool = False, with_tables: bool = False
 ) -> tuple[dict[str, Layer], dict[str, str]]:
     """Return the layers to work on, and the reason for each that is skipped. Names may hold ``*``."""
     wanted = {*traced.layers, *traced.skipped}
@@ -34,7 +34,7 @@ def select(
             skipped[name] = layer.doubt
         else:
             chosen |= {part.name: part for part in (layer, *layer.heads) if part.name in wanted}
-    if not chosen:
+    if not chosen and not (with_tables and skipped.keys() & traced.tables.keys()):
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in list(skipped.items())[:5]) or "none was found"
         raise SettingError(
             f"There is no layer to analyse ({reasons}). Use a model with hidden linear layers or convolutions, or "

@@ -48,6 +48,7 @@ class TracedModel:
         self.layers: dict[str, Layer] = {}  # each as the first batch that reaches it shows it
         self.traces: dict[str, Trace] = {}  # of that batch
         self.skipped: dict[str, str] = {}
+        self.tables: dict[str, Tensor] = {}  # the skipped matrices that are used, such as embeddings
         self.notes: list[str] = []
         self._cache: dict[object, Trace] = {}
         self._has_scripts = any(isinstance(module, torch.jit.ScriptModule) for module in self.modules.values())
@@ -213,6 +214,7 @@ class TracedModel:
             if tensor not in other_uses:
                 self.skipped.setdefault(name, NOT_REACHED)
             elif sum(size > 1 for size in tensor.shape) > 1:  # and not just a number for each neuron
+                self.tables[name] = tensor
                 self.skipped.setdefault(
                     name, f"it goes into `{other_uses[tensor]}`, which is no layer that can be read"
                 )

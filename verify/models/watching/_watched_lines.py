@@ -36,7 +36,9 @@ def watched_lines(prediction: Any, layers: Mapping[str, Layer]) -> dict[str, Wat
         name = next((name for name, size in sizes.items() if size == only.lines.shape[1]), next(iter(layers)))
         found = {name: only}
     else:
-        found = {name: _read(given) for name, given in prediction.items()}
+        found = {
+            name: _read(given) for name, given in prediction.items() if not _is_passed_over(given, sizes.get(name))
+        }
     for name, watched in found.items():
         if name not in sizes:
             raise SettingError(f"`prediction` names {name!r}, which is not watched. Choose from {list(sizes)[:30]}.")
@@ -46,6 +48,14 @@ def watched_lines(prediction: Any, layers: Mapping[str, Layer]) -> dict[str, Wat
                 f"{sizes[name]}. Predict with the same inputs and `bias`, or use `predict_layers`."
             )
     return found
+
+
+def _is_passed_over(given: Any, size: int | None) -> bool:
+    """``predict_layers`` also follows tables and single branches, and may find no lines or only their number."""
+    fields = given if isinstance(given, Mapping) else getattr(given, "__dict__", {})
+    if fields.get("status") != "followed":
+        return False
+    return size != len(fields["coordinates"]) or not len(fields["lines"]) or bool(fields["undetermined"])
 
 
 def _read(given: Any) -> WatchedLines:

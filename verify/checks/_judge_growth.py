@@ -1,0 +1,100 @@
+"""Judge lines for a layer whose course depends on the whole run. Nothing here trains, or asks a predictor.
+
+Such a layer has no two-layer network that stands for it, so there are no probes and no second runs. Only the long
+neurons of the one run count.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from condensation.analysis.geometry import angles_between, degrees, representatives, unit
+from condensation.analysis.run import ALIGNED, long_neurons
+from condensation.core import Array, counted
+from condensation.verify.checks._claim import Claim
+from condensation.verify.checks._criteria import CRITERIA
+from condensation.verify.checks._judge import Judgement
+
+FRESH_GROWTH = 1.5  # past the size to which a prediction followed a layer. A third of its weights is then new
+_TYPICAL = ALIGNED / 2  # the median angle of neurons that are on their lines
+_REST = 5.0  # a neuron rests if the nearest line is so many times as far as it turned in its last such growth
+_FEW = 4  # long neurons, of which even one alone counts as a line
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Grown:
+    """What training showed of one layer. Weights are (m, D)."""
+
+    end: Array  # at the end of the initial stage, or of training if that came first
+    earlier: Array  # when it was smaller by the fresh growth
+    later: Array | None  # once it had grown so much past the size to which the prediction followed it, if it did
+    growth: float  # from the start to ``end``
+    is_complete: bool  # training got as far as the prediction looked
+    shortfall: str  # why it got no further, with a remedy
+
+
+def judge_lines(claim: Claim, grown: Grown, scatter: float) -> Judgement:
+    """Refute if neurons rest on another line. ``scatter`` is the angle by which they were known to miss any line."""
+    counts = long_neurons(grown.end)
+    angles = claim.angles_to_lines(grown.end[counts])
+    distance = angles.min(axis=1, initial=90.0)
+    coverage = float(np.mean(distance <= CRITERIA.on_line)) if counts.any() else 0.0
+    untested = tuple(np.setdiff1d(range(len(claim.lines)), angles.argmin(axis=1)[distance <= ALIGNED]).tolist())
+
+    def inconclusive(reason: str) -> Judgement:
+        return Judgement("inconclusive", reason, coverage, untested)
+
+    if grown.growth < CRITERIA.clear_change or not grown.is_complete:
+        return inconclusive(f"The layer grew {grown.growth:.3g}-fold, too little to judge. {grown.shortfall}")
+    turning = degrees(np.abs((claim.compared(grown.end) * claim.compared(grown.earlier)).sum(axis=1)))[counts]
+    strays = (distance > max(ALIGNED, 3 * scatter)) & (_REST * turning < distance)
+    if n_strays := sum(_groups(grown.end[counts][strays], len(distance))):
+        where = f"on another line, typically {np.median(distance[strays]):.3g}° from the nearest predicted one"
+        return Judgement("refuted", f"{n_strays} of the {len(distance)} long neurons rest {where}.", coverage, untested)
+    found = f"The {counted(len(distance), 'long neuron')} ended typically {max(np.median(distance), 1e-6):.2g}°"
+    found += f" from the {counted(len(claim.lines), 'predicted line')}."
+    if claim.contradiction or claim.lines.shape[1] - len(claim.left_out) < 2:
+        return inconclusive(claim.contradiction or "With one weight in each neuron, any neuron is on the line.")
+    if not _are_on_lines(distance):
+        return inconclusive(f"{found} Some are over {ALIGNED:g}° off. From smaller weights they come closer.")
+    if untested:
+        return inconclusive(f"{found} But none came near line {untested[0] + 1}, so nothing shows that it attracts.")
+    if grown.later is None:
+        return inconclusive(
+            f"{found} But the prediction followed the run that far, so that is no evidence. {grown.shortfall}"
+        )
+    if not _are_on_lines(claim.angles_to_lines(grown.later[long_neurons(grown.later)]).min(axis=1)):
+        return inconclusive(f"{found} But the prediction followed the run that far, and beyond it they turned away.")
+    if grown.later is not grown.end:
+        found += f" They stayed there while the layer grew {FRESH_GROWTH:g}-fold past what the prediction followed."
+    return Judgement("confirmed", f"{found} Sides and shares are not tested.", coverage, untested)
+
+
+def judge_count(n_lines: int, grown: Grown, *, is_decided: bool) -> Judgement:
+    """Judge a claim without coordinates. One of no lines that ``is_decided`` denies that the layer condenses."""
+    rows = grown.end[long_neurons(grown.end)]
+    groups = _groups(rows, len(rows))
+    has_grown = grown.growth >= CRITERIA.least_growth
+    has_condensed = has_grown and sum(groups) >= (1 - CRITERIA.most_astray) * len(rows) > 0
+    if not has_condensed:
+        found = "The neurons did not gather on lines" if has_grown else f"The layer grew only {grown.growth:.3g}-fold"
+        return Judgement("inconclusive", f"{found}. {grown.shortfall if n_lines else 'No line was predicted.'}")
+    formed = f"{sum(groups)} of the {len(rows)} long neurons formed {counted(len(groups), 'line')}"
+    if len(groups) == n_lines:
+        return Judgement("confirmed", f"{formed}. Only that number was predicted, and not where they lie.")
+    if not (is_decided and grown.is_complete):
+        return Judgement("inconclusive", f"{formed}, which the prediction left open. `observed` has them.")
+    return Judgement("refuted", f"{formed}, where {n_lines} were predicted.")
+
+
+def _are_on_lines(distance: Array) -> bool:
+    return bool(np.median(distance) <= _TYPICAL and np.mean(distance > ALIGNED) <= CRITERIA.most_astray)
+
+
+def _groups(rows: Array, n_long: int) -> list[int]:
+    """Return the sizes of the groups of these rows that lie on one line, and are too large to leave out."""
+    u = unit(rows)
+    u = u[np.argsort(-(angles_between(u, u, signed=False) <= ALIGNED).sum(axis=1), kind="stable")]
+    sizes = np.unique(representatives(u, np.radians(ALIGNED), signed=False), return_counts=True)[1]
+    least = 1 if n_long <= _FEW else CRITERIA.smallest_group
+    return [int(size) for size in sizes if size >= least and size > CRITERIA.most_astray * n_long]

@@ -1,0 +1,129 @@
+"""Follow a model through its initial stage on the engine, and see which lines its layers form."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from condensation.analysis.engine import ROUGH, Motion, Point
+from condensation.analysis.geometry import angles_between
+from condensation.analysis.orientations import Formed, formed_lines
+from condensation.analysis.run import Growth, Optimizer
+from condensation.core import Array, Progress
+from condensation.verify.models.predicting._hidden_layers import HiddenLayer
+from condensation.verify.models.predicting._model_objective import ModelObjective
+from condensation.verify.models.predicting._output_stage import OutputStage
+from condensation.verify.models.predicting._working_copy import WorkingCopy
+
+_ACCURACY = replace(ROUGH, resolves_seeds=False)
+_TRIAL_RATES = 0.5, 5.0  # times the size of the small weights. A check starts at 1, and so takes other steps
+_LARGEST_TRIAL_SIZE = 2e-4  # so that the larger rate is at most torch's default
+# Passes over the data: after the first number a run may stop if its layers have settled, and after the second it must.
+_PASSES, _TRIAL_PASSES = (3000, 20_000), (300, 2000)
+_SETTLED, _TIGHT = 1.0, 2.0  # degrees that lines turned while the layer last doubled, and that neurons scatter
+_MOVED = 2.0  # times its first size: a layer that has grown less keeps the directions that it started with
+
+
+@dataclass(frozen=True, eq=False)
+class LayerEnd:
+    """A layer at the end of the following."""
+
+    weights: Array
+    size: float
+    growth: float
+    formed: Formed  # without lines, if it has hardly grown
+    is_settled: bool
+
+
+@dataclass(frozen=True, eq=False)
+class FollowedRun:
+    optimizer: Optimizer
+    layers: dict[str, LayerEnd]
+    step: float  # without a rate, the time of the flow
+    ending: Literal["stage", "settled", "work", "diverged"]
+    has_small_layers: bool
+
+    def decides(self, name: str) -> bool:
+        """Tell whether the run went far enough to say what this layer does."""
+        return self.ending == "stage" or (self.ending != "diverged" and self.layers[name].growth >= _MOVED)
+
+
+def is_determined(copy: WorkingCopy) -> bool:
+    """A flow takes one path at any rate. Other optimisers need their rate, and the order of any minibatches."""
+    return copy.optimizer.has_flow or not (copy.optimizer.lr is None or copy.has_minibatches)
+
+
+def follow_layers(copy: WorkingCopy, layers: Mapping[str, HiddenLayer], rng: np.random.Generator) -> list[FollowedRun]:
+    """Return the one run, or two trial runs if the settings leave it open. The copy is left at its first weights."""
+    objective, optimizer = ModelObjective(copy), copy.optimizer
+    with objective.running():
+        run = functools.partial(_follow, objective, layers, rng)
+        if optimizer.lr is None and not optimizer.has_flow:
+            size = min(objective.start_size or math.inf, _LARGEST_TRIAL_SIZE)
+            return [run(optimizer.with_tiny_eps().at_rate(rate * size), _TRIAL_PASSES) for rate in _TRIAL_RATES]
+        first = run(optimizer, _PASSES)
+        if first.ending == "work" and optimizer.with_tiny_eps().eps < optimizer.eps:  # torch's default stalls it
+            first = run(optimizer.with_tiny_eps(), _PASSES)
+        return [first] if is_determined(copy) else [first, run(first.optimizer, _PASSES)]
+
+
+def _follow(
+    objective: ModelObjective,
+    layers: Mapping[str, HiddenLayer],
+    rng: np.random.Generator,
+    optimizer: Optimizer,
+    passes: tuple[int, int],
+) -> FollowedRun:
+    growths = {name: Growth(layer.weights()) for name, layer in layers.items()}
+    stage = OutputStage(objective.copy, growths.values())
+    next_look, last_pass = (objective.n_passes + count for count in passes)
+    ending: Literal["stage", "settled", "work", "diverged"] = "work"
+    step = 0.0
+    with Progress("following the run", "pass") as work:
+        for count, point in enumerate(_points(objective, optimizer, rng)):
+            work.count, step = objective.n_passes, point.step
+            if not math.isfinite(point.loss):
+                ending = "diverged"
+                break
+            if point.is_stepped and not stage.is_due(count + 1):
+                continue
+            objective.load(point.weights)
+            for name, layer in layers.items():
+                growths[name].observe(layer.weights())
+            if stage.is_over() or step == math.inf:  # or the weights have come to rest
+                ending = "stage"
+                break
+            if objective.n_passes >= next_look:
+                next_look += passes[0]
+                if all(_end_of(growth).is_settled for growth in growths.values()):
+                    ending = "settled"
+                    break
+            if objective.n_passes >= last_pass:
+                break
+    objective.load(objective.initial)
+    ends = {name: _end_of(growth) for name, growth in growths.items()}
+    return FollowedRun(optimizer, ends, step, ending, stage.has_small_layers)
+
+
+def _points(objective: ModelObjective, optimizer: Optimizer, rng: np.random.Generator) -> Iterator[Point]:
+    copy, start = objective.copy, Point(0.0, objective.loss(objective.initial), objective.initial)
+    if optimizer.has_flow or not copy.has_minibatches:
+        return Motion(objective, optimizer, start.weights, _ACCURACY).points(start, math.inf)
+    batches = copy.minibatches(rng)
+
+    def next_batch(weights: Array, _stride: float) -> tuple[float, Array, None]:
+        return *objective.loss_and_gradient(weights, next(batches)), None
+
+    return Motion(objective, optimizer, start.weights, _ACCURACY, next_batch).points(start, math.inf)
+
+
+def _end_of(growth: Growth) -> LayerEnd:
+    formed = formed_lines(growth.now if growth.factor >= _MOVED else np.zeros_like(growth.now))
+    is_settled = formed.scatter <= _TIGHT
+    if is_settled:
+        turns = angles_between(formed.lines, formed_lines(growth.earlier(2)).lines, signed=False)
+        is_settled = bool(turns.min(axis=1, initial=90.0).max() <= _SETTLED)
+    return LayerEnd(growth.now, growth.size, growth.factor, formed, is_settled)

@@ -1,0 +1,61 @@
+"""The end of the initial stage, for a model whose layers are not left to the leading-order theory.
+
+The Taylor terms play no part then. The stage is over once the model has learnt something: its output, less a constant,
+has changed by 2% of what there was to fit. Without targets, the loss has fallen by as much.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from condensation.analysis.run import STAGE_TOLERANCE, Growth
+from condensation.verify.models.predicting._model_objective import SMALL_GAIN, gain
+from condensation.verify.models.predicting._working_copy import WorkingCopy
+
+_DORMANT_GAIN = 0.03  # layers that start below this add nothing to the output until they have grown
+_WOKEN = 3.0  # times their first size
+_ALL_LOOKED_AT, _STEPS_BETWEEN_LOOKS = 100, 5  # the first steps, and after those
+
+
+class OutputStage:
+    """Whatever is fitted while all small layers are still dormant, as by a linear shortcut, comes before the stage."""
+
+    def __init__(self, copy: WorkingCopy, layers: Iterable[Growth]) -> None:
+        self._copy = copy
+        layers = list(layers)
+        self._small = [one for one in layers if gain(one.now) < SMALL_GAIN]
+        self._dormant = [one for one in layers if gain(one.now) < _DORMANT_GAIN]
+        self._before = self._look()
+
+    @property
+    def has_small_layers(self) -> bool:
+        return bool(self._small)
+
+    def is_due(self, step: int) -> bool:
+        return step < _ALL_LOOKED_AT or step % _STEPS_BETWEEN_LOOKS == 0
+
+    def is_over(self) -> bool:
+        """Apply the rule to the present weights, which the layers must have been shown."""
+        copy, before, now = self._copy, self._before, self._look()
+        if self._dormant and max(one.factor for one in self._dormant) < _WOKEN:
+            self._before = now
+            return False
+        self._dormant = []
+        if copy.has_targets:
+            y, counts = copy.targets.y, copy.targets.counts
+            left = _varying((y if copy.loss.takes_classes or copy.targets.are_labels else y - before)[counts])
+            return bool(_varying((now - before)[counts]) > STAGE_TOLERANCE * (left or y.norm()))
+        if min(before, now) > 0:
+            return bool(now < (1 - STAGE_TOLERANCE) * before)
+        # An energy has no scale to fall by. Its stage ends when some layer is small no longer.
+        return not self._small or max(gain(one.now) for one in self._small) > SMALL_GAIN
+
+    def _look(self) -> Tensor:
+        copy = self._copy
+        with torch.set_grad_enabled(not copy.has_targets or copy.batches[0].differentiates):
+            return (copy.output() if copy.has_targets else copy.tensor()).detach()
+
+
+def _varying(rows: Tensor) -> Tensor:
+    return torch.linalg.norm(rows - rows.mean(dim=0))  # type: ignore[no-any-return]

@@ -28,7 +28,7 @@ from torch import nn
 import condensation as c
 from condensation.analysis.orientations import neuron_directions
 
-STEPS, MOST_ADAM_STEPS = 4000, 5000
+STEPS, MOST_ADAM_STEPS = 10_000, 5000
 
 
 def trained(problem: Problem, model: nn.Module, optimizer: torch.optim.Optimizer, steps: int) -> np.ndarray:
@@ -43,10 +43,10 @@ def trained(problem: Problem, model: nn.Module, optimizer: torch.optim.Optimizer
 
 
 def drops(problem: Problem) -> dict[str, Any]:
-    """The start is such that the first plateau should take about a thousand steps, by its law."""
+    """The start is such that the first plateau should take a few thousand steps, by its law."""
     momentum = float(problem.rng.choice([0, 0, 0.5, 0.9]))
-    rate = 10 ** problem.rng.uniform(-1.5, -1) / (3 if problem.residual else 1)
-    gain = (30 * rate) ** (-1 / (problem.path - 2)) / 3 if problem.path > 2 else 10 ** problem.rng.uniform(-6, -3)
+    rate = 10 ** problem.rng.uniform(-1.9, -1.4) / (3 if problem.residual else 1)
+    gain = (75 * rate) ** (-1 / (problem.path - 2)) / 3 if problem.path > 2 else 10 ** problem.rng.uniform(-6, -3)
     model = problem.start(min(gain * (0.1 if problem.path == 3 else 1.4), 0.6) / problem.width**0.5)
     optimizer = torch.optim.SGD(model.parameters(), rate * (1 - momentum), momentum)
     found = c.forecast_model(model, optimizer=optimizer, steps=STEPS, **problem.arguments)
@@ -96,7 +96,7 @@ def turned(lines: np.ndarray, degrees: float, rng: np.random.Generator) -> np.nd
 
 
 def planted(found: c.LayerPredictions, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Give each layer that has lines a fault: all turned by 8°, a false one added, or the fullest of several dropped."""
+    """Give each layer's lines a fault: all turned by 8°, a false one added, or the fullest of several dropped."""
     wrong = {}
     for name, layer in found.items():
         if layer.n_lines and layer.lines.shape[1] > 1:
@@ -112,7 +112,8 @@ def lines(problem: Problem) -> dict[str, Any]:
     planted_under = rng.choice(["SGD", "Adam"])
     for name in ("SGD", "Adam"):
         model = problem.start(10 ** (rng.uniform(-4, -2.5) if name == "SGD" else rng.uniform(-5, -3)))
-        optimizer = "gd" if name == "SGD" else torch.optim.Adam(model.parameters(), 10 ** rng.uniform(-4, -3))
+        eps = 1e-100 if "no biases" in problem.about else 1e-8  # without biases, torch's default stalls a deep net
+        optimizer = "gd" if name == "SGD" else torch.optim.Adam(model.parameters(), 10 ** rng.uniform(-4, -3), eps=eps)
         check, seconds = timed(c.verify_layers, model, optimizer=optimizer, **problem.arguments)
         found, controls = check.predicted, {}
         if name == planted_under and (wrong := planted(found, rng)):
@@ -173,9 +174,8 @@ def table(path: Path) -> None:
             typical, stepped = np.median([row["step"] for row in dropping]), np.mean([row["stepped"] for row in rows])
             print(f"| {family} | {' | '.join(map(str, cells))} | {typical:.2%} | {stepped:.0%} |")
     for optimizer in ("SGD", "Adam"):
-        print(
-            f"\n| {optimizer} | Layers | Unwarned lines | Within 5° | Condensed | Of those, unwarned | Confirmed | Refuted |"
-        )
+        headings = "Layers | Unwarned lines | Within 5° | Condensed | Of those, unwarned | Confirmed | Refuted"
+        print(f"\n| {optimizer} | {headings} |")
         for family, rows in by_family(stored(path, "lines")).items():
             layers = [layer for row in rows for layer in row[optimizer]]
             sure = [layer for layer in layers if layer["lines"] and not layer["is_warned"]]

@@ -28,10 +28,13 @@ class Objective(Protocol):
     """A loss as a function of the weights, without weight decay."""
 
     size: int  # the number of weights
-    matrices: Sequence[Indices]  # the places of each weight matrix, in its shape
     n_passes: int  # over the data so far, which measures the work done
     is_smooth: bool  # the gradient has no jumps
     wakes_together: bool  # small neurons grow at one pace, whatever their size
+
+    @property
+    def matrices(self) -> Sequence[Indices]:
+        """The places of each weight matrix, in its shape."""
 
     def loss(self, weights: Array) -> float: ...
 

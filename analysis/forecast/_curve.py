@@ -53,6 +53,11 @@ class LossForecast(Result):
             if self.stop == "steps":
                 advice = "Raise `steps`, or leave it out, to see whether it drops later."
             return f"The loss will not have begun to fall, and is still {end}. {advice}"
+        if self.plateaus and self.plateaus[0].drop_step is None and self.stop == "steps":
+            return (
+                f"The loss will first fall from {self.loss[0]:.3g}, and then stay level: it is {end}. Raise `steps`, "
+                "or leave it out, to see whether it drops later."
+            )
         if not self.plateaus or self.plateaus[0].drop_step is None:
             start = f"{self.loss[0]:.3g} at step {step_text(self.escape_step)}"
             return f"The loss will start to fall from {start}, and reach {end}."

@@ -68,8 +68,8 @@ def forecast_rank(result: Forecast | ModelForecast | ForecastVerification, *, ax
     shifts = _MOST_SHIFT * (np.arange(len(ranks)) - (len(ranks) - 1) / 2) / max(len(ranks), _FEW_LAYERS)
     for (name, own), style, shift in zip(ranks.items(), styles, shifts, strict=True):
         if check is not None:
-            faint = {} if style is _FORECAST else {"color": style["color"], "alpha": 0.2, "label": None}
-            ax.step(check.steps, trained[name] + shift, where="post", **_TRAINED | faint)
+            faint: dict[str, Any] = _TRAINED | {"color": style["color"], "alpha": 0.2, "label": None}
+            ax.step(check.steps, trained[name] + shift, where="post", **_TRAINED if style is _FORECAST else faint)
             highest = max(highest, trained[name].max())
         ax.step(forecast.steps, own + shift, where="post", **style)
     if not isinstance(forecast, Forecast):

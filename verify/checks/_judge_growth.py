@@ -63,8 +63,9 @@ def judge_lines(claim: Claim, grown: Grown, scatter: float) -> Judgement:
         return inconclusive(
             f"{found} But the prediction followed the run that far, so that is no evidence. {grown.shortfall}"
         )
-    if not _are_on_lines(claim.angles_to_lines(grown.later[long_neurons(grown.later)]).min(axis=1)):
-        return inconclusive(f"{found} But the prediction followed the run that far, and beyond it they turned away.")
+    beyond = np.median(claim.angles_to_lines(grown.later[long_neurons(grown.later)]).min(axis=1))
+    if beyond > ALIGNED:
+        return inconclusive(f"{found} But the prediction followed the run that far. Then they turned {beyond:.2g}°.")
     if grown.later is not grown.end:
         found += f" They stayed there while the layer grew {FRESH_GROWTH:g}-fold past what the prediction followed."
     return Judgement("confirmed", f"{found} Sides and shares are not tested.", coverage, untested)

@@ -85,8 +85,8 @@ def read_lines(given: Any, own: Prediction) -> tuple[Claim, Prediction]:
     shown = np.full((len(statements["lines"]), len(own.coordinates)), np.nan) if is_open else lines
     tally = Tally(np.full(len(shown), np.nan), 0.0, 0)
     tested = given_prediction(own, shown, np.vstack([shown, -shown]), tally)
-    status = "followed" if statements.get("status") == "followed" else "given"
-    return claim, replace(tested, status=status, undetermined=own.undetermined if is_open else claim.left_out)
+    tested = replace(tested, status="followed" if statements.get("status") == "followed" else "given")
+    return claim, replace(tested, undetermined=own.undetermined if is_open else claim.left_out)
 
 
 def slowest_gap(prediction: Prediction, setup: Setup) -> float:

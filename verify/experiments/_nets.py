@@ -1,9 +1,11 @@
 """A fully connected network as a paper declares it, trained by ``staircase``."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from condensation.analysis.data import SAMPLES
 from condensation.analysis.orientations import neuron_rows
@@ -32,6 +34,8 @@ class Trained:
     weights: dict[int, list[Array]]  # of each hidden layer, by step
     outputs: dict[int, Array]  # for one input, by step
     setting: str
+    start: nn.Module | None  # the model at its first weights, if those are small
+    lr: float
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,12 @@ class Net:
         lr = self.lr * (self.steps / steps if self.std else 1)
         if steps < self.steps:
             setting += f" Reduced: {steps} steps, at the same lr × steps." if self.std else f" Reduced: {steps} steps."
-        weights, outputs = {}, {}
+        weights, outputs, starts = {}, {}, []
 
         def keep(step: int, model: Any) -> None:
             weights[step] = [neuron_rows("the weights", layer) for layer in model.hidden]
+            if not step:
+                starts.append(copy.deepcopy(model))
             if self.data == "fig5":
                 outputs[step] = model(model.readout.weight.new_tensor(data[0][:, None])).detach().cpu().numpy()[:, 0]
 
@@ -76,7 +82,7 @@ class Net:
             device=context.device,
             rng=seed,
         )
-        return Trained(run, data, weights, outputs, setting.strip())
+        return Trained(run, data, weights, outputs, setting.strip(), starts[0] if starts else None, lr)
 
     def _data(self, context: Context, seed: int) -> tuple[Any, str]:
         if isinstance(sines := self.data, Sines):

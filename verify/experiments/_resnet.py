@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from condensation.analysis.orientations import neuron_rows
 from condensation.analysis.run import Trajectory
 from condensation.core import Array
-from condensation.multiplicity import Activation, as_activation
+from condensation.multiplicity import as_activation
 from condensation.verify.experiments._images import Images, load_images
 from condensation.verify.experiments._outcome import Context
 from condensation.verify.training import AutogradLoss, RunSoFar, optimizer_rule, train
 
 BATCH, _HEAD, _PAPER_STEPS_PER_EPOCH = 128, 1024, 391
 _QUICK_STEPS, _QUICK_CHANNELS, _QUICK_TEST = 150, 8, 2000
-_PREDICTED_IMAGES = 2048
 VARIANCES = {  # of a layer with i inputs and o outputs
     "Glorot uniform": lambda i, o: 2 / (i + o),
     "Glorot normal": lambda i, o: 2 / (i + o),
@@ -67,7 +66,6 @@ class ImageRun:
 
     setting: str
     trajectory: Trajectory
-    head_problem: tuple[nn.Module, tuple[Tensor, Tensor]] | None  # the dense layers with their data, for the first seed
 
     @property
     def loss(self) -> Array:
@@ -126,9 +124,7 @@ class Classifier:
 
         objective = AutogradLoss(batch_loss)
         rule = optimizer_rule(torch.optim.Adam(model.parameters(), lr, fused=True), objective, rate)
-        trajectory = train(objective, rule, steps, [observe])
-        is_predicted = seed == 0 and not self.decays
-        return ImageRun(setting, trajectory, _head_problem(model, images, context) if is_predicted else None)
+        return ImageRun(setting, train(objective, rule, steps, [observe]))
 
     def _initialise(self, model: ResNet18Like) -> None:
         for module in model.modules():
@@ -141,27 +137,6 @@ class Classifier:
                         nn.init.uniform_(parameter, -std * math.sqrt(3), std * math.sqrt(3))
                     else:
                         nn.init.normal_(parameter, 0, std)
-
-
-@torch.no_grad()
-def _head_problem(model: ResNet18Like, images: Images, context: Context) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
-    """Return the dense layers as a model of their own, with the features that training gives them, and the labels."""
-    x, y = (torch.tensor(part[:_PREDICTED_IMAGES], device="cpu") for part in images.train)
-    features = [
-        model.body(batch.to(context.device) / 255).mean(dim=(2, 3)) for batch in torch.split(x, BATCH) if len(batch) > 1
-    ]
-    inputs = torch.cat(features)
-    head = nn.Sequential(model.head[0], _Applied(model.act), model.head[1], _Applied(model.act), model.head[2])
-    return head, (inputs, y[: len(inputs)].long())
-
-
-class _Applied(nn.Module):
-    def __init__(self, act: Activation) -> None:
-        super().__init__()
-        self.act = act
-
-    def forward(self, z: Tensor) -> Tensor:
-        return self.act(z)
 
 
 @torch.no_grad()

@@ -51,7 +51,8 @@ def check_followed(
     optimizer = run.optimizer.at_rate(copy.optimizer.lr)
     wanted = _STEPS_OF_PACED_RUN if optimizer.has_flow else 0
     if optimizer.lr is not None:
-        wanted = int(min(_LONGER * run.step + _SPARE_STEPS, _MOST_USUAL_STEPS)) if run.step < _MOST_USUAL_STEPS else 0
+        is_worth_it = run.step < _MOST_USUAL_STEPS and any(map(run.decides, layers))
+        wanted = int(min(_LONGER * run.step + _SPARE_STEPS, _MOST_USUAL_STEPS)) if is_worth_it else 0
     plan = plan_for_layers(copy, optimizer, found.hidden.values(), steps, wanted)
     watcher = _Watcher(copy, list(layers.values()), plan)
     trajectory = train_copy(copy, plan, [watcher], rng)
@@ -137,7 +138,7 @@ class _Watcher:
         for layer in self._layers:
             layer.look()
             layer.observe(run, within_stage=self.stage_end is None)
-        if self.stage_end is None and self._stage.is_over():
+        if self.stage_end is None and self._stage.progress() > 1:
             self.stage_end = run.step
         if self.stage_end is None or self._plan.takes_all_steps:
             return

@@ -70,9 +70,10 @@ class FirstPlateau:
         in_time = [factor for factor, length in trials if length <= steps]
         if not in_time:
             shortest = min(length for _, length in trials)
+            quickest = f"The quickest that was tried takes {step_text(shortest)}. " if shortest < math.inf else ""
             raise TheoryError(
                 f"No start up to {size * max(trials)[0]:.2g} ends the first plateau within {step_text(steps)} steps. "
-                f"The quickest that was tried ends it at step: {step_text(shortest)}. Allow more steps, or raise `lr`."
+                f"{quickest}Allow more steps, or raise `lr`."
             )
         return size * min(in_time)
 

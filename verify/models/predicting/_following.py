@@ -23,6 +23,7 @@ _TRIAL_RATES = 0.5, 5.0  # times the size of the small weights. A check starts a
 _LARGEST_TRIAL_SIZE = 2e-4  # so that the larger rate is at most torch's default
 # Passes over the data: after the first number a run may stop if its layers have settled, and after the second it must.
 _PASSES, _TRIAL_PASSES = (3000, 20_000), (300, 2000)
+_EARLIEST_END = 0.05  # of the stage's change of the output. Settled layers stop here, which leaves a check new steps
 _SETTLED, _TIGHT = 1.0, 2.0  # degrees that lines turned while the layer last doubled, and that neurons scatter
 _MOVED = 2.0  # times its first size: a layer that has grown less keeps the directions that it started with
 
@@ -81,7 +82,7 @@ def _follow(
     stage = OutputStage(objective.copy, growths.values())
     next_look, last_pass = (objective.n_passes + count for count in passes)
     ending: Literal["stage", "settled", "work", "diverged"] = "work"
-    step = 0.0
+    step, next_progress = 0.0, _EARLIEST_END
     with Progress("following the run", "pass") as work:
         for count, point in enumerate(_points(objective, optimizer, rng)):
             work.count, step = objective.n_passes, point.step
@@ -93,11 +94,12 @@ def _follow(
             objective.load(point.weights)
             for name, layer in layers.items():
                 growths[name].observe(layer.weights())
-            if stage.is_over() or step == math.inf:  # or the weights have come to rest
+            progress = stage.progress()
+            if progress > 1 or step == math.inf:  # or the weights have come to rest
                 ending = "stage"
                 break
-            if objective.n_passes >= next_look:
-                next_look += passes[0]
+            if objective.n_passes >= next_look or progress > next_progress:
+                next_look, next_progress = objective.n_passes + passes[0], max(2 * progress, next_progress)
                 if all(_end_of(growth).is_settled for growth in growths.values()):
                     ending = "settled"
                     break

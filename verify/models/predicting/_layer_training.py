@@ -1,5 +1,6 @@
 """Train a copy of a user's model with torch's optimiser, and look at its layers through the initial stage."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from condensation.analysis.geometry import length, unit
 from condensation.analysis.run import MINIBATCH_RATE, Optimizer, Trajectory
-from condensation.core import Array
+from condensation.core import EPS, Array
 from condensation.verify.models.predicting._hidden_layers import HiddenLayer
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 from condensation.verify.training import (
@@ -22,6 +23,7 @@ from condensation.verify.training import (
 )
 
 _STEPS = 2000
+_ROUNDINGS = 10.0
 _PACE = 0.02  # the part by which a step of gradient descent changes the fastest layer, if no rate is given
 
 
@@ -61,7 +63,7 @@ class _PacedRate:
     """The rate that changes the fastest layer by a set part, so that plain descent crosses a long plateau.
 
     Such a rate may be far too large for the fit of the mean. So where the last step has changed the gradient much,
-    the next has Barzilai and Borwein's rate, which undoes that change.
+    the next has Barzilai and Borwein's rate, which undoes that change. A change within rounding needs no undoing.
     """
 
     def __init__(self, copy: WorkingCopy, curvature: float) -> None:
@@ -69,6 +71,8 @@ class _PacedRate:
         layers = copy.traced.layers.values()
         largest_offset = max(abs(float(term.value)) if (term := layer.neurons.term) else 0 for layer in layers)
         self._stable_rate = 1 / (1 + max(layer.width for layer in layers) * largest_offset**2) / max(curvature, 1.0)
+        loss = abs(copy())
+        self._rounding = _ROUNDINGS * EPS * max(loss, math.sqrt(loss))  # of a gradient
         self._last: tuple[float, Array] | None = None  # rate and gradient
 
     def __call__(self, _step: int) -> float:
@@ -79,7 +83,7 @@ class _PacedRate:
             last_rate, last_gradient = self._last
             change = gradient - last_gradient
             size = float(length(change))
-            most = last_rate * abs(float(last_gradient @ unit(change))) / size if size else np.inf
+            most = last_rate * abs(float(last_gradient @ unit(change))) / size if size > self._rounding else np.inf
         rate = min(self._by_pace(trained), most or self._stable_rate)
         rate = rate if rate < np.inf else self._stable_rate
         self._last = rate, gradient
@@ -93,6 +97,7 @@ class _PacedRate:
         ]
         least_size = min((size for size, _ in pairs if size), default=1.0)  # stands in for weights that start at 0
         fastest = max((pull / (size or least_size) for size, pull in pairs), default=0.0)
+        fastest = max([fastest, *(one.grad.abs().max().item() * _PACE for one in trained if one.grad is not None)])
         return _PACE / fastest if fastest else np.inf
 
 

@@ -30,7 +30,8 @@ class ModelObjective:
         self.copy = copy
         self._flat = torch.cat([parameter.detach().flatten() for parameter in copy.trained])
         ends = np.cumsum([0, *(parameter.numel() for parameter in copy.trained)])
-        self._places = {one: slice(*pair) for one, pair in zip(copy.trained, itertools.pairwise(ends), strict=True)}
+        places = itertools.starmap(slice, itertools.pairwise(ends))
+        self._places: dict[Tensor, slice] = dict(zip(copy.trained, places, strict=True))
         for parameter, place in self._places.items():
             parameter.data = self._flat[place].view(parameter.shape)
         self._loaded = self.initial = self._flat.cpu().numpy().copy()

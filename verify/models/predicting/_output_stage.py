@@ -4,6 +4,7 @@ The Taylor terms play no part then. The stage is over once the model has learnt 
 has changed by 2% of what there was to fit. Without targets, the loss has fallen by as much.
 """
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -35,21 +36,21 @@ class OutputStage:
     def is_due(self, step: int) -> bool:
         return step < _ALL_LOOKED_AT or step % _STEPS_BETWEEN_LOOKS == 0
 
-    def is_over(self) -> bool:
-        """Apply the rule to the present weights, which the layers must have been shown."""
+    def progress(self) -> float:
+        """Return a number that passes 1 at the end of the stage. The layers must have seen the present weights."""
         copy, before, now = self._copy, self._before, self._look()
         if self._dormant and max(one.factor for one in self._dormant) < _WOKEN:
             self._before = now
-            return False
+            return 0.0
         self._dormant = []
         if copy.has_targets:
             y, counts = copy.targets.y, copy.targets.counts
             left = _varying((y if copy.loss.takes_classes or copy.targets.are_labels else y - before)[counts])
-            return bool(_varying((now - before)[counts]) > STAGE_TOLERANCE * (left or y.norm()))
+            return float(_varying((now - before)[counts]) / (STAGE_TOLERANCE * (left or y.norm())))
         if min(before, now) > 0:
-            return bool(now < (1 - STAGE_TOLERANCE) * before)
+            return float((1 - now / before) / STAGE_TOLERANCE)
         # An energy has no scale to fall by. Its stage ends when some layer is small no longer.
-        return not self._small or max(gain(one.now) for one in self._small) > SMALL_GAIN
+        return max((gain(one.now) / SMALL_GAIN for one in self._small), default=math.inf) ** 3
 
     def _look(self) -> Tensor:
         copy = self._copy

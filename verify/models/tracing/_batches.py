@@ -91,7 +91,8 @@ class Batches:
                     working = [way]
                     break
             if working:
-                self._way, self._differentiates = working[0], differentiates
+                turns_autograd_on = any(tensor.grad_fn is not None for tensor in tensors_in(output))
+                self._way, self._differentiates = working[0], differentiates or turns_autograd_on
                 return None
         if examples is not None:  # the list may hold single examples, and not batches
             self._source = DataLoader(examples, batch_size=_EXAMPLES)  # type: ignore[arg-type]

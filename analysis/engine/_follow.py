@@ -32,6 +32,7 @@ class Goal:
     """How far to follow a run, and how closely."""
 
     escape_level: float  # the loss at which the first plateau is over
+    can_be_fitted: bool = True  # a loss near 0 is at its end, as an energy is not
     steps: int | None = None  # or else until no drop is in sight
     level: float = -math.inf  # stop once the loss is down to this
     most_passes: float = math.inf  # over the data
@@ -136,9 +137,9 @@ class _Stability:
 class _Horizon:
     """Tell when a run without a given number of steps has shown all that it will."""
 
-    def __init__(self, objective: Objective, escape_level: float, flow: GradientFlow | None) -> None:
+    def __init__(self, objective: Objective, goal: Goal, flow: GradientFlow | None) -> None:
         self._objective = objective
-        self._escape_level = escape_level
+        self._goal = goal
         self.last_drop: float | None = None
         # A plateau lasts as 1/|F|, and |F| falls about a hundredfold before the loss counts as fitted. For p ≥ 2 the
         # next neuron also starts smaller. Where every step costs work, the search is kept short.
@@ -148,13 +149,13 @@ class _Horizon:
 
     def look(self, now: Point, path: _Path) -> Stop | None:
         first = path.points[0]
-        if 0 <= now.loss <= FITTED * first.loss:
+        if self._goal.can_be_fitted and 0 <= now.loss <= FITTED * first.loss:
             return "fitted"
         largest, at_first = (self._objective.largest_input_weight(point.weights) for point in (now, first))
         has_grown = largest > _GROWN * at_first and now.loss <= first.loss - FALL * abs(first.loss)
         before = path.loss_at(now.step / 2)
         is_falling = self.last_drop is None or now.loss < before - SETTLED * abs(before)
-        if is_falling and (now.loss <= self._escape_level or has_grown):
+        if is_falling and (now.loss <= self._goal.escape_level or has_grown):
             self.last_drop = now.step
         if self.last_drop is not None:
             return "settled" if now.step >= self.sight * self.last_drop else None
@@ -171,7 +172,7 @@ class _Walk:
         self._objective, self._goal, self._work = objective, goal, work
         self._motion = Motion(objective, optimizer, initial, goal.accuracy)
         self._stability = _Stability(objective, optimizer) if optimizer.has_flow else None
-        self._horizon = _Horizon(objective, goal.escape_level, self._motion.flow)
+        self._horizon = _Horizon(objective, goal, self._motion.flow)
         self._path = _Path(start)
         self._first_pass = objective.n_passes
         self._n_stepped = 0

@@ -1,9 +1,14 @@
 """How close neurons come to a set of lines over a run, and when."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import numpy as np
 
 from condensation.analysis.geometry import degrees, length, without_coordinates
 from condensation.core import Array, Mask
+
+Choice: TypeAlias = Callable[[Array], Mask]  # marks some neurons, by their weights
 
 ALIGNED = 5.0  # degrees; about what shows as one block in a map of cosines
 _SHORT = 0.1  # of the longest neuron; one that is shorter adds next to nothing to the output
@@ -26,9 +31,9 @@ def leading_neurons(w: Array) -> Mask:
     return np.asarray(long_neurons(w) | ((sizes >= eighth) & (sizes > 0)))
 
 
-def median_angle(w: Array, lines: Array, left_out: tuple[int, ...] = ()) -> float:
-    """Return the median angle in degrees from the leading neurons to the nearest line, or 90 if there is none."""
-    leading = w[leading_neurons(w)]
+def median_angle(w: Array, lines: Array, left_out: tuple[int, ...] = (), chosen: Choice = leading_neurons) -> float:
+    """Return the median angle in degrees from the chosen neurons to the nearest line, or 90 if there is none."""
+    leading = w[chosen(w)]
     if not (len(leading) and len(lines)):
         return 90.0
     cosines = without_coordinates(leading, left_out) @ without_coordinates(lines, left_out).T
@@ -38,8 +43,9 @@ def median_angle(w: Array, lines: Array, left_out: tuple[int, ...] = ()) -> floa
 class Approach:
     """Follow that median angle, and keep the weights of the step at which it was least."""
 
-    def __init__(self, lines: Array, left_out: tuple[int, ...] = ()) -> None:
+    def __init__(self, lines: Array, left_out: tuple[int, ...] = (), chosen: Choice = leading_neurons) -> None:
         self.lines = lines
+        self.chosen = chosen
         self._left_out = left_out
         self.steps: list[int] = []
         self.angles: list[float] = []
@@ -56,7 +62,7 @@ class Approach:
         if size < _DYING * self._first_size:  # as under weight decay; they align too, but that is no condensation
             self._has_passed = True
             return
-        angle = median_angle(w, self.lines, self._left_out)
+        angle = median_angle(w, self.lines, self._left_out, self.chosen)
         is_closest = angle < self.closest_angle or not self.steps
         self.steps.append(step)
         self.angles.append(angle)

@@ -15,7 +15,7 @@ class Growth:
     """Weights are (m, D), and a layer's size is the length of them all."""
 
     def __init__(self, start: Array) -> None:
-        self.now = start
+        self.now = self.start = start
         self.size = self._first_size = float(length(start.ravel()))
         self._kept = collections.deque([(self.size, start)], maxlen=_KEPT)
 

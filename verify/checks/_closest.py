@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from condensation.analysis.orientations import Measurement, measure_orientations, neuron_directions, with_names
-from condensation.analysis.run import ALIGNED, Approach, NeuronPaths, leading_neurons
+from condensation.analysis.run import ALIGNED, Approach, NeuronPaths
 from condensation.core import Array, Result, counted, percent
 from condensation.verify.checks._judge import Verdict
 from condensation.verify.checks._observed import observed_lines
@@ -19,7 +19,7 @@ _WIDEST_GROUP = 15.0  # degrees; about the most that the eye takes for one block
 class WhatHappened(Result):
     """The fields that checks of networks and of layers share. Angles are medians over the leading neurons.
 
-    Those are the neurons at least a tenth as long as the longest, and in any case the longest eight.
+    Those are the neurons at least a tenth as long as the longest, and where the theory is judged, the longest eight.
     """
 
     closest_angle: float  #: the least angle to the nearest predicted line over the run, in degrees
@@ -46,7 +46,7 @@ def what_happened_at(
 ) -> WhatHappened:
     w = approach.closest_weights if approach.steps else neuron_directions(observed)
     angle = float(np.clip(2 * approach.closest_angle, ALIGNED, _WIDEST_GROUP))
-    closest_lines = measure_orientations(np.where(leading_neurons(w)[:, None], w, 0.0), angle=angle)
+    closest_lines = measure_orientations(np.where(approach.chosen(w)[:, None], w, 0.0), angle=angle)
     return WhatHappened(
         closest_angle=approach.closest_angle,
         closest_step=approach.closest_step,
@@ -96,6 +96,8 @@ def loss_in_words(ratio: float) -> str:
     """Say how far the loss had come, given as a part of its first value."""
     if abs(ratio - 1) < _NOTICEABLE_CHANGE:
         return "before the loss began to fall"
+    if ratio < 0:
+        return "when the loss had become negative"
     return f"when the loss had {'fallen' if ratio < 1 else 'risen'} by {abs(ratio - 1):.1%}"
 
 

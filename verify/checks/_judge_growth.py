@@ -17,7 +17,9 @@ from condensation.verify.checks._judge import Judgement
 
 FRESH_GROWTH = 1.5  # past the size to which a prediction followed a layer. A third of its weights is then new
 _TYPICAL = ALIGNED / 2  # the median angle of neurons that are on their lines
+_SPARE = 1.25  # times the scatter that was foreseen, which is allowed up to twice that angle
 _REST = 5.0  # a neuron rests if the nearest line is so many times as far as it turned in its last such growth
+_APPROACHING = 0.85  # of its angle before that growth: a neuron that has come so much nearer is on its way
 _FEW = 4  # long neurons, of which even one alone counts as a line
 
 
@@ -33,12 +35,15 @@ class Grown:
     shortfall: str  # why it got no further, with a remedy
 
 
-def judge_lines(claim: Claim, grown: Grown, scatter: float) -> Judgement:
-    """Refute if neurons rest on another line. ``scatter`` is the angle by which they were known to miss any line."""
+def judge_lines(claim: Claim, grown: Grown, scatter: float, unlisted: float) -> Judgement:
+    """Refute if neurons rest on another line.
+
+    The neurons were known to miss any line by the angle ``scatter``, and the part ``unlisted`` of them to be on none.
+    """
     counts = long_neurons(grown.end)
     angles = claim.angles_to_lines(grown.end[counts])
     distance = angles.min(axis=1, initial=90.0)
-    coverage = float(np.mean(distance <= CRITERIA.on_line)) if counts.any() else 0.0
+    coverage = float(np.mean(distance <= ALIGNED)) if counts.any() else 0.0
     untested = tuple(np.setdiff1d(range(len(claim.lines)), angles.argmin(axis=1)[distance <= ALIGNED]).tolist())
 
     def inconclusive(reason: str) -> Judgement:
@@ -48,15 +53,20 @@ def judge_lines(claim: Claim, grown: Grown, scatter: float) -> Judgement:
         return inconclusive(f"The layer grew {grown.growth:.3g}-fold, too little to judge. {grown.shortfall}")
     turning = degrees(np.abs((claim.compared(grown.end) * claim.compared(grown.earlier)).sum(axis=1)))[counts]
     strays = (distance > max(ALIGNED, 3 * scatter)) & (_REST * turning < distance)
-    if n_strays := sum(_groups(grown.end[counts][strays], len(distance))):
+    n_strays = sum(_groups(grown.end[counts][strays], len(distance)))
+    if n_strays > round(unlisted * len(grown.end)):
         where = f"on another line, typically {np.median(distance[strays]):.3g}° from the nearest predicted one"
         return Judgement("refuted", f"{n_strays} of the {len(distance)} long neurons rest {where}.", coverage, untested)
     found = f"The {counted(len(distance), 'long neuron')} ended typically {max(np.median(distance), 1e-6):.2g}°"
     found += f" from the {counted(len(claim.lines), 'predicted line')}."
     if claim.contradiction or claim.lines.shape[1] - len(claim.left_out) < 2:
         return inconclusive(claim.contradiction or "With one weight in each neuron, any neuron is on the line.")
-    if not _are_on_lines(distance):
-        return inconclusive(f"{found} Some are over {ALIGNED:g}° off. From smaller weights they come closer.")
+    if np.median(distance) > np.clip(_SPARE * scatter, _TYPICAL, ALIGNED):
+        return inconclusive(f"{found} That is not close enough to tell. From smaller weights they may come closer.")
+    was = claim.angles_to_lines(grown.earlier[counts]).min(axis=1)
+    stay_away = (distance > ALIGNED) & (distance > _APPROACHING * was)
+    if np.mean(stay_away) > CRITERIA.most_astray:
+        return inconclusive(f"{found} But {stay_away.sum()} of them stayed over {ALIGNED:g}° away.")
     if untested:
         return inconclusive(f"{found} But none came near line {untested[0] + 1}, so nothing shows that it attracts.")
     if grown.later is None:
@@ -82,14 +92,11 @@ def judge_count(n_lines: int, grown: Grown, *, is_decided: bool) -> Judgement:
         return Judgement("inconclusive", f"{found}. {grown.shortfall if n_lines else 'No line was predicted.'}")
     formed = f"{sum(groups)} of the {len(rows)} long neurons formed {counted(len(groups), 'line')}"
     if len(groups) == n_lines:
-        return Judgement("confirmed", f"{formed}. Only that number was predicted, and not where they lie.")
+        only = "Only that number was predicted, and not where they lie."
+        return Judgement("confirmed", f"{formed}. {only}", sum(groups) / len(rows))
     if not (is_decided and grown.is_complete):
         return Judgement("inconclusive", f"{formed}, which the prediction left open. `observed` has them.")
     return Judgement("refuted", f"{formed}, where {n_lines} were predicted.")
-
-
-def _are_on_lines(distance: Array) -> bool:
-    return bool(np.median(distance) <= _TYPICAL and np.mean(distance > ALIGNED) <= CRITERIA.most_astray)
 
 
 def _groups(rows: Array, n_long: int) -> list[int]:

@@ -71,7 +71,7 @@ class _Layer:
         self._followed_size = size
         self._needed_size = needed
         self.growth = Growth(hidden.weights())
-        self._approach = Approach(claim.lines, claim.left_out)
+        self._approach = Approach(claim.lines, claim.left_out, long_neurons)
         self._predicted_at: int | None = None if needed else 0
         self._end = self.growth.now, self.growth.now, 1.0, 0  # weights, earlier ones, growth and step
         self._later: Array | None = None
@@ -103,7 +103,8 @@ class _Layer:
         if trajectory.ending == "interrupted":
             judgement = Judgement("inconclusive", "Training was interrupted.")
         elif len(claim.lines):
-            judgement = judge_lines(claim, grown, own.expected_angle or 0.0)
+            unlisted = own.unlisted_share if own.status == "followed" and own.n_lines else 0.0
+            judgement = judge_lines(claim, grown, own.expected_angle or 0.0, unlisted)
         else:
             judgement = judge_count(tested.n_lines, grown, is_decided=getattr(tested, "_is_decided", True))
         long = long_neurons(end)

@@ -82,8 +82,13 @@ class FirstPlateau:
         return self.steps if self.steps < math.inf else self._steps_from(1.0)
 
     def _steps_from(self, factor: float) -> float:
-        accuracy = replace(PRECISE, resolves_seeds=False)
-        goal = Goal(escape_level=self.level, level=self.level, most_passes=_MOST_PASSES, accuracy=accuracy)
+        goal = Goal(
+            escape_level=self.level,
+            level=self.level,
+            can_be_fitted=False,
+            most_passes=_MOST_PASSES,
+            accuracy=replace(PRECISE, resolves_seeds=False),
+        )
         with self.objective.running():
             course = follow(self.objective, self.optimizer, self.objective.scaled_start(factor), goal)
         if course.stop == "interrupted":

@@ -1,6 +1,7 @@
 """Follow a model through its initial stage on the engine, and see which lines its layers form."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -18,13 +19,15 @@ from condensation.verify.models.predicting._model_objective import ModelObjectiv
 from condensation.verify.models.predicting._output_stage import OutputStage
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 
-_ACCURACY = replace(ROUGH, resolves_seeds=False)
+# Only directions count here. Along a kink each stride moves the weights by about its tolerance, which is half a degree.
+_ACCURACY = replace(ROUGH, kink_tolerance=1e-2, resolves_seeds=False)
 _TRIAL_RATES = 0.5, 5.0  # times the size of the small weights. A check starts at 1, and so takes other steps
 _LARGEST_TRIAL_SIZE = 2e-4  # so that the larger rate is at most torch's default
 # Passes over the data: after the first number a run may stop if its layers have settled, and after the second it must.
 _PASSES, _TRIAL_PASSES = (3000, 20_000), (300, 2000)
 _EARLIEST_END = 0.05  # of the stage's change of the output. Settled layers stop here, which leaves a check new steps
 _SETTLED, _TIGHT = 1.0, 2.0  # degrees that lines turned while the layer last doubled, and that neurons scatter
+_SCATTERED = 15.0  # degrees: neurons that stay further from their lines show none in a map of cosines
 _MOVED = 2.0  # times its first size: a layer that has grown less keeps the directions that it started with
 
 
@@ -35,7 +38,7 @@ class LayerEnd:
     weights: Array
     size: float
     growth: float
-    formed: Formed  # without lines, if it has hardly grown
+    formed: Formed  # without lines, if it has hardly grown, or scatters
     is_settled: bool
 
 
@@ -44,6 +47,7 @@ class FollowedRun:
     optimizer: Optimizer
     layers: dict[str, LayerEnd]
     step: float  # without a rate, the time of the flow
+    loss: float
     ending: Literal["stage", "settled", "work", "diverged"]
     has_small_layers: bool
 
@@ -82,20 +86,20 @@ def _follow(
     stage = OutputStage(objective.copy, growths.values())
     next_look, last_pass = (objective.n_passes + count for count in passes)
     ending: Literal["stage", "settled", "work", "diverged"] = "work"
-    step, next_progress = 0.0, _EARLIEST_END
+    next_progress = _EARLIEST_END
     with Progress("following the run", "pass") as work:
         for count, point in enumerate(_points(objective, optimizer, rng)):
-            work.count, step = objective.n_passes, point.step
+            work.count = objective.n_passes
             if not math.isfinite(point.loss):
                 ending = "diverged"
                 break
-            if point.is_stepped and not stage.is_due(count + 1):
+            if point.is_stepped and not stage.is_due(count):
                 continue
             objective.load(point.weights)
             for name, layer in layers.items():
                 growths[name].observe(layer.weights())
             progress = stage.progress()
-            if progress > 1 or step == math.inf:  # or the weights have come to rest
+            if progress > 1 or point.step == math.inf:  # or the weights have come to rest
                 ending = "stage"
                 break
             if objective.n_passes >= next_look or progress > next_progress:
@@ -107,23 +111,24 @@ def _follow(
                 break
     objective.load(objective.initial)
     ends = {name: _end_of(growth) for name, growth in growths.items()}
-    return FollowedRun(optimizer, ends, step, ending, stage.has_small_layers)
+    return FollowedRun(optimizer, ends, point.step, point.loss, ending, stage.has_small_layers)
 
 
 def _points(objective: ModelObjective, optimizer: Optimizer, rng: np.random.Generator) -> Iterator[Point]:
     copy, start = objective.copy, Point(0.0, objective.loss(objective.initial), objective.initial)
-    if optimizer.has_flow or not copy.has_minibatches:
-        return Motion(objective, optimizer, start.weights, _ACCURACY).points(start, math.inf)
-    batches = copy.minibatches(rng)
+    batches = copy.minibatches(rng) if copy.has_minibatches and not optimizer.has_flow else itertools.repeat(None)
 
     def next_batch(weights: Array, _stride: float) -> tuple[float, Array, None]:
         return *objective.loss_and_gradient(weights, next(batches)), None
 
-    return Motion(objective, optimizer, start.weights, _ACCURACY, next_batch).points(start, math.inf)
+    yield start
+    yield from Motion(objective, optimizer, start.weights, _ACCURACY, next_batch).points(start, math.inf)
 
 
 def _end_of(growth: Growth) -> LayerEnd:
-    formed = formed_lines(growth.now if growth.factor >= _MOVED else np.zeros_like(growth.now))
+    formed = formed_lines(growth.now)
+    if growth.factor < _MOVED or formed.scatter > _SCATTERED:
+        formed = formed_lines(np.zeros_like(growth.now))
     is_settled = formed.scatter <= _TIGHT
     if is_settled:
         turns = angles_between(formed.lines, formed_lines(growth.earlier(2)).lines, signed=False)

@@ -38,6 +38,7 @@ from condensation.core import (
 )
 from condensation.verify.models.loss import Residual
 from condensation.verify.models.predicting._first_plateau import FirstPlateau
+from condensation.verify.models.predicting._following import follow_layers
 from condensation.verify.models.predicting._hidden_layers import hidden_layers
 from condensation.verify.models.predicting._model_forecast import ModelForecast, ModelPlateau, layer_ranks
 from condensation.verify.models.predicting._model_objective import ModelObjective
@@ -49,7 +50,6 @@ _MOVED = 0.02  # of a weight's neighbours: a smaller change of all weights leave
 _TAKES_PART = 0.2  # of the largest move of any weight matrix
 _DEEP_SLEEP = 0.01  # a start below this size has a drop to come, whatever else is fitted first
 _SPARE_DEPTH = 0.05  # of the whole fall of a loss that gets negative: how far below its least value its floor is put
-_SHRUNK, _FOLLOWS_WEIGHTS = 1e-3, 0.1  # a loss that shrinks to the second part with its weights has no level
 
 
 @shows_progress("forecasting")
@@ -108,7 +108,7 @@ def forecast_model(
         _refuse_noise(copy)
         if isinstance(data, torch.utils.data.DataLoader) and len(copy.batches) > 1:
             copy.notes.append(Doubt("The loader's minibatches are joined into one. Their noise is not forecast."))
-        run = _Run(ModelObjective(copy), layers, eps)
+        run = _Run(copy, layers, eps)
         with run.objective.running():
             result = run.forecast(steps, most_passes, copy_of(model))
     if result.stop == "interrupted":
@@ -127,9 +127,7 @@ def _refuse_noise(copy: WorkingCopy) -> None:
 
 
 class _Run:
-    def __init__(self, objective: ModelObjective, selection: Selection, eps: float) -> None:
-        copy = objective.copy
-        self.objective = objective
+    def __init__(self, copy: WorkingCopy, selection: Selection, eps: float) -> None:
         self._eps = eps
         try:
             self._ranked = list(select(copy.traced, selection, only_understood=True)[0])
@@ -139,14 +137,21 @@ class _Run:
                 raise
             self._ranked, self._hidden = [], {}  # a model with no hidden layer has a loss all the same
         self._measured: tuple[Array, dict[str, int]] | None = None
+        # An energy has no level to fall from. Where steps are dear, its first plateau ends with the initial stage.
+        self._energy_level = -math.inf
+        if copy.is_energy and not copy.optimizer.has_flow:
+            self._energy_level = follow_layers(copy, self._hidden, np.random.default_rng(0))[0].loss
+        self.objective = ModelObjective(copy)
 
     def forecast(self, steps: int | None, most_passes: int, original: nn.Module) -> ModelForecast:
         objective, optimizer = self.objective, self.objective.copy.optimizer
-        level = self._escape_level()
+        # The loss at which the first plateau is over
+        level = self._energy_level if objective.copy.is_energy else (1 - FALL) * objective.loss_after_constant()
         is_asleep = (objective.start_size or math.inf) < _DEEP_SLEEP
         goal = Goal(
             escape_level=-math.inf if is_asleep else level,
             level=-math.inf if optimizer.has_flow else level,
+            can_be_fitted=not objective.copy.is_energy,
             steps=steps,
             most_passes=most_passes,
             most_points=max(_FEWEST_KEPT, _MOST_KEPT_NUMBERS // objective.size),
@@ -179,13 +184,6 @@ class _Run:
             _first_plateau=FirstPlateau(objective, optimizer, level, float(passage(course.steps, course.loss, level))),
             _original=original,
         )
-
-    def _escape_level(self) -> float:
-        """Return the loss at which the first plateau is over, or −∞ for an energy, whose scale is not known yet."""
-        objective = self.objective
-        level = objective.loss_after_constant()
-        has_level = abs(objective.loss(objective.scaled_start(_SHRUNK))) > _FOLLOWS_WEIGHTS * level
-        return (1 - FALL) * level if level > 0 and (has_level or objective.copy.objective is None) else -math.inf
 
     def _ranks(self, weights: Array) -> Mapping[str, Any]:
         objective = self.objective

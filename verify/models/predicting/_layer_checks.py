@@ -16,7 +16,7 @@ class LayerCheck(WhatHappened):
 
     verdict: Verdict
     reason: str
-    coverage: float  #: the part of the grown neurons that lies within 1° of a listed line
+    coverage: float  #: the part of the grown neurons that lies within 1° of a listed line, or 5° after following
     untested: tuple[int, ...]  #: rows of the prediction's lines that were shown neither to attract nor to repel
     predicted_at: int  #: the step up to which the tested prediction followed the run; 0 if it did not
     alignment: float  #: with the tested prediction

@@ -1,15 +1,16 @@
 """The end of the initial stage, for a model whose layers are not left to the leading-order theory.
 
 The Taylor terms play no part then. The stage is over once the model has learnt something: its output, less a constant,
-has changed by 2% of what there was to fit. Without targets, the loss has fallen by as much.
+has changed by 2% of what there was to fit. Without targets, the loss has fallen by as much. An energy has no
+scale to fall by, and its stage ends when some layer has changed by more than a small one's size.
 """
 
-import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from condensation.analysis.geometry import length
 from condensation.analysis.run import STAGE_TOLERANCE, Growth
 from condensation.verify.models.predicting._model_objective import SMALL_GAIN, gain
 from condensation.verify.models.predicting._working_copy import WorkingCopy
@@ -47,10 +48,10 @@ class OutputStage:
             y, counts = copy.targets.y, copy.targets.counts
             left = _varying((y if copy.loss.takes_classes or copy.targets.are_labels else y - before)[counts])
             return float(_varying((now - before)[counts]) / (STAGE_TOLERANCE * (left or y.norm())))
-        if min(before, now) > 0:
+        if not copy.is_energy:
             return float((1 - now / before) / STAGE_TOLERANCE)
-        # An energy has no scale to fall by. Its stage ends when some layer is small no longer.
-        return max((gain(one.now) / SMALL_GAIN for one in self._small), default=math.inf) ** 3
+        # It is cubed to rise as the output of three layers does.
+        return max((float(length((one.now - one.start).ravel())) / SMALL_GAIN for one in self._small), default=2.0) ** 3
 
     def _look(self) -> Tensor:
         copy = self._copy

@@ -83,17 +83,22 @@ class LayerPredictions(Result, Mapping[str, Prediction]):
             return first._answer().replace("verify_orientations", "verify_layers")
         close = {name: one for name, one in self.items() if one.n_lines and (one.expected_angle or 0) <= ALIGNED}
         each = [f"{counted(found.n_lines, 'line')} in layer {name!r}" for name, found in close.items()]
-        answer = f"Early in training, the neurons will turn onto {some_of(each, 3)}"
+        counts = {found.n_lines for found in close.values()}
+        if len(close) > 1 and len(counts) == 1:
+            each = [f"{counted(min(counts), 'line')} in each of the layers {some_of(list(map(repr, close)), 6)}"]
+        answer = f"Early in training, the neurons will turn onto {some_of(each, 4)}"
+        if not self.small and close:
+            return f"{answer}, but see the first note: the weights are too large."
         if not self.small:
-            return (
-                f"{answer if close else 'No layer will condense'}, but see the first note: the weights are too large."
-            )
+            return "No layer will condense, as the weights are too large. `init_small_` gives smaller ones."
         if not close:
             return "No layer is predicted to condense from these weights. The notes below say why, and what to try."
         if any(np.isnan(found.lines).any() for found in close.values()):
             answer += ", but not every line's direction can be told from these settings"
+        elif doubts_among([*self.notes, *(note for found in close.values() for note in found.notes)]):
+            answer += ", but the first notes below say why that may not hold"
         if others := [repr(name) for name in self if name not in close]:
-            answer += f", but are not predicted to condense in {some_of(others, 3)}"
+            answer += f". No close condensation is predicted in {some_of(others, 4)}"
         return f"{answer}. Index this result by a layer's name to see its lines."
 
 

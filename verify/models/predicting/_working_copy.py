@@ -25,6 +25,7 @@ from condensation.verify.models.loss import ModelLoss, Residual, no_head
 from condensation.verify.models.tracing import Forward, Value, copy_of, device_of, replaced, tensors_in, unwrap
 
 _ROUNDING = 1e-12
+_SHRUNK, _FOLLOWS_WEIGHTS = 1e-3, 0.1  # a loss that shrinks to the second part with its weights has no level
 _IN_PLACE = re.compile(r".*[^_]_|__i(add|sub|mul|truediv|pow)__")
 
 
@@ -72,6 +73,8 @@ class WorkingCopy(ModelLoss):
         if batch_size is not None and not self.has_targets:
             raise SettingError("`residual` and `objective` choose their own points. Leave out `batch_size`.")
         self.has_dropout = self._differs_in_training(training)
+        # An energy starts near 0 or below, so that it has no level to fall from by some part.
+        self.is_energy = objective is not None and self._shrinks_with_weights()
         self.ends_plainly = self.has_targets and self.head() is no_head
 
     def _differs_in_training(self, training: Sequence[nn.Module]) -> bool:
@@ -84,6 +87,15 @@ class WorkingCopy(ModelLoss):
         # Torch's attention takes another path in training mode, with other rounding.
         pairs = ((one, other) for one, other in zip(plain, trained, strict=False) if one.shape == other.shape)
         return any(bool((one != other).any() and (one - other).norm() > _ROUNDING * one.norm()) for one, other in pairs)
+
+    def _shrinks_with_weights(self) -> bool:
+        first, kept = self(), [parameter.data for parameter in self.trained]
+        for parameter in self.trained:
+            parameter.data = _SHRUNK * parameter.data
+        shrunk = self()
+        for parameter, weights in zip(self.trained, kept, strict=True):
+            parameter.data = weights
+        return not (first > 0 and shrunk > _FOLLOWS_WEIGHTS * first)
 
     @property
     def has_minibatches(self) -> bool:

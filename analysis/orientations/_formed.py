@@ -11,6 +11,7 @@ from condensation.core import Array, Mask
 
 _ANGLES = ALIGNED, 3 * ALIGNED  # within which neurons are grouped, the first that serves
 _MOST_ON_LINES = 2 / 3  # of the long neurons
+_HANDFUL = 4  # lines
 _FEW = 1 / 4  # of the layer: so few long neurons have run ahead, and each is a line even if it is alone
 _DOMINANT = 2.0  # a singular value that is this many times the next marks a direction that neurons lean towards
 _MOST_GROUPED = 2000
@@ -30,7 +31,8 @@ def formed_lines(w: Array) -> Formed:
     w = w[:: 1 + len(w) // _MOST_GROUPED]
     rows = w[long_neurons(w)]
     rows = rows / (np.abs(rows).max(initial=0) or 1)
-    groups = _groups(rows, are_few=len(rows) <= max(1, _FEW * len(w))) if len(rows) else []
+    are_few = len(rows) <= max(1, _FEW * len(w), min(_HANDFUL, len(w) / 2))
+    groups = _groups(rows, are_few=are_few) if len(rows) else []
     groups.sort(key=lambda group: -length(rows[group].ravel()))
     lines = upright(np.reshape([_main_direction(rows[group]) for group in groups], (-1, w.shape[1])))
     sides = [
@@ -47,9 +49,10 @@ def formed_lines(w: Array) -> Formed:
 
 
 def _groups(rows: Array, *, are_few: bool) -> list[Mask]:
-    if are_few:
-        first = representatives(unit(rows), np.radians(ALIGNED), signed=False)
-        return [first == k for k in np.unique(first)]
+    first = representatives(unit(rows), np.radians(ALIGNED), signed=False)
+    leaders, counts = np.unique(first, return_counts=True)
+    if are_few or (len(leaders) <= _HANDFUL and counts.min() > 1):  # too few neurons to stand out from chance
+        return [first == k for k in leaders]
     for angle in _ANGLES:
         found = measure_orientations(rows, angle=angle)
         if found.counts.sum() >= _MOST_ON_LINES * len(rows):

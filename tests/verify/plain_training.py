@@ -24,7 +24,8 @@ def tensors(x, y):
 
 
 def neurons(layer):
-    return torch.cat([layer.weight.flatten(1), layer.bias[:, None]], dim=1).detach().double().numpy()
+    biases = [] if getattr(layer, "bias", None) is None else [layer.bias[:, None]]
+    return torch.cat([layer.weight.flatten(1), *biases], dim=1).detach().double().numpy()
 
 
 def half_squares(output, y):
@@ -52,6 +53,15 @@ def grown_to(size, model, layer, x, y, lr, **options):
         if np.abs(neurons(layer)).max() > size:
             return neurons(layer)
     raise AssertionError("the neurons did not grow")
+
+
+def to_stage_end(model, optimizer, x, y, **options):
+    """Train until the output varies by 2% of the targets' spread."""
+    spread = (y if y.is_floating_point() else nn.functional.one_hot(y).double()).var(dim=0).sum()
+    for step in steps(model, optimizer, x, y, 20_000, **options):
+        if model(x).var(dim=0).sum() > 0.02**2 * spread:
+            return step
+    raise AssertionError("the stage did not end")
 
 
 def angle(w, lines):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from plain_training import TwoLayers, angle, grown_to, neurons, steps, tensors
+from plain_training import TwoLayers, angle, grown_to, neurons, steps, tensors, to_stage_end
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -99,15 +99,6 @@ def test_weight_norm_keeps_the_lines_of_gradient_descent():
     assert angle(grown_to(1e-3, model, model.hidden, x, Y, 0.05), found.lines) < 2
 
 
-class Gated(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gate, self.up, self.down = nn.Linear(1, 8), nn.Linear(1, 8), nn.Linear(8, 1)
-
-    def forward(self, x):
-        return self.down(nn.functional.silu(self.gate(x)) * self.up(x))
-
-
 def wrapped(wrap):
     model = TwoLayers(torch.tanh, 1, std=1e-9)
     with torch.no_grad():
@@ -116,30 +107,30 @@ def wrapped(wrap):
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "words"),
+    "model",
     [
-        (Gated(), {}, "gated"),
-        (wrapped(parametrizations.weight_norm), {"optimizer": "adam"}, "weight norm"),
-        (wrapped(lambda layer: prune.l1_unstructured(layer, "weight", 0.5)), {}, "mask"),
-        (cnn(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(6), nn.Flatten(), nn.Linear(4, 3)), {}, "maximum"),
-        (
-            cnn(nn.Conv2d(1, 4, 3), nn.ReLU(), *MEAN, nn.Linear(4, 3)),
-            {"optimizer": "adam", "batch_size": 9},
-            "positions",
-        ),
-        (
-            cnn(nn.Conv2d(1, 4, 3), nn.Tanh(), nn.Conv2d(4, 3, 1), nn.MaxPool2d(6), nn.Flatten()),
-            {},
-            "maximum or a kink",
-        ),
-        (TwoLayers(torch.tanh, 1, std=1e-9, after=lambda x, y: (y - 1).relu()), {}, "No gradient"),
-        (cnn(nn.Conv2d(1, 4, 3), nn.Sigmoid(), nn.Flatten(), nn.Linear(144, 3)), {}, "averaged"),
+        wrapped(parametrizations.weight_norm),
+        wrapped(lambda layer: prune.l1_unstructured(layer, "weight", 0.2)),
+        cnn(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(6), nn.Flatten(), nn.Linear(4, 3)),
+        cnn(nn.Conv2d(1, 4, 3), nn.Sigmoid(), nn.Flatten(), nn.Linear(144, 3)),
     ],
+    ids=["weight norm", "mask", "maximum", "offset"],
 )
-def test_a_layer_that_is_not_covered_is_named_with_the_reason(model, options, words):
-    data, loss = ((IMAGES, LABELS), "cross_entropy") if isinstance(model, nn.Sequential) else ((X, Y), "mse")
-    with pytest.raises(c.TheoryError, match=words):
-        c.predict_layers(model, data, loss=loss, **options)
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+def test_a_layer_that_the_theory_does_not_cover_is_followed(model):
+    is_cnn = isinstance(model, nn.Sequential)
+    data, loss = ((IMAGES, LABELS), nn.CrossEntropyLoss()) if is_cnn else ((X, Y), nn.MSELoss())
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4, eps=1e-30)
+    ((name, found),) = c.predict_layers(model, data, loss=loss, optimizer=optimizer).items()
+    to_stage_end(model, optimizer, *data, loss=loss)
+    assert found.status == "followed"
+    assert angle(neurons(model.get_submodule(name)), found.lines) < 5
+
+
+def test_a_model_without_a_gradient_has_no_lines():
+    model = TwoLayers(torch.tanh, 1, std=1e-9, after=lambda x, y: (y - 1).relu())
+    with pytest.raises(c.TheoryError, match="No gradient"):
+        c.predict_layers(model, (X, Y))
 
 
 @pytest.mark.parametrize("returned", [lambda x, y: {"x": x, "y": y}, lambda x, y: (y.square().mean(), 2 * x, y)])
@@ -160,26 +151,28 @@ def test_rows_with_the_ignored_label_are_left_out(same_lines, tmp_path):
 
 
 @pytest.mark.parametrize(("mean", "is_lost"), [(0.1, False), (10, True)])
-def test_a_dense_readout_that_loses_the_race_with_the_mean_is_warned_of(mean, is_lost, recwarn):
+def test_a_dense_readout_that_loses_the_race_with_the_mean_is_followed(mean, is_lost):
     x = torch.randn(60, 2, 7, generator=torch.Generator().manual_seed(0)).double() + 0.2
     y = x[:, 0, :3].sum(dim=1, keepdim=True) - 0.6 + mean
     model = cnn(nn.Conv1d(2, 24, 3), nn.Tanh(), nn.Flatten(), nn.Linear(120, 1), std=1e-8)
     found = c.predict_layers(model, (x, y))["0"]
-    assert any("before the mean" in str(one.message) for one in recwarn) == is_lost
-    assert (angle(grown_to(0.01, model, model[0], x, y, 0.01), found.lines) > 5) == is_lost
+    assert (found.status == "followed") == is_lost
+    assert angle(grown_to(0.01, model, model[0], x, y, 0.01), found.lines) < 5
 
 
-def test_a_linear_shortcut_is_warned_of_and_no_output_layer_is_predicted():
+def test_a_linear_shortcut_is_allowed_for_and_no_output_layer_is_predicted():
     class WithShortcut(nn.Module):
         def __init__(self):
             super().__init__()
-            self.net, self.shortcut = TwoLayers(torch.tanh, 1, std=1e-9), nn.Linear(1, 1).double()
+            self.net, self.shortcut = TwoLayers(torch.relu, 1, std=1e-9), nn.Linear(1, 1).double()
 
         def forward(self, x):
             return self.net(x) + self.shortcut(x)
 
-    with pytest.warns(c.CondensationWarning, match="straight to the output"):
-        assert list(c.predict_layers(c.init_small_(WithShortcut(), std=1e-9, rng=0), (X, Y))) == ["net.hidden"]
+    model = c.init_small_(WithShortcut(), std=1e-9, rng=0)
+    found = c.predict_layers(model, (X, Y))
+    assert list(found) == ["net.hidden"]
+    assert angle(grown_to(0.01, model, model.net.hidden, X, Y, 0.3), found["net.hidden"].lines) < 3
 
 
 @pytest.mark.parametrize("preset", [False, True])

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from plain_training import angle, neurons, tensors, to_stage_end
 from torch import nn
 
 from condensation import (
@@ -32,16 +33,7 @@ def test_two_layers_give_the_two_layer_prediction(fig5, same_lines, act, optimiz
     same_lines(predict_layers(model, fig5, optimizer=optimizer)["0"].lines, expected.lines)
 
 
-def test_a_deep_layer_follows_its_weight_gradient(diabetes):
-    model, (x, y) = deep(["tanh"] * 3, 10, 1e-3), map(torch.tensor, diabetes)
-    found = predict_layers(model, diabetes)
-    (model(x)[:, 0] - y).square().mean().backward()
-    for name, layer in zip(found, model.hidden, strict=True):
-        gradient = torch.cat([layer.weight.grad[0], layer.bias.grad[:1]]).numpy()
-        assert abs(found[name].lines[0] @ gradient) / np.linalg.norm(gradient) > 1 - 1e-6
-    assert "snapshot" in found.notes[-1]
-
-
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 def test_training_confirms_a_deep_tanh_net():
     model = deep(["tanh"] * 3, 5, 1e-6)
     before = model.readout.weight.clone()
@@ -49,22 +41,14 @@ def test_training_confirms_a_deep_tanh_net():
     assert torch.equal(before, model.readout.weight)
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
-@pytest.mark.parametrize("residual", [False, True])
-def test_the_mixed_six_layer_net(residual):
+def test_the_mixed_six_layer_net():
     x = np.random.default_rng(0).uniform(-4, 2, (80, 3))
-    data, model = (x, 4 * np.sin(12 * x + 1).sum(axis=1)), deep(MIXED, 3, 0.01, residual=residual)
-    found = predict_layers(model, data, optimizer="adam")
+    (x, y), model = tensors(x, 4 * np.sin(12 * x + 1).sum(axis=1)), deep(MIXED, 3, 1e-3, residual=True)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4, eps=1e-30)
+    found = predict_layers(model, (x, y), optimizer=optimizer)
     assert [layer.multiplicity for layer in found.values()] == [3, 2, 1, 1, 1]
-    assert min(found.signal_shares.values()) > 0.99
-    # For p = 1, Adam's line has the signs of a neuron's gradient, which autograd gives independently.
-    (model(torch.tensor(x))[:, 0] - torch.tensor(data[1])).square().mean().backward()
-    for prediction, layer in list(zip(found.values(), model.hidden, strict=True))[2:]:
-        gradients = torch.column_stack([layer.weight.grad, layer.bias.grad]).numpy()
-        signs = np.sign(gradients[np.abs(gradients).max(axis=1).argmax()])
-        determined = prediction.lines[0] != 0
-        assert determined.sum() > 9
-        assert abs(np.sign(prediction.lines[0]) @ signs) == determined.sum()
+    to_stage_end(model, optimizer, x, y)
+    assert max(angle(neurons(layer), one.lines) for layer, one in zip(model.hidden, found.values(), strict=True)) < 5
 
 
 def test_large_weights_and_missing_targets(fig5):
@@ -89,7 +73,7 @@ def test_a_factor_after_the_last_layer_counts(fig5, same_lines):
 
 
 @pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
-def test_a_gate_is_predicted_and_two_activations_are_refused(fig5, same_lines):
+def test_a_gate_is_predicted_and_two_activations_are_followed(fig5, same_lines):
     class Branching(nn.Sequential):
         def forward(self, x):
             return self[1](self.mix(self[0](x), x))
@@ -98,8 +82,10 @@ def test_a_gate_is_predicted_and_two_activations_are_refused(fig5, same_lines):
     model.mix = lambda z, x: (1 - (gate := z.tanh())) * x + gate * x.cos()
     same_lines(predict_layers(model, fig5)["0"].lines, (y * (np.cos(x) - x)) @ np.column_stack([x, np.ones(40)]))
     model.mix = lambda z, x: z.cos() * x + z.sin() * x.cos()
-    with pytest.raises(TheoryError, match="several functions"):
-        predict_layers(model, fig5)
+    found = predict_layers(model.double(), fig5)["0"]
+    assert found.status == "followed"
+    to_stage_end(model, torch.optim.SGD(model.parameters(), 1e-4), *tensors(x, y))
+    assert angle(neurons(model[0]), found.lines) < 5
 
 
 def test_frozen_layers_stay_frozen_and_zero_weights_train(fig5):

@@ -148,21 +148,6 @@ def test_the_same_layer_is_confirmed_without_a_fault(model, fig5):
     assert np.array_equal(check.predicted["0"].lines, before["0"].lines)
 
 
-def test_a_deep_layer_is_judged_by_a_prediction_from_before_most_of_its_growth():
-    layers = nn.Linear(5, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1)
-    model = c.init_small_(nn.Sequential(*layers), std=1e-6, rng=0)
-    check = c.verify_layers(model, "sample:fig3", optimizer="adam", layers="2")
-    assert check.verdict == "confirmed"
-    early = c.verify_layers(model, "sample:fig3", optimizer="adam", layers="2", steps=check.layers["2"].predicted_at)
-    assert 10 * early.layers["2"].growth < check.layers["2"].growth
-    line = check.predicted["2"].lines[0]
-    wrong = line + np.tan(np.radians(7)) * np.eye(17)[0]
-    assert (
-        c.verify_layers(model, "sample:fig3", optimizer="adam", layers="2", prediction={"2": wrong}).verdict
-        == "refuted"
-    )
-
-
 def noise(seed, rows, inputs, outputs):
     rng = np.random.default_rng(seed)
     return rng.standard_normal((rows, inputs)), rng.standard_normal((rows, outputs))

@@ -21,6 +21,7 @@ from condensation.verify.checks import (
     read_lines,
     what_happened_at,
 )
+from condensation.verify.models.predicting._followed_layers import holds_only_early
 from condensation.verify.models.predicting._following import FollowedRun
 from condensation.verify.models.predicting._hidden_layers import HiddenLayer
 from condensation.verify.models.predicting._layer_checks import Checked, LayerCheck
@@ -42,12 +43,12 @@ def check_followed(
     run, layers = found.runs[0], {}
     for name, own in found.result.items():
         claim, tested = read_lines(given.get(name, own), own)
+        ends = [one.layers[name] for one in found.runs]
         # Lines that came from following need fresh growth. Any others were not taken from a step.
-        size = run.layers[name].size
-        needed = FRESH_GROWTH * size if tested.status == "followed" and len(claim.lines) else 0.0
-        layers[name] = _Layer(
-            found.hidden[name], claim, tested, min(one.layers[name].size for one in found.runs), needed
-        )
+        needed = FRESH_GROWTH * ends[0].size if tested.status == "followed" and len(claim.lines) else 0.0
+        layers[name] = _Layer(found.hidden[name], claim, tested, min(end.size for end in ends), needed)
+        if own.status != "followed" and holds_only_early(own, ends):
+            layers[name].last_size = ends[0].size
     optimizer = run.optimizer.at_rate(copy.optimizer.lr)
     wanted = _STEPS_OF_PACED_RUN if optimizer.has_flow else 0
     if optimizer.lr is not None:
@@ -70,6 +71,7 @@ class _Layer:
         self.tested = tested
         self._followed_size = size
         self._needed_size = needed
+        self.last_size = np.inf  # at which the claim is meant to hold
         self.growth = Growth(hidden.weights())
         self._approach = Approach(claim.lines, claim.left_out, long_neurons)
         self._predicted_at: int | None = None if needed else 0
@@ -81,7 +83,7 @@ class _Layer:
         self._approach.observe(run.step, growth.now, run.losses[-1])
         if self._predicted_at is None and FRESH_GROWTH * growth.size >= (1 - _SAME_SIZE) * self._needed_size:
             self._predicted_at = run.step
-        if within_stage:
+        if within_stage and length(self._end[0].ravel()) < self.last_size:
             self._end, self._later = (growth.now, growth.earlier(FRESH_GROWTH), growth.factor, run.step), None
         if self._later is None and growth.size >= self._needed_size:
             self._later = growth.now

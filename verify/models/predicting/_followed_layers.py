@@ -26,15 +26,19 @@ def followed_layers(
     """Keep the ``theory`` for a layer where every run bears it out. The others get what the runs agree on."""
     found, doubted = {}, defaultdict(list)
     for name, layer in layers.items():
-        if name in theory and all(_bears_out(run.layers[name], theory[name], is_determined(copy)) for run in runs):
+        ends = [run.layers[name] for run in runs]
+        if name in theory and _is_borne_out(theory[name], ends):
+            found[name], doubt = theory[name], ""
+        elif name in theory and holds_only_early(theory[name], ends):
             found[name] = theory[name]
-            continue
-        found[name], doubt = _followed(copy, name, layer, runs)
+            doubt = f"the neurons may leave these lines before the stage ends. That {_what_is_open(copy)}"
+        else:
+            found[name], doubt = _followed(copy, name, layer, runs)
         if doubt:
             doubted[doubt].append(name)
     for doubt, names in doubted.items():
         who = f"{'Layers' if len(names) > 1 else 'Layer'} {some_of([repr(name) for name in names], _MOST_NAMED)}"
-        found |= {name: replace(found[name], notes=(Doubt(f"{who}: {doubt}"),)) for name in names}
+        found |= {name: replace(found[name], notes=(Doubt(f"{who}: {doubt}"), *found[name].notes)) for name in names}
     return found
 
 
@@ -57,13 +61,24 @@ def notes_on_following(copy: WorkingCopy, run: FollowedRun) -> list[str]:
     return notes
 
 
-def _bears_out(end: LayerEnd, theory: Prediction, is_determined: bool) -> bool:
-    """A run that is the user's own also fixes coordinates that the theory leaves open, and so knows better."""
-    if end.formed.lines.shape != theory.lines.shape or not theory.n_lines or (is_determined and theory.undetermined):
+def holds_only_early(theory: Prediction, ends: Sequence[LayerEnd]) -> bool:
+    """Tell whether only the first of two trials bears the theory out, as when the mean is fitted within the stage."""
+    return len(ends) > 1 and _are_listed(theory, ends[0]) and not _are_listed(theory, ends[1])
+
+
+def _is_borne_out(theory: Prediction, ends: Sequence[LayerEnd]) -> bool:
+    """The user's own run knows better if it fixes coordinates that the theory leaves open, or leaves a line empty."""
+    if len(ends) == 1 and (theory.undetermined or len(ends[0].formed.lines) != theory.n_lines):
+        return False
+    return all(_are_listed(theory, end) for end in ends)
+
+
+def _are_listed(theory: Prediction, end: LayerEnd) -> bool:
+    if not (theory.n_lines and len(end.formed.lines)) or end.formed.lines.shape[1] != theory.lines.shape[1]:
         return False
     formed, lines = (without_coordinates(one, theory.undetermined) for one in (end.formed.lines, theory.lines))
-    angles = angles_between(formed, lines, signed=False)
-    return bool(max(angles.min(axis=0).max(), angles.min(axis=1).max()) <= _SAME_LINE and end.formed.scatter <= _LOOSE)
+    angles = angles_between(formed, lines, signed=False).min(axis=1)
+    return bool(angles.max() <= _SAME_LINE and end.formed.scatter <= _LOOSE)
 
 
 def _followed(copy: WorkingCopy, name: str, layer: HiddenLayer, runs: Sequence[FollowedRun]) -> tuple[Prediction, str]:
@@ -109,7 +124,7 @@ def _why_unfinished(run: FollowedRun) -> str:
     if run.ending == "diverged":
         return f"training diverges at step {step_text(run.step)}. Lower `lr`."
     remedy = "Start from larger weights" if run.optimizer.has_flow else "Raise `lr`, or lower `adam_eps`"
-    return f"the neurons had hardly grown when the following reached its limit on work. {remedy}."
+    return f"the neurons had not gathered on lines when the following reached its limit on work. {remedy}."
 
 
 def _what_is_open(copy: WorkingCopy) -> str:

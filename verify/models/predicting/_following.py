@@ -21,11 +21,12 @@ from condensation.verify.models.predicting._working_copy import WorkingCopy
 
 # Only directions count here. Along a kink each stride moves the weights by about its tolerance, which is half a degree.
 _ACCURACY = replace(ROUGH, kink_tolerance=1e-2, resolves_seeds=False)
-_TRIAL_RATES = 0.5, 5.0  # times the size of the small weights. A check starts at 1, and so takes other steps
-_LARGEST_TRIAL_SIZE = 2e-4  # so that the larger rate is at most torch's default
+# Without a rate, one trial takes steps of half the small weights, and one has a usual rate and ends the stage.
+# A check starts at the whole size of the weights, and so takes other steps than either.
+_SMALL_RATE, _USUAL_RATE = 0.5, 3e-4
 # Passes over the data: after the first number a run may stop if its layers have settled, and after the second it must.
-_PASSES, _TRIAL_PASSES = (3000, 20_000), (300, 2000)
-_EARLIEST_END = 0.05  # of the stage's change of the output. Settled layers stop here, which leaves a check new steps
+_PASSES, _SHORT_TRIAL, _LONG_TRIAL = (3000, 20_000), (300, 2000), (2000, 2000)
+_EARLIEST_END = 0.25  # of the stage's change of the output. Settled layers stop here, which leaves a check new steps
 _SETTLED, _TIGHT = 1.0, 2.0  # degrees that lines turned while the layer last doubled, and that neurons scatter
 _SCATTERED = 15.0  # degrees: neurons that stay further from their lines show none in a map of cosines
 _MOVED = 2.0  # times its first size: a layer that has grown less keeps the directions that it started with
@@ -53,7 +54,7 @@ class FollowedRun:
 
     def decides(self, name: str) -> bool:
         """Tell whether the run went far enough to say what this layer does."""
-        return self.ending == "stage" or (self.ending != "diverged" and self.layers[name].growth >= _MOVED)
+        return self.ending == "stage" or (self.ending != "diverged" and len(self.layers[name].formed.lines) > 0)
 
 
 def is_determined(copy: WorkingCopy) -> bool:
@@ -67,8 +68,9 @@ def follow_layers(copy: WorkingCopy, layers: Mapping[str, HiddenLayer], rng: np.
     with objective.running():
         run = functools.partial(_follow, objective, layers, rng)
         if optimizer.lr is None and not optimizer.has_flow:
-            size = min(objective.start_size or math.inf, _LARGEST_TRIAL_SIZE)
-            return [run(optimizer.with_tiny_eps().at_rate(rate * size), _TRIAL_PASSES) for rate in _TRIAL_RATES]
+            small_rate = min(_SMALL_RATE * (objective.start_size or math.inf), _USUAL_RATE / 3)
+            trials = (small_rate, _SHORT_TRIAL), (_USUAL_RATE, _LONG_TRIAL)
+            return [run(optimizer.with_tiny_eps().at_rate(rate), passes) for rate, passes in trials]
         first = run(optimizer, _PASSES)
         if first.ending == "work" and optimizer.with_tiny_eps().eps < optimizer.eps:  # torch's default stalls it
             first = run(optimizer.with_tiny_eps(), _PASSES)

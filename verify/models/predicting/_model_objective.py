@@ -32,8 +32,7 @@ class ModelObjective:
         ends = np.cumsum([0, *(parameter.numel() for parameter in copy.trained)])
         places = itertools.starmap(slice, itertools.pairwise(ends))
         self._places: dict[Tensor, slice] = dict(zip(copy.trained, places, strict=True))
-        for parameter, place in self._places.items():
-            parameter.data = self._flat[place].view(parameter.shape)
+        self._share_storage()
         self._loaded = self.initial = self._flat.cpu().numpy().copy()
         self.size = len(self.initial)
         self.n_passes = 0
@@ -41,6 +40,14 @@ class ModelObjective:
         self.small = self._small_weights()
         with self.running():
             self.is_smooth = not _has_kink(self._checked_loss())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._share_storage()  # pickling parts the parameters from the vector
+
+    def _share_storage(self) -> None:
+        for parameter, place in self._places.items():
+            parameter.data = self._flat[place].view(parameter.shape)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

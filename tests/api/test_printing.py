@@ -56,6 +56,8 @@ RESULTS = {
     "pruning": lambda: c.prune(model(), X),
     "diagnosis": lambda: c.diagnose(model(), (X, Y)),
     "revival": lambda: c.revive_(model(), (X, Y)),
+    "model forecast": lambda: c.forecast_model(c.init_small_(model(), std=0.01, rng=0), (X, Y), lr=0.1, steps=50),
+    "followed layers": lambda: c.verify_layers(model(), X, residual=lambda net: net(X) - Y, steps=5),
     "layers": lambda: c.predict_layers(model(), (X, Y)),
     "layer check": lambda: c.verify_layers(model(), (X, Y), steps=5),
 }

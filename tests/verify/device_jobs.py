@@ -22,6 +22,7 @@ CNN = nn.Sequential(
 )
 SMALL = c.init_small_(nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)), std=1e-3, rng=0)
 SMALL_CNN = c.init_small_(nn.Sequential(*copy.deepcopy(CNN[:2]), *copy.deepcopy(CNN[4:])), std=1e-3, rng=0)
+DEEP = c.init_small_(copy.deepcopy(MLP), std=2e-3, rng=0)
 PRELU = nn.PReLU()
 WEIGHTED = nn.BCEWithLogitsLoss(pos_weight=torch.tensor(3.0))
 
@@ -46,6 +47,11 @@ def initialised(on):
     return c.init_small_(on(MLP), std=0.1, rng=1)[0].weight.tolist()
 
 
+def forecast_of_model(on):
+    run = c.forecast_model(on(DEEP), (X, Y), lr=0.05, steps=200)
+    return [run.loss[-1], c.verify_forecast(run).loss[-1], run.model_at(150)[0].weight.sum().item()]
+
+
 def drawn(on):
     return c.plot.overview(c.leading_term("x tanh x")).axes[0].lines[0].get_ydata()
 
@@ -66,6 +72,9 @@ JOBS = {
         c.predict_layers(on(SMALL_CNN), (IMAGES, LABELS), loss="cross_entropy").layers["0"].lines
     ),
     "verify_layers": lambda on: c.verify_layers(on(SMALL), (X, Y), steps=3).layers["0"].growth,
+    "followed layers": lambda on: c.verify_layers(on(DEEP), (X, Y), optimizer="adam", lr=0.01).predicted["0"].lines,
+    "a paced check": lambda on: c.verify_layers(on(DEEP), (X, Y), steps=3).layers["2"].growth,
+    "forecast_model": forecast_of_model,
     "diagnose": lambda on: c.diagnose(on(CNN), (IMAGES, LABELS), loss="cross_entropy").loss,
     "revive_": lambda on: revived(on, False),
     "revive_ with a residual": lambda on: revived(on, True),

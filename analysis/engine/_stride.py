@@ -4,6 +4,7 @@ The flow of the loss's quadratic expansion is solved exactly, however stiff it i
 correction of third order, whose size is the estimate of the error (Hochbruck, Ostermann and Schweitzer, 2009).
 """
 
+import functools
 import math
 
 import numpy as np
@@ -27,6 +28,7 @@ class Stride:
         self._here = here
         self._decay = decay
         self._gradient = here.gradient + decay * here.weights
+        self._times = functools.partial(_times, here, decay)  # a method would keep the basis alive, in a cycle
         self._span = Lanczos(self._times, self._gradient)
         self._correction = np.zeros_like(here.weights)
         self.time = 0.0
@@ -70,9 +72,10 @@ class Stride:
         move = self._span.applied(time * phi(1, -time * self._span.curvatures))
         return np.asarray(self._here.weights - move + part**3 * self._correction)
 
-    def _times(self, change: Array) -> Array:
-        product = self._here.times(change)
-        return product + self._decay * change if self._decay else product
+
+def _times(here: Expansion, decay: float, change: Array) -> Array:
+    product = here.times(change)
+    return product + decay * change if decay else product
 
 
 def relative_size(change: Array, allowed: Array) -> float:

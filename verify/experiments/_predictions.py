@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from condensation.analysis.orientations import Prediction, predict_orientations
-from condensation.core import CondensationError, doubts_among
+from condensation.core import CondensationError
 from condensation.verify.experiments._nets import Net, Trained
 from condensation.verify.experiments._outcome import NO_PREDICTION, Context
 from condensation.verify.experiments._resnet import Classifier
@@ -16,7 +16,7 @@ _RULE = f"Predicted: the lines under Adam that take {_COMMON:.0%} of the neurons
 _MOST_IMAGES = 500  # the shares cost a pass over them for each simulated step
 _FOLLOWED = (
     "Deep networks are followed from their first weights through the initial stage, which may end before or after the "
-    "paper's step. 0 lines means that the layer is predicted not to condense in it."
+    "paper's step. From these starts the predicted lines are loose, by up to 15°. 0 means that none had formed."
 )
 _NOT_FOLLOWED = "There is no prediction: the layer reads features that batch norm and minibatches keep changing."
 
@@ -54,10 +54,7 @@ def _of_deep_net(net: Net, run: Trained) -> Predicted:
     assert run.start is not None
     optimizer = torch.optim.Adam(run.start.parameters(), run.lr)
     found = predict_layers(run.start, run.data, optimizer=optimizer, loss=torch.nn.MSELoss())
-    doubts = doubts_among([note for layer in found.values() for note in layer.notes])
-    name = net.acts[0] if len(set(net.acts)) == 1 else "Mixed activations"
-    counts = [_count(found[f"hidden.{k}"]) for k in range(len(net.acts))]
-    return Predicted(counts, [_RULE, _FOLLOWED, *(f"{name}. {doubt}" for doubt in dict.fromkeys(doubts))])
+    return Predicted([_count(found[f"hidden.{k}"]) for k in range(len(net.acts))], [_RULE, _FOLLOWED])
 
 
 def _count(prediction: Prediction) -> str:

@@ -41,14 +41,10 @@ class _Problem:
 
 
 def stand_in(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals, *, is_small: bool) -> StandIn:
-    """Raise a ``TheoryError`` if there is none."""
+    """Raise a ``TheoryError`` if there is none. The run is then followed."""
     problem = _problem(copy, layer, last, signals)
-    has_minibatches = copy.batch_size is not None and copy.batch_size < copy.targets.n_samples
-    if has_minibatches and copy.optimizer.on_cube and not problem.is_by_sample:
-        raise TheoryError(
-            "a minibatch draws all positions of a sample together, and the lines on the cube are then known only for "
-            "multiplicity 1 with mean pooling. Leave out `batch_size`, or use gradient descent"
-        )
+    if copy.has_minibatches and copy.optimizer.on_cube and not problem.is_by_sample:
+        raise TheoryError("A minibatch draws all positions of a sample together.")
     x, names = problem.x.copy(), [f"x{k}" for k in range(problem.x.shape[1] - layer.has_bias)]
     frozen = [] if any(copy.is_trained(layer.use.weight)) else list(range(len(names)))
     has_free_bias = any(copy.is_trained(layer.calls[0].linear.bias))
@@ -107,9 +103,7 @@ def _problem(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals)
     if has_free_readout and layer.name in signals.poolings:
         pooling = signals.poolings[layer.name]
         if pooling is None:
-            raise TheoryError(
-                "its positions are pooled by a maximum or another function that is not linear. Use a mean"
-            )
+            raise TheoryError("The positions are pooled by a function that is not linear.")
         by_sample = x.reshape(len(counts), -1, x.shape[1])[counts]
         return _pooled(copy, term, by_sample, pooling, last.targets[counts], last.residual[counts])
     is_by_sample = len(x) == copy.targets.n_samples
@@ -134,17 +128,12 @@ def _pooled(
             return _Problem(x.mean(axis=1), targets, term, is_own=True)
         return _Problem(x.reshape(-1, dim), targets.repeat(n_positions, axis=0), term, is_own=True, is_by_sample=False)
     if term.value:
-        raise TheoryError(
-            "its activation is not 0 at 0, which is covered only if the positions are averaged. Pool them"
-        )
+        raise TheoryError("The activation is not 0 at 0, and the positions are not averaged.")
     # Each pair of an output and one of the Q numbers has its own output weight, and so is an output of F.
     n_outputs = residual.shape[1] * len(pooling)
     n_rows = n_outputs if is_linear else n_samples * n_positions
     if n_rows * n_outputs > _MOST_TARGETS and not (is_linear and copy.optimizer.has_flow):
-        raise TheoryError(
-            f"the last layer reads {len(pooling):,} positions of each neuron, which makes a problem of {n_rows:,} rows "
-            f"and {n_outputs:,} outputs. Pool the positions, or use fewer samples"
-        )
+        raise TheoryError("The last layer reads too many positions.")
     if not is_linear:
         spread = np.einsum("ik,qp->ipkq", residual, pooling).reshape(n_rows, n_outputs)
         return _Problem(x.reshape(-1, dim), n_positions * spread, term, is_by_sample=False)

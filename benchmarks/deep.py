@@ -187,6 +187,12 @@ def table(path: Path) -> None:
         print("Planted faults:", {verdict: controls.count(verdict) for verdict in sorted(set(controls))})
 
 
+def plateau_seconds(model: nn.Module, steps: float, settings: dict[str, Any]) -> float:
+    """Time a forecast that ends halfway down the first drop, which comes within about so many steps."""
+    first = next(one for one in c.forecast_model(model, steps=1.1 * steps // 1, **settings).plateaus if one.drop_step)
+    return timed(c.forecast_model, model, steps=first.drop_step, **settings)[1]
+
+
 def speed() -> None:
     print("| Model | Drops | Worst drop | Forecast | torch | Ratio | Plateau of 1e5 | Of 1e9 |")
     c.forecast_model(draw(0).start(0.1), lr=0.01, steps=100, **draw(0).arguments)  # SymPy and SciPy load once
@@ -198,7 +204,7 @@ def speed() -> None:
         found, ours = timed(c.forecast_model, starts[3e4], steps=100_000, **settings)
         losses, theirs = timed(trained, problem, starts[3e4], torch.optim.SGD(starts[3e4].parameters(), 0.01), 100_000)
         row = errors(found, losses)
-        costs = [f"{timed(c.forecast_model, starts[steps], steps=steps, **settings)[1]:.2f} s" for steps in (1e5, 1e9)]
+        costs = [f"{plateau_seconds(starts[steps], steps, settings):.2f} s" for steps in (1e5, 1e9)]
         cells = f"{row['drops']} | {row['step']:.2%} | {ours:.1f} s | {theirs:.0f} s | {theirs / ours:.0f}"
         print(f"| {problem.family}: {problem.about} | {cells} | {' | '.join(costs)} |", flush=True)
 

@@ -48,16 +48,15 @@ class LossForecast(Result):
 
     def _course_in_words(self) -> str:
         end = f"{self.loss[-1]:.3g} at step {step_text(self.steps[-1])}"
+        further = "Raise `steps`, or leave it out, to see whether it drops later."
         if self.escape_step is None:
-            advice = "The notes below say why."
-            if self.stop == "steps":
-                advice = "Raise `steps`, or leave it out, to see whether it drops later."
+            advice = further if self.stop == "steps" else "The notes below say why."
             return f"The loss will not have begun to fall, and is still {end}. {advice}"
-        if self.plateaus and self.plateaus[0].drop_step is None and self.stop == "steps":
-            return (
-                f"The loss will first fall from {self.loss[0]:.3g}, and then stay level: it is {end}. Raise `steps`, "
-                "or leave it out, to see whether it drops later."
-            )
+        if self.plateaus and self.plateaus[0].drop_step is None and self.stop in ("steps", "stuck"):
+            fall = f"The loss will first fall from {self.loss[0]:.3g}"
+            if self.stop == "stuck":
+                return f"{fall}, and then never leave its plateau at {self.loss[-1]:.3g}. The notes below say why."
+            return f"{fall}, and then stay level: it is {end}. {further}"
         if not self.plateaus or self.plateaus[0].drop_step is None:
             start = f"{self.loss[0]:.3g} at step {step_text(self.escape_step)}"
             return f"The loss will start to fall from {start}, and reach {end}."

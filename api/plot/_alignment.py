@@ -53,7 +53,8 @@ def _curves(result: Any) -> dict[str, tuple[Any, Any]]:
     if hasattr(result, "history"):
         return {"angle": angles_by_step(result)}
     if hasattr(result, "predicted"):
-        return {name: angles_by_step(check) for name, check in result.layers.items()}
+        curves = {name: angles_by_step(check) for name, check in result.layers.items()}
+        return {name: curve for name, curve in curves.items() if result.layers[name].closest_angle < 90} or curves
     of_layers = zip(result.layers, result.angles.T, strict=True)
     return {name: (result.steps, angles) for name, angles in of_layers if np.isfinite(angles).any()}
 

@@ -164,6 +164,34 @@ def test_the_steps_that_were_followed_are_no_evidence():
     assert "no evidence" in check.reason
 
 
+def test_followed_lines_that_are_passed_back_as_arrays_need_fresh_steps_too():
+    model = deep(2)
+    first = c.verify_layers(model, (X, Y), **ADAM)
+    options = {"prediction": {"2": first.predicted["2"].lines}, "steps": first.layers["2"].predicted_at}
+    assert c.verify_layers(model, (X, Y), **options, **ADAM).layers["2"].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("options", "words"), [({"lr": 1.5}, "Lower `lr`"), ({"weight_decay": 0.01}, "Start larger")])
+def test_a_run_that_diverges_or_decays_gets_no_lines(options, words):
+    model = deep(2, std=1e-3)
+    arguments = {"loss": nn.MSELoss(), "optimizer": torch.optim.SGD(model.parameters(), **{"lr": 0.1, **options})}
+    with pytest.warns(c.CondensationWarning, match=words):
+        assert [one.n_lines for one in c.predict_layers(model, (X, Y), **arguments).values()] == [0, 0]
+    check = c.verify_layers(model, (X, Y), prediction={"0": np.eye(5)[-1]}, steps=50, **arguments)
+    assert check.verdict == "inconclusive"
+
+
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+def test_a_tied_embedding_is_predicted():
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Flatten(), nn.Linear(12, 4), nn.Tanh(), nn.Linear(4, 5, bias=False))
+    model[4].weight = model[0].weight
+    labels = TOKENS[:, 0]
+    optimizer = torch.optim.Adam(small(model).parameters(), 1e-4)
+    found = c.predict_layers(model, (TOKENS, labels), loss="cross_entropy", optimizer=optimizer)
+    to_stage_end(model, optimizer, TOKENS, labels, loss=nn.CrossEntropyLoss())
+    assert angle(neurons(model[0]), found["0"].lines) < 10
+
+
 def test_a_fault_in_the_following_is_caught(monkeypatch):
     step = Optimizer.step
 
@@ -184,5 +212,7 @@ def test_a_start_may_be_given_by_gamma_by_layer_and_for_embeddings():
     assert sizes(std={"1": 1e-3, "2": 1e-5}) == pytest.approx([1, 1e-3, 1e-5], rel=0.05)
     assert sizes(std=1e-3, embeddings=True) == pytest.approx([1e-3] * 3, rel=0.05)
     assert sizes(gamma=1.5)[1:] == pytest.approx([100**-1.5, 400**-1.5], rel=0.05)
-    with pytest.raises(c.SettingError):
-        sizes(std={"missing": 1e-3})
+    assert sizes(std={"1": 1e-5, "*": 1e-3})[1:] == pytest.approx([1e-5, 1e-3], rel=0.05)
+    for options in ({"std": {"missing": 1e-3}}, {"std": {"1": 1e-3}, "embeddings": True}):
+        with pytest.raises(c.SettingError, match="`std`"):
+            sizes(**options)

@@ -151,10 +151,39 @@ def test_noise_is_refused_by_name(extra, options, words):
         c.forecast_model(deep(extra=extra), (X, Y), lr=0.05, **options)
 
 
-def test_an_objective_that_ignores_its_argument_is_refused():
+def test_an_objective_that_reads_the_users_own_model_is_refused():
     model = deep()
     with pytest.raises(c.SettingError, match="which is a copy"):
-        c.forecast_model(model, X, objective=lambda _: squares(model), lr=0.05)
+        c.forecast_model(model, X, objective=lambda net: squares(net) + squares(model), lr=0.05)
+
+
+def test_a_parameter_outside_the_model_is_refused_if_trained_and_never_gets_a_gradient():
+    model, unknown = deep(), nn.Parameter(torch.ones(()))
+    arguments = {"objective": lambda net: unknown * squares(net), "steps": 20}
+    with pytest.raises(c.SettingError, match="not part of the model"):
+        c.forecast_model(model, X, optimizer=torch.optim.SGD([*model.parameters(), unknown], 0.05), **arguments)
+    with pytest.warns(c.CondensationWarning, match="held fixed"):
+        c.verify_forecast(c.forecast_model(model, X, lr=0.05, **arguments))
+    assert unknown.grad is None
+
+
+def test_a_loader_a_scheduler_and_a_used_optimiser_are_warned_of():
+    model = deep()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    losses(model, squares, optimizer, 1)
+    torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), batch_size=8)
+    for call in (c.forecast_model, c.predict_layers):
+        with pytest.warns(c.CondensationWarning) as caught:
+            call(model, loader, optimizer=optimizer)
+        said = " ".join(str(one.message) for one in caught)
+        assert all(words in said for words in ("joined", "scheduler", "taken steps"))
+
+
+def test_adams_plateau_hardly_depends_on_the_start():
+    runs = [c.forecast_model(deep(std=std), (X, Y + 2), optimizer="adam", lr=1e-3) for std in (1e-3, 1e-4, 1e-5)]
+    assert np.ptp([run.steps[-1] for run in runs]) < 5
+    assert max(run.start_exponent for run in runs) < 0
 
 
 def test_ctrl_c_keeps_what_was_reached():

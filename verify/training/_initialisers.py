@@ -54,11 +54,15 @@ def init_small_(
     for part in module.modules():
         is_named = any(one in named for one in part.parameters(recurse=False))
         if isinstance(std, Mapping) and gamma is None and not is_named:
+            if embeddings and isinstance(part, _EMBEDDINGS):
+                raise SettingError("`std` gives no scale for an embedding. Name it there, or leave out `embeddings`.")
             continue
         own = _weights_and_biases(part, with_tables=embeddings or is_named)
         fan_in = next((one[0].numel() for one in own if one.ndim > 1), 1)  # as torch counts it
         usual = fan_in**-gamma if gamma is not None else None if isinstance(std, Mapping) else std
         scales |= {one: scale for one in own if (scale := named.get(one, usual)) is not None}
+    if named and not scales:
+        raise SettingError("`std` names only norms or activations, which are left as they are. Name a layer.")
     if not scales:
         raise SettingError(f"`module` must be or hold a Linear or Conv layer, but is {type(module).__name__}.")
     left = [name for name, p in module.named_parameters() if p.is_complex() and p.ndim > 1 and p not in scales]
@@ -73,7 +77,10 @@ def init_small_(
 
 
 def _named_scales(module: nn.Module, std: float | Mapping[str, float]) -> dict[nn.Parameter, float]:
-    """Return the scale of each parameter that ``std`` names, itself or through a module. The nearest name counts."""
+    """Return the scale of each parameter that ``std`` names, itself or through a module.
+
+    The name of the innermost module counts, and of several for one module, the one that is most spelt out.
+    """
     if not isinstance(std, Mapping):
         check_positive("std", std)
         return {}
@@ -82,10 +89,14 @@ def _named_scales(module: nn.Module, std: float | Mapping[str, float]) -> dict[n
         check_positive(f"std[{pattern!r}]", scale, or_zero=True)
     for name, parameter in module.named_parameters():
         parts = name.split(".")
-        for path in (".".join(parts[:count]) for count in range(1, len(parts) + 1)):
-            for pattern in (one for one in std if fnmatch.fnmatchcase(path, str(one))):
-                found[parameter] = std[pattern]
+        paths = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+        ranked = []
+        for pattern in std:
+            if depths := [k for k, path in enumerate(paths) if fnmatch.fnmatchcase(path, str(pattern))]:
+                ranked.append((depths[0], len(str(pattern).replace("*", "")), std[pattern]))
                 unused.discard(pattern)
+        if ranked:
+            found[parameter] = max(ranked)[-1]
     if unused or not std:
         layers = [name for name, part in module.named_modules() if name and list(part.parameters(recurse=False))]
         raise SettingError(f"`std` names no layer with {sorted(map(str, unused))}. Choose from {layers[:30]}.")

@@ -93,5 +93,8 @@ class AutogradLoss:
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
 
-    def backward(self) -> None:
-        torch.autograd.backward(self._loss)
+    def backward(self, optimizer: torch.optim.Optimizer) -> None:
+        """Replace the gradients of what the optimiser trains, and leave all other tensors alone."""
+        optimizer.zero_grad()
+        held = [one for group in optimizer.param_groups for one in group["params"] if one.requires_grad]
+        torch.autograd.backward(self._loss, inputs=held)

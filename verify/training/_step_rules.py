@@ -26,8 +26,7 @@ def optimizer_rule(
 
     def step(number: int) -> None:
         if loss is not None:
-            optimizer.zero_grad()
-            loss.backward()
+            loss.backward(optimizer)
         if rate is not None:
             optimizer.param_groups[0]["lr"] = float(rate(number))
         optimizer.step()
@@ -40,9 +39,8 @@ def line_search_rule(optimizer: torch.optim.LBFGS, loss: AutogradLoss) -> StepRu
 
     def step(number: int) -> None:
         def evaluate() -> float:
-            optimizer.zero_grad()
             value = loss(number)
-            loss.backward()
+            loss.backward(optimizer)
             return value
 
         optimizer.step(evaluate)  # type: ignore[no-untyped-call]

@@ -44,8 +44,8 @@ def check_followed(
     for name, own in found.result.items():
         claim, tested = read_lines(given.get(name, own), own)
         ends = [one.layers[name] for one in found.runs]
-        # Lines that came from following need fresh growth. Any others were not taken from a step.
-        needed = FRESH_GROWTH * ends[0].size if tested.status == "followed" and len(claim.lines) else 0.0
+        # Any lines for a followed layer may have come from the following, and so need fresh growth.
+        needed = FRESH_GROWTH * ends[0].size if own.status == "followed" and len(claim.lines) else 0.0
         layers[name] = _Layer(found.hidden[name], claim, tested, min(end.size for end in ends), needed)
         if own.status != "followed" and holds_only_early(own, ends):
             layers[name].last_size = ends[0].size
@@ -104,6 +104,8 @@ class _Layer:
         )
         if trajectory.ending == "interrupted":
             judgement = Judgement("inconclusive", "Training was interrupted.")
+        elif watcher.has_diverged:
+            judgement = Judgement("inconclusive", "Training diverged. Lower `lr`.")
         elif len(claim.lines):
             unlisted = own.unlisted_share if own.status == "followed" and own.n_lines else 0.0
             judgement = judge_lines(claim, grown, own.expected_angle or 0.0, unlisted)
@@ -134,6 +136,7 @@ class _Watcher:
         self._plan = plan
         self._stage = OutputStage(copy, [layer.growth for layer in layers])
         self.stage_end: int | None = None
+        self.has_diverged = False
 
     def __call__(self, run: RunSoFar) -> None:
         if not (self._stage.is_due(run.step) or run.step == self._plan.most_steps):
@@ -142,7 +145,7 @@ class _Watcher:
             layer.look()
             layer.observe(run, within_stage=self.stage_end is None)
         if self.stage_end is None and self._stage.progress() > 1:
-            self.stage_end = run.step
+            self.stage_end, self.has_diverged = run.step, self._stage.has_risen(run.losses[-1])
         if self.stage_end is None or self._plan.takes_all_steps:
             return
         if all(layer.has_evidence for layer in self._layers) or run.step > _LONGER * self.stage_end + _SPARE_STEPS:

@@ -13,6 +13,7 @@ from condensation.verify.models.predicting._model_objective import ModelObjectiv
 _SHRINKING = 2.0  # from one start to the next
 _MOST_PASSES = 20_000  # for each start
 _FLAT = 0.25  # an exponent within this of 0 stands for a logarithm. Those of the theory are whole numbers
+_NOTICEABLE = 0.005  # of the plateau's length
 _MOST_TRIALS = 8
 _AIM, _NEAR = 0.9, 0.8  # of the steps within which a plateau should end
 _LARGEST_CHANGE = 100.0  # of the start, in one trial
@@ -37,7 +38,8 @@ class FirstPlateau:
         if lengths[-1] == math.inf:
             return None
         first, second = lengths[1] - lengths[0], lengths[2] - lengths[1]
-        exponent = math.log(second / first, _SHRINKING) if min(first, second) > 0 else -1.0
+        is_lengthened = min(first, second) > max(1.0, _NOTICEABLE * lengths[0])
+        exponent = math.log(second / first, _SHRINKING) if is_lengthened else -1.0
         return 0.0 if abs(exponent) < _FLAT else exponent
 
     def in_words(self) -> str:
@@ -70,9 +72,11 @@ class FirstPlateau:
         in_time = [factor for factor, length in trials if length <= steps]
         if not in_time:
             shortest = min(length for _, length in trials)
-            quickest = f"The quickest that was tried takes {step_text(shortest)}. " if shortest < math.inf else ""
+            quickest = (
+                f"The quickest that was tried takes {step_text(math.ceil(shortest))}. " if shortest < math.inf else ""
+            )
             raise TheoryError(
-                f"No start up to {size * max(trials)[0]:.2g} ends the first plateau within {step_text(steps)} steps. "
+                f"No start up to {size * max(trials)[0]:.2g} ends the first plateau by step {step_text(steps)}. "
                 f"{quickest}Allow more steps, or raise `lr`."
             )
         return size * min(in_time)

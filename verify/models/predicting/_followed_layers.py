@@ -8,7 +8,7 @@ import numpy as np
 
 from condensation.analysis.forecast import step_text
 from condensation.analysis.geometry import angles_between, without_coordinates
-from condensation.analysis.orientations import FollowedPrediction, Prediction, formed_lines
+from condensation.analysis.orientations import FollowedPrediction, Prediction, formed_lines, full_batch_remarks
 from condensation.core import Doubt, some_of
 from condensation.verify.models.predicting._following import FollowedRun, LayerEnd, is_determined
 from condensation.verify.models.predicting._hidden_layers import HiddenLayer
@@ -32,6 +32,8 @@ def followed_layers(
         elif name in theory and holds_only_early(theory[name], ends):
             found[name] = theory[name]
             doubt = f"the neurons may leave these lines before the stage ends. That {_what_is_open(copy)}"
+        elif name in theory and runs[0].ending == "work" and not runs[0].decides(name):
+            found[name], doubt = theory[name], f"these lines are the theory's alone, since {_why_unfinished(runs[0])}"
         else:
             found[name], doubt = _followed(copy, name, layer, runs)
         if doubt:
@@ -43,8 +45,7 @@ def followed_layers(
 
 
 def notes_on_following(copy: WorkingCopy, run: FollowedRun) -> list[str]:
-    notes: list[str] = []
-    optimizer = copy.optimizer
+    notes, optimizer = list(copy.run_doubts), copy.optimizer
     if optimizer.lr is not None and run.optimizer.eps < optimizer.eps:
         notes.append(
             Doubt(
@@ -56,6 +57,8 @@ def notes_on_following(copy: WorkingCopy, run: FollowedRun) -> list[str]:
         notes.append(Doubt("These lines are those of a run without dropout, whose noise can move them far."))
     if copy.has_minibatches and optimizer.has_flow:
         notes.append(Doubt("These lines are those of full batches. The noise of minibatches can move them far."))
+    if copy.batch_size is None:
+        notes += full_batch_remarks(optimizer)
     if is_determined(copy):
         notes.append("Followed lines hold for these very weights and settings. Another start gives other lines.")
     return notes
@@ -115,7 +118,7 @@ def _method(runs: Sequence[FollowedRun]) -> str:
         return "following two trial runs"
     run = runs[0]
     until = "to the end of the initial stage" if run.ending == "stage" else "for a part of the initial stage"
-    if run.optimizer.lr is None:
+    if run.optimizer.lr is None or run.ending == "rest":
         return f"following gradient flow {until}"
     return f"following the run {until}, to step {step_text(run.step)}"
 
@@ -123,6 +126,9 @@ def _method(runs: Sequence[FollowedRun]) -> str:
 def _why_unfinished(run: FollowedRun) -> str:
     if run.ending == "diverged":
         return f"training diverges at step {step_text(run.step)}. Lower `lr`."
+    if run.ending == "rest":
+        lower = ", or lower `weight_decay`" if run.optimizer.decay else ""
+        return f"the weights only shrink, or come to rest within the precision of float64. Start larger{lower}."
     remedy = "Start from larger weights" if run.optimizer.has_flow else "Raise `lr`, or lower `adam_eps`"
     return f"the neurons had not gathered on lines when the following reached its limit on work. {remedy}."
 
@@ -130,10 +136,9 @@ def _why_unfinished(run: FollowedRun) -> str:
 def _what_is_open(copy: WorkingCopy) -> str:
     if copy.has_minibatches:
         return "depends on the order of the minibatches. Leave out `batch_size` and pass `lr`, for full batches."
-    return (
-        f"depends on {copy.optimizer.title}'s first steps. Pass the `lr` that you train with, and `adam_eps` if it "
-        "is not the default, or pass your own optimiser."
-    )
+    eps = " and `adam_eps` if it is not the default," if copy.optimizer.eps else ""
+    remedy = f"Pass the `lr` that you train with,{eps} or pass your own optimiser"
+    return f"depends on {copy.optimizer.title}'s first steps. {remedy}."
 
 
 def _doubt(end: LayerEnd, run: FollowedRun) -> str:

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from condensation.verify.models.predicting._hidden_layers import HiddenLayer
 from condensation.verify.models.predicting._model_objective import ModelObjective
 from condensation.verify.models.predicting._output_stage import OutputStage
 from condensation.verify.models.predicting._working_copy import WorkingCopy
+
+Ending: TypeAlias = Literal["stage", "settled", "rest", "work", "diverged"]
 
 # Only directions count here. Along a kink each stride moves the weights by about its tolerance, which is half a degree.
 _ACCURACY = replace(ROUGH, kink_tolerance=1e-2, resolves_seeds=False)
@@ -49,7 +51,7 @@ class FollowedRun:
     layers: dict[str, LayerEnd]
     step: float  # without a rate, the time of the flow
     loss: float
-    ending: Literal["stage", "settled", "work", "diverged"]
+    ending: Ending
     has_small_layers: bool
 
     def decides(self, name: str) -> bool:
@@ -87,7 +89,7 @@ def _follow(
     growths = {name: Growth(layer.weights()) for name, layer in layers.items()}
     stage = OutputStage(objective.copy, growths.values())
     next_look, last_pass = (objective.n_passes + count for count in passes)
-    ending: Literal["stage", "settled", "work", "diverged"] = "work"
+    ending: Ending = "work"
     next_progress = _EARLIEST_END
     with Progress("following the run", "pass") as work:
         for count, point in enumerate(_points(objective, optimizer, rng)):
@@ -101,12 +103,12 @@ def _follow(
             for name, layer in layers.items():
                 growths[name].observe(layer.weights())
             progress = stage.progress()
-            if progress > 1 or point.step == math.inf:  # or the weights have come to rest
-                ending = "stage"
+            if progress > 1 or point.step == math.inf:
+                ending = "diverged" if stage.has_risen(point.loss) else "stage" if progress > 1 else "rest"
                 break
             if objective.n_passes >= next_look or progress > next_progress:
                 next_look, next_progress = objective.n_passes + passes[0], max(2 * progress, next_progress)
-                if all(_end_of(growth).is_settled for growth in growths.values()):
+                if not stage.has_risen(point.loss) and all(_end_of(one).is_settled for one in growths.values()):
                     ending = "settled"
                     break
             if objective.n_passes >= last_pass:

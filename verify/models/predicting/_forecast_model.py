@@ -106,8 +106,6 @@ def forecast_model(
         )
         require_rate(copy.optimizer)
         _refuse_noise(copy)
-        if isinstance(data, torch.utils.data.DataLoader) and len(copy.batches) > 1:
-            copy.notes.append(Doubt("The loader's minibatches are joined into one. Their noise is not forecast."))
         run = _Run(copy, layers, eps)
         with run.objective.running():
             result = run.forecast(steps, most_passes, copy_of(model))
@@ -162,7 +160,7 @@ class _Run:
         lowest = float(course.loss.min())
         floor = lowest - _SPARE_DEPTH * (course.loss[0] - lowest) if lowest < 0 else 0.0
         fields, stairs = curve_fields(optimizer, whole, floor), stairs_of(course, floor)
-        notes = [*objective.copy.notes, *course_notes(optimizer, course, stairs)]
+        notes = [*objective.copy.notes, *objective.copy.run_doubts, *course_notes(optimizer, course, stairs)]
         if doubt := stall_doubt(objective, optimizer, course, stairs):
             notes.append(Doubt(doubt) if objective.copy.is_coarse else doubt)
         if floor:

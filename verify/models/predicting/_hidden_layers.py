@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from condensation.core import Array, to_numpy
 from condensation.verify.models.predicting._positions import kernel_shape
@@ -26,9 +26,12 @@ def hidden_layers(copy: WorkingCopy, selection: Selection) -> tuple[dict[str, Hi
     """Return those that were asked for, and the reason for each that is skipped."""
     chosen, skipped = select(copy.traced, selection, with_tables=True)
     found = {}
-    for name, table in copy.traced.tables.items():
-        if name in skipped and any(table is parameter for parameter in copy.trained):
-            del skipped[name]
+    tables = {name: table for name, table in copy.traced.tables.items() if name in skipped}
+    if selection is None:
+        tables |= _tied_embeddings(copy)
+    for name, table in tables.items():
+        if any(table is parameter for parameter in copy.trained):
+            skipped.pop(name, None)
             rows = functools.partial(_rows_of_table, table)
             found[name] = HiddenLayer(rows, _coordinates(table.shape[-1], has_bias=False))
     for name, layer in chosen.items():
@@ -39,6 +42,13 @@ def hidden_layers(copy: WorkingCopy, selection: Selection) -> tuple[dict[str, Hi
         else:
             found[name] = _hidden(layer)
     return found, skipped
+
+
+def _tied_embeddings(copy: WorkingCopy) -> dict[str, Tensor]:
+    """Return those whose weights a layer shares, so that they are known only under that layer's name."""
+    shared = {parameter for layer in copy.traced.layers.values() for parameter in layer.parameters}
+    embeddings = {name: one.weight for name, one in copy.traced.modules.items() if isinstance(one, nn.Embedding)}
+    return {name: table for name, table in embeddings.items() if table in shared and name not in copy.traced.layers}
 
 
 def is_trained(copy: WorkingCopy, layer: Layer) -> bool:

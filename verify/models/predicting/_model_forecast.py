@@ -163,5 +163,5 @@ def _ending_text(plateau: ModelPlateau) -> str | None:
     if not plateau.layers:
         return "no hidden layer"
     counts = sorted({len(lines) for lines in plateau.lines.values()})
-    on_lines = f"{counts[0]} to {counts[-1]} lines" if len(counts) > 1 else counted(counts[0], "line")
+    on_lines = f"{'up to ' if len(counts) > 1 else ''}{counted(counts[-1], 'line')}"
     return f"{'layers' if len(plateau.layers) > 1 else 'layer'} {some_of(plateau.layers, _MOST_NAMED)}: {on_lines}"

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from condensation.analysis.geometry import length
 from condensation.analysis.run import ConstantFit
 from condensation.core import Array, DataError, Indices, SettingError, TheoryError, one_blas_thread
+from condensation.verify.models.predicting._unseen import graph_nodes
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 
 SMALL_GAIN = 0.3  # a matrix that shrinks a random input to this part is small. Torch's default start gives 0.58
@@ -154,10 +155,7 @@ class ModelObjective:
         gradient = self.pulled_back(loss) if loss.requires_grad else None
         parts = [] if gradient is None else torch.autograd.grad(loss, self.copy.trained, allow_unused=True)
         if gradient is None or all(part is None for part in parts):
-            raise SettingError(
-                "The loss does not depend on the weights. Take off any `no_grad` or `detach`, and let `residual` or "
-                "`objective` call the model that it is given, which is a copy."
-            )
+            raise SettingError("The loss does not depend on the trained weights. Take off any `no_grad` or `detach`.")
         if not loss.isfinite():
             raise DataError("The loss is not finite at the start. Check the weights and the scale of the data.")
         loss = self.copy.tensor()
@@ -201,10 +199,4 @@ def _typical(weights: Array) -> float:
 
 
 def _has_kink(loss: Tensor) -> bool:
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return any(kind in node.name() for node in seen for kind in _KINKED)
+    return any(kind in node.name() for node in graph_nodes(loss) for kind in _KINKED)

@@ -29,6 +29,7 @@ class OutputStage:
         self._small = [one for one in layers if gain(one.now) < SMALL_GAIN]
         self._dormant = [one for one in layers if gain(one.now) < _DORMANT_GAIN]
         self._before = self._look()
+        self._first_loss = copy()
 
     @property
     def has_small_layers(self) -> bool:
@@ -36,6 +37,10 @@ class OutputStage:
 
     def is_due(self, step: int) -> bool:
         return step < _ALL_LOOKED_AT or step % _STEPS_BETWEEN_LOOKS == 0
+
+    def has_risen(self, loss: float) -> bool:
+        """Tell whether the output has changed only because training diverges."""
+        return not self._copy.is_energy and loss > self._first_loss + abs(self._first_loss)
 
     def progress(self) -> float:
         """Return a number that passes 1 at the end of the stage. The layers must have seen the present weights."""

@@ -22,6 +22,7 @@ from condensation.analysis.run import (
 )
 from condensation.core import Array, Indices, SettingError, TheoryError, check_count, in_float64
 from condensation.verify.models.loss import ModelLoss, Residual, no_head
+from condensation.verify.models.predicting._unseen import outside_doubts, run_doubts
 from condensation.verify.models.tracing import Forward, Value, copy_of, device_of, replaced, tensors_in, unwrap
 
 _ROUNDING = 1e-12
@@ -72,6 +73,10 @@ class WorkingCopy(ModelLoss):
         super().__init__(twin, data, loss, equation=residual, objective=objective, target=target, forward=forward)
         if batch_size is not None and not self.has_targets:
             raise SettingError("`residual` and `objective` choose their own points. Leave out `batch_size`.")
+        if not self.has_targets:
+            with self.quietly():
+                self.notes += outside_doubts(self.tensor(), self.model, model, optimizer)
+        self.run_doubts = run_doubts(data, len(self.batches), batch_size, optimizer)  # wherever a run is followed
         self.has_dropout = self._differs_in_training(training)
         # An energy starts near 0 or below, so that it has no level to fall from by some part.
         self.is_energy = objective is not None and self._shrinks_with_weights()

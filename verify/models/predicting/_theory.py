@@ -9,7 +9,7 @@ from condensation.analysis.orientations import Prediction, decay_doubts, full_ba
 from condensation.analysis.run import Setup
 from condensation.core import CondensationError, Doubt
 from condensation.verify.models.predicting._covered import is_covered
-from condensation.verify.models.predicting._hidden_layers import HiddenLayer
+from condensation.verify.models.predicting._hidden_layers import HiddenLayer, hidden_layers
 from condensation.verify.models.predicting._layer_stage import LayerStage
 from condensation.verify.models.predicting._signals import LastLayer, last_layer_problem, signals_of
 from condensation.verify.models.predicting._stand_in import stand_in
@@ -70,6 +70,8 @@ def theory_for(copy: WorkingCopy, layers: Mapping[str, HiddenLayer], rng: np.ran
 def _is_whole_model(copy: WorkingCopy, layer: Layer) -> bool:
     """Tell whether nothing is trained but this layer and the last, which reads it alone and starts no larger."""
     reader = copy.last_layer
+    if len(hidden_layers(copy, None)[0]) > 1 or set(layer.parameters) & set(reader.parameters):  # by tied weights
+        return False
     own = {id(parameter) for parameter in (*layer.parameters, *reader.parameters)}
     readout = evaluate(reader.use.weight)
     if not own.issuperset(map(id, copy.trained)) or readout.numel() != reader.use.width * layer.use.width:

@@ -2,6 +2,7 @@
 
 from condensation.analysis.data import Dataset, read_data
 from condensation.analysis.orientations import (
+    Family,
     FixedPoints,
     Measurement,
     Prediction,
@@ -34,6 +35,7 @@ __all__ = [
     "Dataset",
     "Dependence",
     "Distances",
+    "Family",
     "FixedPoints",
     "GramAccumulator",
     "LossBound",

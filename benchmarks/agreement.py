@@ -1,13 +1,14 @@
 """How often does training confirm the prediction, and does it ever confirm a planted fault?
 
-Usage: python benchmarks/agreement.py [--further] [--start N] [--count N] [--keep FILE] [--criteria] [NUMBER ...]
+Usage: python benchmarks/agreement.py [--further | --cancelled] [--start N] [--count N] [--keep FILE] [--criteria] [NUMBER ...]
 
 Every problem is drawn from one seed, and is trained once. Against that run are judged our prediction, the paper's
 literal recipe, and our prediction with each of four faults planted in it. With --criteria, ours and the faulty ones
 are judged again with each of the judge's criteria halved and doubled.
 
 Problems from 20,000 to 29,999, which --further starts at, have other losses and optimisers than the first two of
-each. With --keep, each result is added to a file as it ends, and a later call does only what that file lacks.
+each. In those from 30,000 on, which --cancelled starts at, the data cancels the leading order. With --keep, each
+result is added to a file as it ends, and a later call does only what that file lacks.
 """
 
 import argparse
@@ -47,6 +48,12 @@ FAMILIES = {
 }
 TABLES = {"diabetes": "mse", "linnerud": "mse", "iris": "cross_entropy", "wine": "cross_entropy"}
 FURTHER = range(20_000, 30_000)
+CANCELLED = range(30_000, 40_000)
+# Activations whose next Taylor term is one or two orders above their multiplicity, which is given too
+NEXT_ORDERS = {
+    "one order up": [("gelu", 1), ("silu", 1), ("mish", 1), ("elu", 1), ("softplus", 1), ("x gelu(x)", 2)],
+    "two orders up": [("tanh", 1), ("sin", 1), ("x tanh(x)", 2)],
+}
 FURTHER_OPTIMIZERS = ["gd", "gd", "gd", "adam", "rmsprop", "adagrad", "adamax", "nadam", "radam", "lion", "signsgd"]
 VERDICTS = ("confirmed", "inconclusive", "refuted", "no answer")
 
@@ -109,6 +116,31 @@ def draw_further(number: int) -> tuple[dict[str, Any], tuple[Any, Any], dict[str
         y = 1.0 * (y > np.quantile(y, rng.uniform(0.2, 0.8), axis=0))
     settings = choices[kind] | {"optimizer": str(rng.choice(FURTHER_OPTIMIZERS)), "output_bias": rng.random() < 0.3}
     return facts | {"loss": kind, "optimizer": settings["optimizer"]}, (x, y), settings
+
+
+def draw_cancelled(number: int) -> tuple[dict[str, Any], tuple[Any, Any], dict[str, Any]]:
+    """Draw a parity, a target that is even in its inputs, or what a least-squares fit of the leading order leaves."""
+    rng = np.random.default_rng([SEED, number])
+    family = "two orders up" if number % 10 >= 7 else "one order up"
+    act, multiplicity = NEXT_ORDERS[family][rng.integers(len(NEXT_ORDERS[family]))]
+    source = str(rng.choice(["parity", "even", "left by a fit"] if multiplicity == 1 else ["parity", "left by a fit"]))
+    inputs = int(rng.integers(2, 6)) + (source == "parity") * (multiplicity - 1)
+    if source == "parity":
+        x = 1.0 - 2 * (np.arange(2**inputs)[:, None] >> np.arange(inputs) & 1)
+        size = multiplicity + 1
+        y = sum(rng.standard_normal() * x[:, rng.choice(inputs, size, replace=False)].prod(axis=1) for _ in range(3))
+        x = x * rng.uniform(0.7, 1.5, inputs)
+    else:
+        x = rng.standard_normal((int(rng.integers(30, 60)), inputs)) * rng.uniform(0.7, 1.5, inputs)
+        x = np.vstack([x, -x]) if source == "even" else x
+        y = np.cos(x @ rng.standard_normal((inputs, 2)) / np.sqrt(inputs)) @ rng.standard_normal(2)
+        whole = np.column_stack([x, np.ones(len(x))])
+        features = whole if multiplicity == 1 else (whole[:, :, None] * whole[:, None]).reshape(len(x), -1)
+        y = y - y.mean() if source == "even" else y - features @ np.linalg.lstsq(features, y)[0]
+    optimizer = str(rng.choice(["gd", "adam"]))
+    facts = {"number": number, "family": f"{family}, {optimizer}", "act": act, "source": source, "inputs": inputs}
+    facts |= {"optimizer": optimizer, "loss": "mse", "outputs": "one", "scale": "raw"}
+    return facts, (x, y / y.std()), {"optimizer": optimizer, "output_bias": optimizer == "gd" and rng.random() < 0.3}
 
 
 def literal(setup: Setup) -> Any:
@@ -199,8 +231,8 @@ def study(number: int, vary: bool = False, with_controls: bool = True) -> dict[s
     """Do what ``verify_orientations`` does, but keep the trajectory so that several claims can be judged by it."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", condensation.CondensationWarning)
-    if number in FURTHER:
-        facts, data, settings = draw_further(number)
+    if number in FURTHER or number in CANCELLED:
+        facts, data, settings = (draw_further if number in FURTHER else draw_cancelled)(number)
     else:
         facts, data = draw(number)
         settings = {name: facts[name] for name in ("optimizer", "loss")}
@@ -222,6 +254,7 @@ def study(number: int, vary: bool = False, with_controls: bool = True) -> dict[s
     judgement = judged(ours)
     facts |= {"ours": judgement.verdict, "reason": judgement.reason, "coverage": round(judgement.coverage, 3)}
     facts |= {"lines": ours.n_lines, "untested": len(judgement.untested), "protocol": plan.protocol}
+    facts |= {"order": ours.order, "status": ours.status}
     facts |= {"init_std": float(f"{plan.init_std:.2g}"), "seconds": round(time.perf_counter() - start, 1)}
     if not with_controls:
         return facts
@@ -233,7 +266,7 @@ def study(number: int, vary: bool = False, with_controls: bool = True) -> dict[s
             label: {name: judged(claim, criteria).verdict for name, claim in ({"ours": ours} | claims).items()}
             for label, criteria in varied_criteria().items()
         }
-    elif number not in FURTHER and (recipe := literal(plan.setup)) is not None:
+    elif number < FURTHER.start and (recipe := literal(plan.setup)) is not None:
         facts["literal"] = judged(recipe).verdict
     return facts
 
@@ -285,13 +318,16 @@ if __name__ == "__main__":
     parser.add_argument("numbers", type=int, nargs="*", help="run only these problems")
     parser.add_argument("--further", action="store_true", help="other losses and optimisers")
     parser.add_argument("--start", type=int, help="the number of the first problem (default: 10,000, or 20,000)")
-    parser.add_argument("--count", type=int, help="default: 600, or 200")
+    parser.add_argument("--cancelled", action="store_true", help="problems whose leading order cancels")
+    parser.add_argument("--count", type=int, help="default: 600, 200 or 100")
     parser.add_argument("--criteria", action="store_true", help="halve and double each criterion")
     parser.add_argument("--no-controls", dest="controls", action="store_false", help="judge only our prediction")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="for the results so far, as JSON Lines")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
-    first, count = (FURTHER.start, 200) if options.further else (10_000, 600)
+    first, count = (
+        (FURTHER.start, 200) if options.further else (CANCELLED.start, 100) if options.cancelled else (10_000, 600)
+    )
     first = first if options.start is None else options.start
     numbers = options.numbers or range(first, first + (options.count or count))
     kept = options.keep.read_text().splitlines() if options.keep and options.keep.exists() else []

@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -84,6 +84,23 @@ def leading_part(term: LeadingTerm, z: Array) -> Array:
             factor = float(side.coefficient) * (sign**side.order if isinstance(side.order, int) else 1)
             values += factor * np.maximum(sign * z, 0) ** float(side.order)
     return values
+
+
+@functools.lru_cache(maxsize=256)
+def later_terms(term: LeadingTerm, last_order: int) -> tuple[LeadingTerm, ...]:
+    """Return each power of the activation up to an order, as if it led. They end where powers cease to be whole."""
+    series = [_expand(term._function, side, lambda s: s.error > last_order, last_order + 2) for side in _SIDES]
+    fractional = [exponent for one in series for exponent, _ in one.terms if exponent.denominator > 1]
+    end = math.ceil(min([last_order + 1, *fractional, *(one.error for one in series)]))
+    found = []
+    for order in range(1, end):
+        parts = (Series.monomial(dict(one.terms).get(order, sp.S.Zero), order) for one in series)
+        left, right = map(_side, parts, _SIDES)
+        if left and right and _same(left.coefficient, right.coefficient):
+            found.append(replace(term, kind="smooth", left=right, right=right))
+        elif left or right:
+            found.append(replace(term, kind="kink", left=left, right=right))
+    return tuple(found)
 
 
 @shows_progress("expanding the activation")

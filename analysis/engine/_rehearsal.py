@@ -47,7 +47,8 @@ def rehearse(setup: Setup, rng: np.random.Generator) -> Iterator[Moment]:
     w[:, list(setup.frozen)] = 0
     a = setup.init_std * rng.standard_normal((network.width, network.n_outputs))
     points = _points(network, network.joined(w, a, np.zeros(network.n_outputs)), rng)
-    stage = Stage(setup.misfit, fits_mean=True)  # a fit of the mean does not count, as it may be what is rehearsed
+    # A fit of the mean does not count, as it may be what is rehearsed.
+    stage = Stage(setup.misfit, fits_mean=True, is_coupled=setup.is_coupled)
     while network.n_passes < _MOST_PASSES:
         with np.errstate(all="ignore"):
             point = next(points, None)

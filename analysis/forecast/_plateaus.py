@@ -8,7 +8,7 @@ import numpy as np
 
 from condensation.analysis.engine import Course, Network, Point
 from condensation.analysis.geometry import angles_between, length, unit
-from condensation.analysis.orientations import predict
+from condensation.analysis.orientations import predict, stronger_order
 from condensation.analysis.rank import rank_of_rows
 from condensation.analysis.run import Stair, passage, squared_loss_on
 from condensation.core import Array, CondensationError, Indices, Mask, Result
@@ -116,7 +116,10 @@ def _lines(network: Network, point: Point, active: Mask, rng: np.random.Generato
     try:
         if active.any():
             problem = replace(problem, data_loss=squared_loss_on(setup.data, network.residual(point.weights)))
-        return predict(problem, rng, with_race=False).lines
+        lines = predict(problem, rng, with_race=False).lines
+        # A fit leaves a trace of the order that it has used up, and the next drop comes from a higher one.
+        stronger = stronger_order(problem, lines) if active.any() else None
+        return predict(stronger.setup, rng, with_race=False).lines if stronger else lines
     except CondensationError:  # the theory has no lines here, but the forecast of the loss stands
         return np.zeros((0, network.n_inputs))
 

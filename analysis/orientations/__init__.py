@@ -1,5 +1,6 @@
 """The directions that neurons condense on."""
 
+from condensation.analysis.orientations._families import Family
 from condensation.analysis.orientations._fixed_points import FixedPoints, fixed_point_polynomial, fixed_points
 from condensation.analysis.orientations._followed import FollowedPrediction
 from condensation.analysis.orientations._formed import Formed, formed_lines
@@ -14,14 +15,23 @@ from condensation.analysis.orientations._measure import (
 )
 from condensation.analysis.orientations._neuron_rows import ATTENTION_PARTS, WeightLayout, neuron_rows
 from condensation.analysis.orientations._notes import decay_doubts, full_batch_remarks
+from condensation.analysis.orientations._order import stronger_order
 from condensation.analysis.orientations._outlook import eps_stalls
-from condensation.analysis.orientations._predict import predict, predict_orientations, with_doubts, with_outlook
+from condensation.analysis.orientations._predict import (
+    predict,
+    predict_orientations,
+    with_doubts,
+    with_order_of,
+    with_orders_weighed,
+    with_outlook,
+)
 from condensation.analysis.orientations._prediction import Prediction, given_prediction, limit_strength, printed_order
 from condensation.analysis.orientations._shares import Tally
 
 __all__ = [
     "ATTENTION_PARTS",
     "MOST_PRINTED_LINES",
+    "Family",
     "FixedPoints",
     "FollowedPrediction",
     "Formed",
@@ -45,7 +55,10 @@ __all__ = [
     "predict",
     "predict_orientations",
     "printed_order",
+    "stronger_order",
     "with_doubts",
     "with_names",
+    "with_order_of",
+    "with_orders_weighed",
     "with_outlook",
 ]

@@ -2,8 +2,10 @@
 
 from condensation.analysis.data import scale_doubts
 from condensation.analysis.orientations._landscape import Maxima
+from condensation.analysis.orientations._order import MOST_FURTHER_ORDERS
 from condensation.analysis.orientations._prediction import Prediction
 from condensation.analysis.run import (
+    MOST_ORDER,
     ORDINARY_INIT_STD,
     Loss,
     Optimizer,
@@ -28,6 +30,16 @@ def full_batch_remarks(optimizer: Optimizer) -> list[str]:
 def estimate_doubts(setup: Setup) -> list[str]:
     """Say why the lines are only an estimate, however small the start."""
     found = []
+    if setup.is_coupled:
+        found.append(
+            f"These lines and their shares are an estimate. The network's own output in x^{setup.leading.order} pulls "
+            f"the neurons as hard as the data does in x^{setup.order}, so some may grow elsewhere, to cancel it."
+        )
+    if setup.later_term and setup.has_minibatches:
+        found.append(
+            "These lines are an estimate. A minibatch does not cancel the lower powers, and their noise can drown a "
+            "small neuron's pull. Use full batches, or a larger start."
+        )
     if setup.batch_noise and not setup.optimizer.knows_batch_noise:
         found.append(
             f"We have no law for {setup.optimizer.title} with minibatches, so these lines are an estimate: they allow "
@@ -46,15 +58,25 @@ def estimate_doubts(setup: Setup) -> list[str]:
     return found
 
 
+def no_order_doubt(setup: Setup) -> str:
+    last = min(setup.order + MOST_FURTHER_ORDERS, MOST_ORDER)
+    return (
+        f"The problem is degenerate: the data cancels every power of the activation up to x^{last}, so it pulls small "
+        "neurons in no direction. Constant targets do that, and so do even ones for an odd activation without a bias."
+    )
+
+
 def doubts(setup: Setup, prediction: Prediction, maxima: Maxima, vanishes: bool) -> list[str]:
     gap = prediction.gaps
     found = list(maxima.doubts)
-    if vanishes:
+    if vanishes:  # a higher order is tried next
+        return found
+    if prediction.families:
         found.append(
-            "The problem is degenerate: the data pulls small neurons in no direction, as constant or symmetric data "
-            "does. Try an activation of another multiplicity."
+            "The problem is degenerate: whole families of directions pull equally hard, as a symmetry of the data "
+            "makes them. Where a neuron ends on its family depends on its start. `families` describes them."
         )
-    elif maxima.degenerate:
+    elif prediction.status == "degenerate":
         found.append(
             "The problem is degenerate: a whole range of directions pulls equally hard, so neurons spread over it, "
             "and it is not listed. A symmetry of the data does this; other data or another activation may break it."
@@ -164,7 +186,7 @@ def remarks(setup: Setup, maxima: Maxima, count: int) -> list[str]:
         found.append("As the activation is not 0 at 0, neurons may take only some lines, or one side of a line.")
     elif readout_shift(setup).any():
         found.append("At this width and start, output weights keep both signs, though the activation is not 0 at 0.")
-    if count > setup.order and setup.term.kind == "smooth":
+    if count > setup.order and setup.term.kind == "smooth" and not setup.later_term:
         found.append(
             f"Zhou et al. suggest at most {counted(setup.order, 'line')} for this multiplicity (their 2p rule), "
             "but that holds only in special cases."

@@ -5,10 +5,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from condensation.analysis.data import input_matrix, rows_of_data
+from condensation.analysis.data import input_matrix, largest_inputs, rows_of_data
 from condensation.analysis.engine import Moment, rehearse
 from condensation.analysis.geometry import length
-from condensation.analysis.run import ALIGNED, STAGE_TOLERANCE, Approach, DataLoss, Setup, fits_mean_early, is_one_sided
+from condensation.analysis.run import (
+    ALIGNED,
+    STAGE_TOLERANCE,
+    Approach,
+    DataLoss,
+    Setup,
+    fits_mean_early,
+    is_one_sided,
+    long_neurons,
+    median_angle,
+)
 from condensation.core import Array
 
 _LEAST_ORDINARY_START = 1e-6  # who starts lower studies the limit, and has set the rate and eps to match
@@ -17,6 +27,7 @@ _AS_GOOD_AS_ON = 0.1  # degrees; a rehearsal stops here
 _ENOUGH_GROWTH = 30.0  # for neurons to have a direction
 _TOO_MANY_STEPS = 20_000  # before the neurons align: more than a check takes at a given rate
 _DOUBTFUL_ANGLE = 0.8 * ALIGNED  # a rehearsal is one random draw, so the real run may come a little less close
+_SMALL_START, _FEW_NEURONS = 1e-4, 32  # of a rehearsal that the user did not ask for
 _FEW_STEPS = 30  # fewer do not average out the first steps, or the batches
 
 
@@ -83,6 +94,25 @@ def outlook(setup: Setup, lines: Array, left_out: tuple[int, ...], rng: np.rando
         cause = _eps_cause(setup) if eps_stalls(rehearsed) else "Raise `lr` or `init_std` to see them sooner."
         doubt = f"Neurons will need about {steps:.0g} steps to reach these lines. {cause}"
     return Outlook(angle, doubt, assumption)
+
+
+def coupled_doubt(setup: Setup, lines: Array, left_out: tuple[int, ...], rng: np.random.Generator) -> str:
+    """Say how far from these lines a rehearsal from small weights ends the initial stage."""
+    start = _SMALL_START / (float(largest_inputs(setup.data).max()) or 1.0)
+    optimizer = setup.optimizer.in_the_limit()
+    optimizer = optimizer if optimizer.has_flow else optimizer.with_tiny_eps().at_rate(start)
+    w = np.zeros_like(lines)
+    for moment in rehearse(replace(setup, optimizer=optimizer, init_std=start, width=setup.width or _FEW_NEURONS), rng):
+        w = moment.w
+        if moment.error > STAGE_TOLERANCE:
+            break
+    first, typical = (
+        max(median_angle(rows, lines, left_out, long_neurons), _AS_GOOD_AS_ON) for rows in (w[[length(w).argmax()]], w)
+    )
+    return (
+        f"In one rehearsal from small weights, the longest neuron ended {first:.2g}° from these lines, and the long "
+        f"ones typically {typical:.2g}°."
+    )
 
 
 def _with_usual_settings(setup: Setup) -> tuple[Setup, str | None]:

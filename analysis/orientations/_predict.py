@@ -8,15 +8,18 @@ import numpy as np
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.geometry import angles_between, length, representatives, unit, upright
+from condensation.analysis.orientations._families import Family, families_of
 from condensation.analysis.orientations._landscape import Landscape, Maxima
 from condensation.analysis.orientations._notes import (
     doubts,
     estimate_doubts,
+    no_order_doubt,
     race_doubts,
     remarks,
     unused_setting_notes,
 )
-from condensation.analysis.orientations._outlook import on_fewer_rows, outlook, unfitted_mean
+from condensation.analysis.orientations._order import at_deciding_order, is_cancelled, order_in_words, stronger_order
+from condensation.analysis.orientations._outlook import coupled_doubt, on_fewer_rows, outlook, unfitted_mean
 from condensation.analysis.orientations._prediction import Prediction, ready_to_print
 from condensation.analysis.orientations._scaling import landscape_of, rescaled
 from condensation.analysis.orientations._shares import Tally
@@ -30,8 +33,9 @@ from condensation.analysis.orientations.solvers._closed_form import (
 from condensation.analysis.orientations.solvers._plane_piecewise import arc_maxima
 from condensation.analysis.orientations.solvers._plane_smooth import polynomial_maxima
 from condensation.analysis.orientations.solvers._search import SAME, minibatch_lines, search_maxima, simulated_maxima
+from condensation.analysis.orientations.solvers._simulation import destinations
 from condensation.analysis.run import ALIGNED, LossLike, OptimizerLike, Setup, races_mean, read_setup
-from condensation.core import Doubt, Seed, generator, shows_progress, warns_of_doubts
+from condensation.core import CondensationError, Doubt, Seed, generator, shows_progress, warns_of_doubts
 from condensation.multiplicity import ActivationLike
 
 _NOTICEABLE_TURN = 1.0  # degrees by which the race with the mean must move a line to be taken into account
@@ -75,6 +79,9 @@ def predict_orientations(
     which is minus its gradient; ``sample_weight``, an array or a column, multiplies each row's. ``optimizer`` is a
     name, or a ``torch.optim`` instance, whose settings are read and which is never stepped.
 
+    Where the data cancels the leading power, as XOR does, the first power that it does not cancel takes its place,
+    and ``order`` names it. Maxima that form a circle or more are described in ``families``.
+
     With ``batch_size``, Adam moves coordinate k at :math:`g_k / \sqrt{g_k^2 + v s_k^2}`, where g is the gradient,
     s² its variance over the rows, and v = (N − B)/((N − 1)B). The lines are then the directions that this step
     keeps. ``drop_last=False`` counts a smaller last batch, as a DataLoader does by default.
@@ -109,7 +116,7 @@ def predict_orientations(
         adam_eps=adam_eps,
     )
     random = generator(rng)
-    prediction = with_notes(predict(setup, random), unused_setting_notes(setup))
+    prediction = with_notes(with_orders_weighed(predict(setup, random), random), unused_setting_notes(setup))
     return ready_to_print(with_outlook(prediction, setup, random))
 
 
@@ -126,6 +133,8 @@ def with_notes(prediction: Prediction, more: Iterable[str]) -> Prediction:
 def predict(setup: Setup, rng: np.random.Generator, *, with_race: bool = True) -> Prediction:
     """Return the lines of the limit, or those of a run that loses the race with the mean."""
     limit = _lines_for(setup, rng)
+    if limit._is_cancelled:
+        limit = _past_leading_order(limit, setup, rng)
     strength = float(limit.strengths.max(initial=0))
     limit = replace(limit, _limit_strength=strength)
     if not (with_race and setup.optimizer.condenses):
@@ -152,12 +161,42 @@ def predict(setup: Setup, rng: np.random.Generator, *, with_race: bool = True) -
     )
 
 
+def _past_leading_order(cancelled: Prediction, setup: Setup, rng: np.random.Generator) -> Prediction:
+    deciding = at_deciding_order(setup)
+    if deciding is None:
+        return with_doubts(cancelled, [no_order_doubt(setup)])
+    try:
+        found = _lines_for(deciding, rng)
+    except CondensationError as error:
+        unknown = replace(cancelled, order=deciding.order, _is_cancelled=False)
+        return with_doubts(unknown, [f"{order_in_words(deciding)} But its lines cannot be given. {error}"])
+    return replace(found, notes=(order_in_words(deciding), *found.notes))
+
+
+def with_orders_weighed(prediction: Prediction, rng: np.random.Generator) -> Prediction:
+    """Say how good the lines of a coupled order are, or which order will lower the loss if theirs hardly can."""
+    setup = prediction._setup
+    assert setup is not None
+    if setup.is_coupled and prediction.n_lines:
+        return with_doubts(prediction, [coupled_doubt(setup, prediction.lines, prediction.undetermined, rng)])
+    if stronger := stronger_order(setup, prediction.lines):
+        return replace(prediction, notes=(stronger.in_words(), *prediction.notes), _stronger_order=stronger.setup.order)
+    return prediction
+
+
+def with_order_of(prediction: Prediction, setup: Setup) -> Setup:
+    """Return the setup at the Taylor order that decides this prediction of it."""
+    later_term = prediction._setup and prediction._setup.later_term
+    return setup if later_term is setup.later_term else replace(setup, later_term=later_term)
+
+
 def with_outlook(prediction: Prediction, setup: Setup, rng: np.random.Generator) -> Prediction:
     """Add how close neurons will come from the setup's initial scale, if it has one."""
     if setup.init_std is None or not prediction.n_lines:
         return prediction
+    setup = with_order_of(prediction, setup)
     sample = on_fewer_rows(setup)
-    target = prediction if sample is setup else predict(sample, rng)  # a sample has lines of its own
+    target = prediction if sample is setup else predict(sample.leading, rng)  # a sample has lines of its own
     found = outlook(sample, target.lines, target.undetermined, rng)
     notes = (*prediction.notes, found.assumption) if found.assumption else prediction.notes
     prediction = replace(prediction, expected_angle=found.angle, notes=notes)
@@ -188,8 +227,13 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
     residuals = length(slopes[order]) / (setup.order * heights[order])
     if maxima.residuals is not None:
         residuals = maxima.residuals[order]
-    vanishes = not len(lines) and not maxima.degenerate and _vanishes(landscape, rng)
-    degenerate = maxima.degenerate or vanishes
+    vanishes = optimizer.condenses and not len(lines) and is_cancelled(landscape)
+    degenerate = maxima.degenerate or vanishes or not (len(lines) or landscape.one_sided)
+    neurons = maxima.neurons
+    families: tuple[Family, ...] = ()
+    if maxima.degenerate and not (vanishes or setup.batch_noise):
+        neurons = neurons or destinations(landscape if landscape.span is None else landscape.span[0], rng)
+        families = families_of(landscape, neurons, log_factor)
     open_coordinates = [int(k) for k in np.flatnonzero(landscape.undetermined) if k not in setup.frozen]
     seed = int(rng.integers(2**63))
     prediction = Prediction(
@@ -210,13 +254,17 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
         undetermined=() if vanishes else tuple(open_coordinates),
         notes=tuple(remarks(setup, maxima, len(lines))),
         _landscape=landscape,
-        _neurons=maxima.neurons or seed,
+        _neurons=neurons or seed,
+        _setup=setup,
+        _is_cancelled=vanishes,
+        order=setup.order,
+        families=families,
         _training=setup.method,
         batch_size=setup.batch_size,
     )
     if not optimizer.condenses:
         return replace(prediction, notes=setup.data.notes, _given_tally=Tally(np.zeros(0), 1.0, 0))
-    if len(lines) and (reasons := estimate_doubts(setup)):
+    if (len(lines) or families) and (reasons := estimate_doubts(setup)):
         prediction = replace(prediction, status="degenerate" if degenerate else "estimate", complete=False)
         prediction = with_doubts(prediction, reasons)
     return with_doubts(prediction, doubts(setup, prediction, maxima, vanishes))
@@ -243,9 +291,3 @@ def _solve(landscape: Landscape, rng: np.random.Generator) -> Maxima:
     if form.dim == 2:
         return polynomial_maxima(landscape) if polynomial else arc_maxima(landscape)
     return simulated_maxima(landscape, rng) if form.sharp_kink else search_maxima(landscape, rng)
-
-
-def _vanishes(landscape: Landscape, rng: np.random.Generator) -> bool:
-    """Tell F ≡ 0 from an F that is merely nowhere positive."""
-    w = unit(rng.standard_normal((16, landscape.form.dim)))
-    return bool((length(landscape.form.values(w)) <= landscape.form.noise(w)).all()) or not landscape.one_sided

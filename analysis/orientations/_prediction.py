@@ -7,11 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from condensation.analysis.geometry import unit
+from condensation.analysis.orientations._families import Family
 from condensation.analysis.orientations._landscape import Destinations, Landscape
 from condensation.analysis.orientations._measure import MOST_PRINTED_LINES
 from condensation.analysis.orientations._shares import Tally, counted_tally, exact_tally
 from condensation.analysis.orientations.solvers._simulation import simulation_is_long
-from condensation.analysis.run import ALIGNED
+from condensation.analysis.run import ALIGNED, Setup
 from condensation.core import (
     Array,
     Indices,
@@ -53,6 +54,11 @@ class Prediction(Result):
     _is_raced: bool = False  # the lines are those of neurons that grow up before the mean is fitted
     batch_size: int | None = None
     expected_angle: float | None = None  #: the least median angle to the lines, in degrees, from a given ``init_std``
+    order: int | None = None  #: the Taylor order that decides the lines: the lowest that the data does not cancel
+    families: tuple[Family, ...] = ()  #: circles or more of directions that attract equally; their neurons are unlisted
+    _setup: Setup | None = None  # at that order
+    _is_cancelled: bool = False  # F is 0 at that order
+    _stronger_order: int | None = None  # that will lower the loss, where the deciding one hardly can
 
     _derived = (
         "shares",
@@ -134,8 +140,12 @@ class Prediction(Result):
                     "the line of gradient descent."
                 )
             return f"{answer} `verify_orientations` measures what training does."
+        if self.families:
+            return self._families_in_words()
         if not self.n_lines:
-            return "No line is predicted, so expect no condensation. The notes below say why, and what to try."
+            is_open = self.status == "degenerate" and not self._is_cancelled
+            what = "though the neurons may condense" if is_open else "so expect no condensation"
+            return f"No line is predicted, {what}. The notes below say why, and what to try."
         on_lines = percent(float(self.shares.sum()))
         if self.status != "degenerate" and self.unlisted_share > self.shares.sum():
             return (
@@ -143,11 +153,24 @@ class Prediction(Result):
                 f"{counted(self.n_lines, 'line')} below will take only {on_lines} of them."
             )
         who = {"100%": "all neurons", "0%": "a rare neuron"}.get(on_lines, f"{on_lines} of the neurons")
+        who = "the first neurons to grow" if self._setup and self._setup.is_coupled else who
         answer = (
             f"Early in training from small weights, {who} will turn onto {counted(self.n_lines, 'line')}. "
             "Neurons on one line have parallel input weights, so they all detect the same feature."
         )
         return f"{answer} {self._caution()}".rstrip()
+
+    def _families_in_words(self) -> str:
+        count = len(self.families)
+        if self.families[0].dimension == len(self.coordinates) - 1:
+            return "Every direction pulls equally hard, so the neurons will grow without turning towards one another."
+        families = "a family" if count == 1 else f"{count} families"
+        lines = f", or onto {counted(self.n_lines, 'line')}" if self.n_lines else ""
+        answer = (
+            f"Early in training from small weights, the neurons will condense onto {families} of directions{lines}."
+        )
+        estimate = " But that is only an estimate, as a note says." if self._setup and self._setup.is_coupled else ""
+        return f"{answer} Each ends somewhere on a circle or more, within a small subspace.{estimate}"
 
     def _caution(self) -> str:
         """Say how sure the answer is, and what would make it surer."""
@@ -160,12 +183,15 @@ class Prediction(Result):
             return "But the lines are only an estimate, as a note says: `verify_orientations` tests them by training."
         if doubts_among(self.notes):
             return "But that may not hold for your run: see the first note below."
+        if self._stronger_order:
+            return f"But the loss will hardly fall until order {self._stronger_order} of the activation takes over."
         if not self.complete:
             return "The list may lack a line: `verify_orientations` tests it by training."
         return ""
 
     def _summary(self) -> Summary:
         batches = f", batches of {self.batch_size}" if self.batch_size else ""
+        is_raised = self._setup is not None and self.order != self._setup.leading.order
         facts = {
             "target": self.outputs,
             "training": self._training + batches,
@@ -174,10 +200,15 @@ class Prediction(Result):
                 if self.multiplicity
                 else "none, as the activation has a kink at 0"
             ),
+            **({"deciding order": f"{self.order}, as the data cancels the lower ones"} if is_raised else {}),
+            **{
+                f"family {k + 1}": one.in_words(self.coordinates)
+                for k, one in enumerate(self.families[:MOST_PRINTED_LINES])
+            },
             "orientations": f"{self.n_orientations}, counting the two sides of a line apart",
             "found by": f"{self.method}, which can miss no line" if self.complete else self.method,
         }
-        if self.dead_share or self.unlisted_share:
+        if (self.dead_share or self.unlisted_share) and not self.families:
             dead, unlisted = percent(self.dead_share), percent(self.unlisted_share)
             facts["other neurons"] = f"{dead} do not grow, {unlisted} end on no listed line"
         if self.expected_angle is not None:
@@ -193,6 +224,7 @@ class Prediction(Result):
             "direction of the input weights": [named_direction(line, self.coordinates) for line in self.lines[order]],
         }
         title = f"Prediction for {self.activation}: {counted(self.n_lines, 'line')}"
+        title += f", and {len(self.families)} {'families' if self.families[1:] else 'family'}" if self.families else ""
         return Summary(self._answer(), title, facts, table, self.notes, most_rows=MOST_PRINTED_LINES)
 
 
@@ -217,6 +249,7 @@ def given_prediction(like: Prediction, lines: Array, orientations: Array, tally:
         notes=(),
         _given_tally=tally,
         expected_angle=None,
+        families=(),
     )
 
 

@@ -16,13 +16,14 @@ _MOST_INPUTS = 16_384  # where D × D matrices are needed
 _LARGEST_LOGARITHM = 700  # of a float64, with a little room
 
 
-def landscape_of(setup: Setup) -> tuple[Landscape, float]:
+def landscape_of(setup: Setup, *, is_checked: bool = True) -> tuple[Landscape, float]:
     """Return the landscape, and the logarithm of the factor that F lost in the scaling."""
-    _check_theory(setup)
     columns = largest_inputs(setup.data)
     if setup.bias:
         columns = np.append(columns, 1.0)
-    _check_scales(setup, columns)
+    if is_checked:
+        _check_theory(setup)
+        _check_scales(setup, columns)
     y, r = setup.first_residual, driving_residual(setup)
     x_size = float(columns.max()) or 1.0
     y_size = float(np.abs(y).max()) or 1.0
@@ -49,7 +50,7 @@ def rescaled(values: Array, log_factor: float) -> Array:
 
 def _check_theory(setup: Setup) -> None:
     n_inputs = setup.data.x.shape[1]
-    if n_inputs > _MOST_INPUTS and (setup.order > 1 or setup.term.kind == "kink"):
+    if n_inputs > _MOST_INPUTS and (setup.order > 1 or setup.driving_term.kind == "kink"):
         raise DataError(f"{n_inputs:,} inputs pass the limit of {_MOST_INPUTS:,} for this activation. Use fewer.")
     if not (setup.optimizer.on_cube and setup.offset) or setup.mean.all():
         return

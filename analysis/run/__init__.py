@@ -23,7 +23,7 @@ from condensation.analysis.run._optimizer import GRADIENT_DESCENT, OPTIMIZERS, S
 from condensation.analysis.run._own_loss import LossLike, OwnLoss, read_loss
 from condensation.analysis.run._read_optimizer import OptimizerLike, is_instance, read_optimizer, untrained_by
 from condensation.analysis.run._recorded_loss import RecordedLoss, read_losses
-from condensation.analysis.run._setup import PROTOCOLS, Setup, read_setup
+from condensation.analysis.run._setup import MOST_ORDER, PROTOCOLS, Setup, read_setup
 from condensation.analysis.run._stage import (
     STAGE_TOLERANCE,
     Stage,
@@ -39,6 +39,7 @@ from condensation.analysis.run._step_sizes import (
     MINIBATCH_RATE,
     RATE,
     SHRUNK,
+    STALLED,
     Clock,
     clock_rate,
     rising_rates,
@@ -58,6 +59,7 @@ __all__ = [
     "MEAN_PACE",
     "MINIBATCH_RATE",
     "MOST_NEURONS",
+    "MOST_ORDER",
     "OPTIMIZERS",
     "ORDINARY_INIT_STD",
     "PROTOCOLS",
@@ -65,6 +67,7 @@ __all__ = [
     "SHRUNK",
     "SIGN_DESCENT",
     "STAGE_TOLERANCE",
+    "STALLED",
     "SUM",
     "TINY_GRADIENT",
     "USUAL_WIDTH",

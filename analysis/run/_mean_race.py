@@ -26,6 +26,7 @@ def largest_start(setup: Setup, strength: float) -> float:
     """
     if not setup.fits_mean or not setup.mean.any():
         return math.inf
+    setup = setup.leading  # a mean that is not yet fitted cancels no order
     rows = setup.data.x[:: sample_stride(len(setup.data.x), len(setup.coordinates))].astype(float)
     preactivation = float(np.hypot(length(rows.ravel()) / math.sqrt(len(rows)), setup.bias)) or 1.0
     centre = float(np.hypot(length(rows.mean(axis=0)), setup.bias))

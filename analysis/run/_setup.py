@@ -1,7 +1,7 @@
 """What is trained, and how."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class Setup:
     """
 
     term: LeadingTerm
+    later_term: LeadingTerm | None = None  # the power that drives the neurons, if the data cancels the leading one
     data_loss: DataLoss
     optimizer: Optimizer = GRADIENT_DESCENT
     bias: bool = True
@@ -95,20 +96,40 @@ class Setup:
             return 0.0
         return float(np.mean([(rows - size) / ((rows - 1) * size) for size in self.batch_sizes]))
 
+    @property
+    def driving_term(self) -> LeadingTerm:
+        return self.later_term or self.term
+
+    @functools.cached_property
+    def leading(self) -> "Setup":
+        """The same at the activation's leading order, whether or not the data cancels that."""
+        return self if self.later_term is None else replace(self, later_term=None)
+
     @functools.cached_property
     def order(self) -> int:
-        return int(min(side.order for side in (self.term.left, self.term.right) if side is not None))
+        """p, the power that drives the neurons."""
+        return int(min(side.order for side in (self.driving_term.left, self.driving_term.right) if side is not None))
+
+    @property
+    def is_coupled(self) -> bool:
+        """Whether the network's own output at the leading order pulls the neurons as hard as the data does.
+
+        For a leading power q that pull has degree 2q + 1 in the weights, or 2q where a fitted mean holds the readout.
+        """
+        return self.later_term is not None and self.order > 2 * self.leading.order - bool(
+            self.offset and self.mean.any()
+        )
 
     @functools.cached_property
     def factors(self) -> tuple[float, float]:
         """The coefficients of zᵖ left and right of 0. A side of higher order counts as flat."""
-        sides = self.term.left, self.term.right
+        sides = self.driving_term.left, self.driving_term.right
         left, right = (float(side.coefficient) if side and side.order == self.order else 0.0 for side in sides)
         return left, right
 
     @property
     def sharp_kink(self) -> bool:
-        return has_sharp_kink(self.term)
+        return has_sharp_kink(self.driving_term)
 
     @property
     def sides(self) -> tuple[float, float]:

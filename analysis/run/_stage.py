@@ -73,20 +73,23 @@ class Stage:
     misfit: Array  # (n, K), in units of the output
     fits_mean: bool  # a constant output is then no learning
     least_mean: float = np.inf  # the smallest mean misfit that an optimiser follows by its sign alone
+    is_coupled: bool = False  # the output pulls as hard as the data from the start, so only its size can end the stage
 
     @classmethod
-    def under(cls, optimizer: Optimizer, misfit: Array, mean: Array, *, has_constant: bool) -> Self:
+    def under(
+        cls, optimizer: Optimizer, misfit: Array, mean: Array, *, has_constant: bool, is_coupled: bool = False
+    ) -> Self:
         """``mean`` is each output's mean misfit, or 0 where it is too small to count."""
         if optimizer.fits_mean_first:
-            return cls(misfit, fits_mean=has_constant)
-        return cls(misfit, fits_mean=False, least_mean=least_mean(mean))
+            return cls(misfit, fits_mean=has_constant, is_coupled=is_coupled)
+        return cls(misfit, fits_mean=False, least_mean=least_mean(mean), is_coupled=is_coupled)
 
     def driven(self, features: Array) -> Array:
         """Return the part of (m, n) features that the misfit can drive."""
         return features - features.mean(axis=1, keepdims=True) if self.fits_mean else features
 
     def signal(self, features: Array) -> float:
-        return signal_size(self.driven(features), self.misfit)
+        return signal_size(0 * features if self.is_coupled else self.driven(features), self.misfit)
 
     def drift(self, output: Array, signal: float) -> Array:
         """Return by what part an output of shape (..., K, n) has changed what drives the neurons."""

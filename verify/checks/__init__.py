@@ -1,6 +1,6 @@
 """Check predicted orientations by training."""
 
-from condensation.verify.checks._claim import Claim
+from condensation.verify.checks._claim import Claim, Verdict
 from condensation.verify.checks._closest import (
     WhatHappened,
     agreement_in_words,
@@ -11,7 +11,7 @@ from condensation.verify.checks._closest import (
 )
 from condensation.verify.checks._criteria import CRITERIA
 from condensation.verify.checks._further_runs import FurtherRuns, decide
-from condensation.verify.checks._judge import Judgement, Verdict
+from condensation.verify.checks._judge import Judgement
 from condensation.verify.checks._judge_growth import FRESH_GROWTH, Grown, judge_count, judge_lines
 from condensation.verify.checks._observed import followed_neurons, median_alignment
 from condensation.verify.checks._read_claim import read_claim, read_lines

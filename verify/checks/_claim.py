@@ -1,9 +1,12 @@
 """A prediction reduced to the statements that training can test."""
 
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from condensation.analysis.geometry import angles_between, without_coordinates
 from condensation.core import Array, Indices
+
+Verdict: TypeAlias = Literal["confirmed", "refuted", "inconclusive"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,7 @@ class Claim:
     gap: float  # neurons may approach a line as slowly as growth^(−gap)
     left_out: tuple[int, ...]  # coordinates that it says nothing about
     contradiction: str | None = None  # how it disagrees with itself, if it does
+    families: tuple[tuple[Array, float], ...] = ()  # the orthonormal rows of each one's subspace, and its strength
 
     def compared(self, w: Array) -> Array:
         """Return the unit directions of these rows, with 0 in the coordinates that are left out."""

@@ -7,7 +7,7 @@ import numpy as np
 from condensation.analysis.orientations import Measurement, measure_orientations, neuron_directions, with_names
 from condensation.analysis.run import ALIGNED, Approach, NeuronPaths
 from condensation.core import Array, Result, counted, percent
-from condensation.verify.checks._judge import Verdict
+from condensation.verify.checks._claim import Verdict
 from condensation.verify.checks._observed import observed_lines
 
 _LEAST_ANGLE = 1e-6  # degrees; a cosine in float64 tells no smaller one from 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import length
-from condensation.analysis.orientations import Prediction, limit_strength
+from condensation.analysis.orientations import Prediction, limit_strength, with_order_of
 from condensation.analysis.run import (
     CUBE_STEPS,
     KINK_STEPS,
@@ -51,6 +51,7 @@ _STEP_MARGIN, _SPARE_STEPS = 3, 2000  # times the steps of steady growth, and st
 def choose_plan(setup: Setup, own: Prediction, *, may_race_mean: bool = True) -> NetworkPlan:
     """Give a value to each setting that the user left open."""
     _check_protocol(setup)
+    setup = with_order_of(own, setup)
     act = activation_of(setup.term)
     plan = _plan_for(act, setup, own)
     if plan.init_std <= plan.scales.least and not (setup.init_std or setup.offset or setup.is_ordinary):
@@ -108,7 +109,9 @@ def _descent_plan(act: Activation, setup: Setup, own: Prediction) -> NetworkPlan
     """Follow gradient flow from so small a start that even the slowest line is reached."""
     protocol = _sound_protocol(setup, own) if setup.protocol == "auto" else setup.protocol
     has_winner = has_lone_winner(setup, protocol)
-    setup, n_networks = _sized(setup, pools_winners=has_winner and not setup.is_ordinary)
+    if setup.later_term and protocol == "clock":  # a grown neuron's output would drown the pull on the small ones
+        setup = replace(setup, width=setup.width or 1)
+    setup, n_networks = _sized(setup, pools_winners=has_winner and not (setup.is_ordinary or setup.is_coupled))
     scales = usable_scales(act, setup, _expected_signal(setup, own))
     init_std, goal = _start_and_goal(setup, scales, protocol, slowest_gap(own, setup))
     if setup.lr:
@@ -186,6 +189,8 @@ def _race_plan(limit: NetworkPlan, setup: Setup, own: Prediction) -> NetworkPlan
 def _sound_protocol(setup: Setup, own: Prediction) -> str:
     if setup.lr is not None or setup.is_ordinary:
         return "plain"
+    if setup.later_term and (setup.is_coupled or (setup.width or 1) > 1):  # the neurons feel one another
+        return "flow" if setup.has_constant else "plain"
     if not setup.offset:
         return "plain" if setup.order == 1 and not (setup.output_bias or setup.sharp_kink) else "clock"
     # Plain steps are unstable above 1/stiffness, which may be far too slow for the neurons to grow.

@@ -7,7 +7,7 @@ import numpy as np
 from condensation.analysis.forecast import LossForecast, step_text
 from condensation.analysis.run import FALL, Trajectory, escape_step, passage
 from condensation.core import Array, counted
-from condensation.verify.checks._judge import Verdict
+from condensation.verify.checks._claim import Verdict
 
 STEP_TOLERANCE = 0.03  # of the forecast step
 _LEVEL_TOLERANCE = 0.02  # of the first loss

@@ -1,15 +1,16 @@
 """The judge: one pure function of a claim and a trajectory. It trains nothing, and asks no predictor."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
 
 import numpy as np
 
+from condensation.analysis.geometry import length
 from condensation.analysis.run import NeuronPaths, Setup, Trajectory
 from condensation.core import Array, Indices, counted, some_of
 from condensation.verify.checks._attraction import Attraction, attraction
-from condensation.verify.checks._claim import Claim
+from condensation.verify.checks._claim import Claim, Verdict
 from condensation.verify.checks._criteria import CRITERIA, Criteria
+from condensation.verify.checks._judge_families import family_verdict
 from condensation.verify.checks._placement import Placement, coverage, largest_group, place
 from condensation.verify.checks._shares import (
     Counts,
@@ -20,7 +21,8 @@ from condensation.verify.checks._shares import (
 )
 from condensation.verify.checks._shortfall import shortfall
 
-Verdict: TypeAlias = Literal["confirmed", "refuted", "inconclusive"]
+_ROUGHLY = 15.0  # degrees: the most by which an estimate may miss, and still show as one block in a map of cosines
+_LEADERS = 3  # neurons: fewer than a check has networks, each of which may have but one
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +49,16 @@ def judge(claim: Claim, trajectory: Trajectory, layer: str, criteria: Criteria =
     """
     paths = trajectory.layers[layer]
     placement = place(claim, paths, criteria)
+    if claim.families:
+        unusable = _unusable_run(claim, trajectory, paths) or _without_growth(
+            claim, trajectory, paths, placement, criteria
+        )
+        return unusable or Judgement(*family_verdict(claim, paths, placement, criteria))
     evidence = attraction(claim, placement, paths, criteria)
     judgement = (
         _unusable_run(claim, trajectory, paths)
         or _without_growth(claim, trajectory, paths, placement, criteria)
+        or _helping_the_leaders(paths, placement, criteria)
         or _repeatable(_refuted_by_strays(claim, placement, criteria), claim, paths, criteria)
         or _too_few_on_lines(claim, trajectory, paths, placement, criteria)
         or _unproven_lines(claim, evidence)
@@ -81,7 +89,7 @@ def _unusable_run(claim: Claim, trajectory: Trajectory, paths: NeuronPaths) -> J
     if not optimizer.condenses:
         reason = f"There are no lines to test under {optimizer.title}: {optimizer.why_no_lines}."
         return Judgement("inconclusive", f"{reason} `observed` has what the neurons did.")
-    if claim.degenerate:
+    if claim.degenerate and not claim.families:
         reason = (
             "The problem is degenerate: it has no full list of lines to test. Try other data, or another activation."
         )
@@ -103,9 +111,24 @@ def _without_growth(
     if trajectory.ending == "diverged":
         return Judgement("inconclusive", "Training diverged. Lower `lr`, or start from smaller weights.")
     all_failed = not neurons.n_grown and neurons.failed.mean() >= 1 - criteria.most_astray
-    if all_failed and len(neurons.w) >= criteria.fewest_neurons and not len(claim.lines):
+    if all_failed and len(neurons.w) >= criteria.fewest_neurons and not (len(claim.lines) or claim.families):
         return Judgement("confirmed", "No neuron grew, as predicted.")
     return Judgement("inconclusive", shortfall(trajectory, paths, neurons, claim.gap, criteria))
+
+
+def _helping_the_leaders(paths: NeuronPaths, placement: Placement, criteria: Criteria) -> Judgement | None:
+    """Where orders are coupled, only the first neurons are said to take the lines. So the others refute nothing."""
+    neurons = placement.neurons
+    if not paths.setup.is_coupled or placement.on_claim.sum() >= (1 - criteria.most_astray) * neurons.n_grown:
+        return None
+    angle = float(np.median(placement.line_distance[np.argsort(-length(neurons.w))[:_LEADERS]]))
+    if angle > _ROUGHLY:
+        return None
+    reason = (
+        f"The lines are an estimate. The longest neurons are typically {max(angle, 1e-6):.1g}° from them, but only "
+        f"{placement.on_claim.sum()} of the {neurons.n_grown} that grew are on them. Others may cancel their output."
+    )
+    return Judgement("inconclusive", reason)
 
 
 def _refuted_by_strays(claim: Claim, placement: Placement, criteria: Criteria) -> Judgement | None:

@@ -10,7 +10,7 @@ from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import angles_between, length, unit
 from condensation.analysis.orientations import Prediction, Tally, given_prediction, with_doubts
 from condensation.analysis.run import Setup, driving_residual, sign_fades
-from condensation.core import Array, DataError, Indices, as_floats, counted, some_of
+from condensation.core import Array, DataError, Indices, as_floats, check_positive, counted, some_of
 from condensation.verify.checks._claim import Claim, Shares
 from condensation.verify.checks._criteria import CRITERIA
 
@@ -30,7 +30,7 @@ def read_claim(given: Any, own: Prediction, setup: Setup) -> tuple[Claim, Predic
     """
     statements = _statements(given)
     lines = _unit_rows("lines", statements["lines"], setup.coordinates)
-    shares = _shares(statements, len(lines), own)
+    shares = None if setup.is_coupled else _shares(statements, len(lines), own)  # they are known to be rough there
     orientations = statements.get("orientations")
     if orientations is not None:
         orientations = _unit_rows("orientations", orientations, setup.coordinates)
@@ -48,6 +48,7 @@ def read_claim(given: Any, own: Prediction, setup: Setup) -> tuple[Claim, Predic
         gap=slowest_gap(own, setup),
         left_out=tuple(k for k in _undriven_coordinates(setup) if not (np.abs(lines[:, k]) > _NEGLIGIBLE).any()),
         contradiction=_contradiction(lines, orientations, shares),
+        families=tuple(_family(one, setup.coordinates) for one in statements.get("families") or ()),
     )
     if isinstance(given, Prediction) and _is_whole(given):
         return claim, given
@@ -91,12 +92,12 @@ def read_lines(given: Any, own: Prediction) -> tuple[Claim, Prediction]:
 
 def slowest_gap(prediction: Prediction, setup: Setup) -> float:
     """Return the smallest gap of any line. On the cube neurons go at full speed however flat F is, so it is 1."""
-    return 1.0 if setup.optimizer.on_cube else float(prediction.gaps.min(initial=1.0))
+    return 1.0 if setup.optimizer.on_cube else min([1.0, *prediction.gaps, *(one.gap for one in prediction.families)])
 
 
 def _statements(given: Any) -> Mapping[str, Any]:
     if isinstance(given, Prediction):
-        names = ["lines", "orientations", "complete", "status", "undetermined"]
+        names = ["lines", "orientations", "complete", "status", "undetermined", "families"]
         if _is_whole(given):  # or else its shares cannot be worked out
             names += ["shares", "unlisted_share"]
         if given.status == "given" and len(given.orientations) == 2 * len(given.lines):  # it was given no signs
@@ -161,6 +162,15 @@ def _unit_rows(name: str, value: Any, coordinates: tuple[str, ...]) -> Array:
             f"{rows.shape}. Predict with the same inputs and `bias`."
         )
     return unit(rows)
+
+
+def _family(given: Any, coordinates: tuple[str, ...]) -> tuple[Array, float]:
+    statements = given if isinstance(given, Mapping) else getattr(given, "__dict__", {})
+    if not {"subspace", "strength"} <= statements.keys():
+        raise DataError("Each of `prediction`'s families needs a 'subspace' and a 'strength', as in its `to_dict()`.")
+    check_positive("strength", statements["strength"])
+    subspace = np.linalg.qr(_unit_rows("subspace", statements["subspace"], coordinates).T)[0].T
+    return subspace, float(statements["strength"])
 
 
 def _shares(statements: Mapping[str, Any], n_lines: int, own: Prediction) -> Shares | None:

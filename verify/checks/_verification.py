@@ -22,7 +22,7 @@ from condensation.core import (
     percent,
 )
 from condensation.multiplicity import activation_of
-from condensation.verify.checks._claim import Claim
+from condensation.verify.checks._claim import Claim, Verdict
 from condensation.verify.checks._closest import (
     WhatHappened,
     agreement_in_words,
@@ -31,7 +31,7 @@ from condensation.verify.checks._closest import (
     what_happened,
 )
 from condensation.verify.checks._criteria import CRITERIA
-from condensation.verify.checks._judge import Judgement, Verdict
+from condensation.verify.checks._judge import Judgement
 from condensation.verify.checks._neurons import neurons_of
 from condensation.verify.checks._observed import followed_neurons, median_alignment
 from condensation.verify.training import HIDDEN, NetworkPlan

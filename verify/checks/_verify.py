@@ -136,5 +136,5 @@ def predict_and_plan(setup: Setup, rng: np.random.Generator) -> tuple[Prediction
     # The race with the mean and δ both depend on the width and the start, which may just have been chosen.
     was_raced = plan.races_mean and (setup.width, setup.init_std) != (plan.width, plan.init_std)
     if was_raced or is_one_sided(plan.setup) != is_one_sided(setup):
-        own = predict(plan.setup, rng)
+        own = predict(plan.setup.leading, rng)
     return own, plan

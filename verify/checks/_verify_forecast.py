@@ -25,9 +25,9 @@ from condensation.core import (
     shows_progress,
 )
 from condensation.multiplicity import activation_of
+from condensation.verify.checks._claim import Verdict
 from condensation.verify.checks._closest import verdict_in_words
 from condensation.verify.checks._forecast_errors import forecast_errors, judge_forecast, latest_allowed
-from condensation.verify.checks._judge import Verdict
 from condensation.verify.training import (
     MOST_STEPS,
     AutogradLoss,

@@ -6,7 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from condensation.analysis.geometry import length
-from condensation.analysis.run import SHRUNK, STAGE_TOLERANCE, PathRecorder, Stage, leading_term_error, stage_is_over
+from condensation.analysis.run import (
+    SHRUNK,
+    STAGE_TOLERANCE,
+    STALLED,
+    PathRecorder,
+    Stage,
+    leading_term_error,
+    stage_is_over,
+)
 from condensation.core import EPS, Array, Mask
 from condensation.verify.training._networks import Evaluation, Networks
 from condensation.verify.training._plan import NetworkPlan
@@ -33,13 +41,16 @@ class Arrivals:
         self, networks: Networks, plan: NetworkPlan, w: Array, a: Array, hold: Callable[[Array], Mask] | None = None
     ) -> None:
         setup = plan.setup
-        self._stage = Stage.under(setup.optimizer, setup.misfit, setup.mean, has_constant=setup.has_constant)
+        self._stage = Stage.under(
+            setup.optimizer, setup.misfit, setup.mean, has_constant=setup.has_constant, is_coupled=setup.is_coupled
+        )
         self._networks = networks
         self._plan = plan
         self._hold = hold
         self._initial_sizes = length(w)
         self._next_look = np.full(w.shape[:2], plan.scales.most_clean)  # no smaller neuron can have left the stage
         self._signal = 0.0
+        self._first_pull: Array | None = None
         self._cooling = np.zeros(w.shape[:2], dtype=int)
         self.recorder = PathRecorder(w.reshape(-1, w.shape[2]))
         self.output_weights = a.copy()
@@ -75,7 +86,11 @@ class Arrivals:
         dw, da = now.velocities
         self.dead = (sizes == 0) | ~(dw.any(axis=2) | da.any(axis=2))
         if setup.order > 1:  # for p = 1 a neuron can pass through 0 and grow on the other side
+            pull = np.hypot(length(dw), length(da))
+            self._first_pull = pull if self._first_pull is None else self._first_pull
             self.dead |= sizes < SHRUNK * self._initial_sizes
+            if self._plan.protocol == "clock":
+                self.dead |= pull < STALLED ** (setup.order - 1) * self._first_pull
         self._cooling += (self._cooling > 0) | self._with_their_networks(sizes >= self._plan.goal)
         has_fixed_rate = self._plan.optimizer.lr is not None and self._plan.protocol == "plain"
         self.going &= self._with_their_networks(~self.dead)

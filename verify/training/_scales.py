@@ -9,7 +9,7 @@ import torch
 
 from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import length
-from condensation.analysis.run import Setup, is_one_sided, least_mean, readout_shift, speed_to_mean
+from condensation.analysis.run import Setup, is_one_sided, least_mean, readout_shift, signal_size, speed_to_mean
 from condensation.core import Array, CondensationError, Mask
 from condensation.multiplicity import Activation, X, taylor, with_slope
 from condensation.verify.training._runtime import dtype_of
@@ -22,6 +22,8 @@ _ROUNDED_TERM = 1e-3  # a larger relative error at tiny arguments means that σ 
 _LEAST_DECADES = {torch.float64: -280, torch.float32: -30}  # they end at -308 and -38, and sums of products need room
 _ABOVE_READOUT_NOISE = 1e4  # long steps add up the rounding in the readout's gradient about this often
 _ABOVE_LEFTOVER_MEAN = 30  # weights must exceed the δ that the rounding of a zero mean causes by this factor
+_ABOVE_CANCELLED, _TRIALS = 100, 16  # times that order's leftover pull, in so many random directions
+_ONLY_ROUNDING = 1e-14
 _SERIES_RADIUS = sp.Rational(1, 100)
 _SERIES_TERMS = 8  # past the leading one, which leaves an error of 1e-16 at that radius
 
@@ -46,12 +48,13 @@ def usable_scales(act: Activation, setup: Setup, signal: float) -> Scales:
     z = 10 ** np.arange(_LEAST_DECADES[dtype_of(setup)] / setup.order, 0.01, 0.125)
     w = z / preactivation
     # The error falls with z until rounding makes it rise again. Between the two lies the usable window.
-    error = _error_as_computed(act, setup, z)
+    error = _error_as_computed(act, setup.leading, z)
     top = np.flatnonzero(error <= max(_ROUNDED_TERM, error.min()))[-1]
     spoiled = np.flatnonzero(error[:top] > max(_ROUNDED_TERM, 2 * error[top]))
     bottom = spoiled[-1] + 1 if len(spoiled) else 0
 
     usable = (z >= z[bottom]) & _above_rounding(setup, z, preactivation, width, signal)
+    usable &= _above_cancelled_order(setup, z, error, signal)
     least = w[usable][0] if usable.any() else w[top]
     clean = (z <= z[top]) & (error <= max(_CLEAN_TAYLOR, 2 * error[bottom : top + 1].min()))
     clean &= _output_is_negligible(setup, z, w, width, signal)
@@ -91,12 +94,32 @@ def _above_rounding(setup: Setup, z: Array, preactivation: float, width: int, si
     return np.asarray(usable)
 
 
+def _above_cancelled_order(setup: Setup, z: Array, error: Array, signal: float) -> Mask:
+    """Tell at which pre-activations the driving order outweighs what rounding leaves of the leading one."""
+    if setup.later_term is None:
+        return np.ones(len(z), dtype=bool)
+    leading, x = setup.leading, input_matrix(setup.data.x, bias=setup.bias)
+    trials = np.random.default_rng(0).standard_normal((_TRIALS, x.shape[1])) @ x.T
+    features = np.where(trials > 0, *leading.factors[::-1]) * (trials / np.abs(trials).max()) ** leading.order
+    rounding = torch.finfo(dtype_of(setup)).eps * float(np.sqrt(np.mean(setup.misfit**2)))
+    left = leading.size * (signal_size(features, setup.misfit) + rounding) * z**leading.order
+    # So far down, what is wrong with the leading term is rounding, as in exp(z) − 1.
+    lost = (np.minimum(error, 1) * leading.size * z**leading.order)[z < _ONLY_ROUNDING].max(initial=0)
+    left = left + lost * float(np.sqrt(np.mean(setup.misfit**2)))
+    return np.asarray(setup.size * signal * z**setup.order > _ABOVE_CANCELLED * left)
+
+
 def _output_is_negligible(setup: Setup, z: Array, w: Array, width: int, signal: float) -> Mask:
     """Tell at which sizes a whole layer of such neurons would leave the residuals as they were."""
-    shift = _fixed_readout(setup)
+    shift, leading = _fixed_readout(setup), setup.leading
     with np.errstate(divide="ignore", over="ignore"):
-        output = np.log10(width * setup.size * np.maximum(w, shift)) + setup.order * np.log10(z)
-    negligible = output <= np.log10(_CLEAN_OUTPUT * signal)
+        output = np.log10(width * leading.size * np.maximum(w, shift)) + leading.order * np.log10(z)
+    allowed = np.log10(_CLEAN_OUTPUT * signal)
+    if setup.later_term and not setup.is_coupled:  # the output pulls through the leading order, and the data does not
+        allowed = np.log10(_CLEAN_TAYLOR * signal * setup.size / leading.size) + (
+            setup.order - leading.order
+        ) * np.log10(z)
+    negligible = output <= allowed
     if shift:
         negligible &= w <= _CLEAN_SHIFT * shift
     if not setup.optimizer.has_flow:

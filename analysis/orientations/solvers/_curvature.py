@@ -22,7 +22,7 @@ def curvature_at(
     those that Newton's step needs if ``for_step``, and else the largest.
     """
     if not landscape.form.is_wide:
-        values, vectors = np.linalg.eigh(_matrices(landscape, w, a, height, slope))
+        values, vectors = np.linalg.eigh(hessians(landscape, w, a, height, slope))
         return values, vectors
     starts = np.random.default_rng(0).standard_normal(w.shape)
     if for_step:
@@ -47,7 +47,7 @@ def curvature_at(
     return values, axes
 
 
-def _matrices(landscape: Landscape, w: Array, a: Array, height: Array, slope: Array) -> Array:
+def hessians(landscape: Landscape, w: Array, a: Array, height: Array, slope: Array) -> Array:
     form, identity = landscape.form, np.eye(landscape.form.dim)
     hessian, growth = form.hessian(w, a), form.order * height[:, None, None]
     if landscape.on_cube:

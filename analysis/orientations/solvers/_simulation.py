@@ -11,6 +11,7 @@ from condensation.analysis.run import (
     KINK_STEPS,
     MINIBATCH_RATE,
     SHRUNK,
+    STALLED,
     TINY_GRADIENT,
     Clock,
     batch_variance,
@@ -128,14 +129,17 @@ def _gradient_flow(
     grew = np.zeros(len(w), dtype=bool)
     start = length(w)
     moving = np.arange(len(w))
+    first_pull: Array | None = None
     for _ in progress(KINK_STEPS if form.sharp_kink else _MOST_STEPS, "simulating neurons"):
         da, dw = form.field(w, a)
         if landscape.one_sided:
             da[:] = 0
+        pull = np.hypot(length(dw), length(da))
+        first_pull = pull if first_pull is None else first_pull
         # A neuron may swing across a narrow valley, so its last steps are short, to bring it to the middle.
         arriving = (length(w) > _ARRIVING * goal * start) & (not form.sharp_kink)
         steps = clock.steps(w, a, dw, da, slowed=np.where(arriving, _LAST_STEPS, 1.0))
-        steps[np.isinf(steps)] = 0
+        steps[np.isinf(steps) | (pull < STALLED ** max(1, form.order - 1) * first_pull[moving])] = 0
         w = w + steps[:, None] * dw
         a = a + steps[:, None] * da
         growth = length(w) / start

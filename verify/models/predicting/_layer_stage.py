@@ -13,7 +13,7 @@ from condensation.verify.models.tracing import Reading, Site
 class LayerStage:
     """It looks at the last layer's outputs, so that a factor or a sigmoid after them does not count as learning."""
 
-    def __init__(self, copy: WorkingCopy, last: LastLayer) -> None:
+    def __init__(self, copy: WorkingCopy, last: LastLayer, *, is_coupled: bool = False) -> None:
         self._copy = copy
         self.curvature = last.curvature
         self._counts = (
@@ -21,7 +21,9 @@ class LayerStage:
         )
         self._targets = last.targets[self._counts]
         misfit = self._targets - self._targets.mean(axis=0) * copy.fits_mean
-        self._stage = Stage.under(copy.optimizer, misfit, self.clear_means(), has_constant=copy.has_constant)
+        self._stage = Stage.under(
+            copy.optimizer, misfit, self.clear_means(), has_constant=copy.has_constant, is_coupled=is_coupled
+        )
         # Such as a bias that was set to the mean: that is no learning either.
         self._first_constant = self._look()[0].mean(axis=1, keepdims=True)
 

@@ -91,6 +91,8 @@ class LayerPredictions(Result, Mapping[str, Prediction]):
             return f"{answer}, but see the first note: the weights are too large."
         if not self.small:
             return "No layer will condense, as the weights are too large. `init_small_` gives smaller ones."
+        if len(self) == 1 and first.families:
+            return first._answer()
         if not close:
             return "No layer is predicted to condense from these weights. The notes below say why, and what to try."
         if any(np.isnan(found.lines).any() for found in close.values()):

@@ -5,7 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from condensation.analysis.orientations import Prediction, decay_doubts, full_batch_remarks, predict
+from condensation.analysis.orientations import (
+    Prediction,
+    decay_doubts,
+    full_batch_remarks,
+    predict,
+    with_order_of,
+    with_orders_weighed,
+)
 from condensation.analysis.run import Setup
 from condensation.core import CondensationError, Doubt
 from condensation.verify.models.predicting._covered import is_covered
@@ -50,7 +57,7 @@ def theory_for(copy: WorkingCopy, layers: Mapping[str, HiddenLayer], rng: np.ran
         try:
             twin = stand_in(copy, layer, last, signals, is_small=small)
             is_whole = twin.is_own and _is_whole_model(copy, layer)
-            found = predict(twin.setup, rng, with_race=small)
+            found = with_orders_weighed(predict(twin.setup, rng, with_race=small), rng)
         except CondensationError:  # the run is followed instead
             continue
         theory.predictions[name] = replace(
@@ -61,8 +68,11 @@ def theory_for(copy: WorkingCopy, layers: Mapping[str, HiddenLayer], rng: np.ran
             batch_size=copy.batch_size,
             strengths=found.strengths * twin.pace,
         )
-        theory.setups[name], theory.signal_shares[name] = twin.setup, twin.signal_share
+        theory.setups[name], theory.signal_shares[name] = with_order_of(found, twin.setup), twin.signal_share
         if is_whole:
+            if theory.setups[name].is_coupled:
+                stage = LayerStage(copy, last, is_coupled=True)
+                small = not stage.is_over()
             return replace(theory, stage=stage, small=small, notes=_notes(copy, name, theory, last))
     return theory
 

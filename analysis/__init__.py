@@ -1,15 +1,18 @@
 """Theory on arrays: data intake, fixed points, prediction and clustering. Nothing here trains."""
 
-from condensation.analysis.data import Dataset, read_data
+from condensation.analysis.data import Dataset, Population, read_data
 from condensation.analysis.orientations import (
+    Bootstrap,
     Family,
     FixedPoints,
+    LineScan,
     Measurement,
     Prediction,
     fixed_point_polynomial,
     fixed_points,
     measure_orientations,
     predict_orientations,
+    scan_lines,
 )
 from condensation.analysis.rank import (
     Bound,
@@ -30,6 +33,7 @@ from condensation.analysis.rank import (
 )
 
 __all__ = [
+    "Bootstrap",
     "Bound",
     "Compression",
     "Dataset",
@@ -38,8 +42,10 @@ __all__ = [
     "Family",
     "FixedPoints",
     "GramAccumulator",
+    "LineScan",
     "LossBound",
     "Measurement",
+    "Population",
     "Prediction",
     "Quadrature",
     "Spectrum",
@@ -55,4 +61,5 @@ __all__ = [
     "predict_orientations",
     "quadrature_rule",
     "read_data",
+    "scan_lines",
 ]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from condensation._report import write_report
 from condensation.analysis import (
+    Bootstrap,
     Bound,
     Compression,
     Dataset,
@@ -16,8 +17,10 @@ from condensation.analysis import (
     Family,
     FixedPoints,
     GramAccumulator,
+    LineScan,
     LossBound,
     Measurement,
+    Population,
     Prediction,
     Quadrature,
     Spectrum,
@@ -33,6 +36,7 @@ from condensation.analysis import (
     predict_orientations,
     quadrature_rule,
     read_data,
+    scan_lines,
 )
 from condensation.analysis.forecast import Forecast, Plateau, Spread, forecast
 from condensation.core import (
@@ -46,9 +50,11 @@ from condensation.core import (
 )
 from condensation.multiplicity import (
     Activation,
+    Case,
     LeadingTerm,
     activation_multiplicity,
     as_activation,
+    leading_cases,
     leading_term,
     taylor,
 )
@@ -100,7 +106,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Activation",
     "ActivationError",
+    "Bootstrap",
     "Bound",
+    "Case",
     "Compression",
     "CondensationError",
     "CondensationWarning",
@@ -123,6 +131,7 @@ __all__ = [
     "LayerReport",
     "LayerVerification",
     "LeadingTerm",
+    "LineScan",
     "LossBound",
     "Measurement",
     "ModelForecast",
@@ -132,6 +141,7 @@ __all__ = [
     "Outcome",
     "Plateau",
     "Poisson",
+    "Population",
     "Prediction",
     "Pruning",
     "Quadrature",
@@ -158,6 +168,7 @@ __all__ = [
     "init_small_",
     "init_uniform_density_",
     "inspect_model",
+    "leading_cases",
     "leading_term",
     "linear_dependence",
     "load_sweep",
@@ -174,6 +185,7 @@ __all__ = [
     "read_data",
     "reproduce",
     "revive_",
+    "scan_lines",
     "staircase",
     "sweep",
     "taylor",
@@ -185,8 +197,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plot":
-        return importlib.import_module("condensation.plot")
+    if name in ("plot", "strategies"):
+        return importlib.import_module(f"condensation.{name}")
     if name in __all__:
         return getattr(importlib.import_module("condensation.verify"), name)
     raise AttributeError(f"module 'condensation' has no attribute {name!r}")

@@ -9,6 +9,7 @@ from condensation.analysis.data import SAMPLES
 from condensation.analysis.run import LOSSES, OPTIMIZERS
 
 _ACT_HELP = "a name such as gelu, or a formula such as 'x^2 tanh(x)'"
+_POPULATION = "population:FORMULA, a target in x1, x2, …"
 _OPTIMIZERS = ", ".join(OPTIMIZERS)
 _HALF = ", here with a factor ½: its gradient is half that of torch's mse_loss on one output"
 _LIST_FLAGS = {  # how many columns each takes, and what for
@@ -62,13 +63,15 @@ def build_parser() -> argparse.ArgumentParser:
         "activation", "leading_term", "Find an activation's multiplicity: its lowest power of x near 0."
     )
     activation.add_argument("act", metavar="ACT", help=_ACT_HELP)
-    predict = command("predict", "predict_orientations", "Predict which way the neurons will point, without training.")
+    predict = command("predict", "predict", "Predict which way the neurons will point, without training.")
     verify = command("verify", "verify_orientations", "Predict, then train small networks, and say whether they agree.")
     forecast = command("forecast", "forecast", "Forecast when each plateau of the loss ends, without training.")
     for sub in (predict, verify, forecast):
         sub.add_argument("act", metavar="ACT", help=_ACT_HELP)
         sub.add_argument(
-            "data", metavar="FILE", help=f"a table (CSV, Excel and more), or sample:NAME ({', '.join(SAMPLES)})"
+            "data",
+            metavar="FILE",
+            help=f"a table (CSV, Excel and more), sample:NAME ({', '.join(SAMPLES)}), or {_POPULATION}",
         )
         sub.add_argument("--optimizer", help=f"one of {_OPTIMIZERS} (default: gd, gradient descent)")
         sub.add_argument("--momentum", type=float, help="momentum of gd, sgd, rmsprop or muon (default: torch's)")
@@ -86,6 +89,14 @@ def build_parser() -> argparse.ArgumentParser:
     forecast.add_argument("--n-runs", type=int, help="random starts to follow, for the range of each drop (default: 9)")
     forecast.add_argument("--check", action="store_true", help="also train from the same weights, and compare")
     predict.add_argument("--lr", type=float, help="your learning rate; with --init-std, tells how close neurons come")
+    predict.add_argument(
+        "--bootstrap",
+        type=int,
+        nargs="?",
+        const=200,
+        metavar="N",
+        help="tell how the lines vary over N resamples (default: 200)",
+    )
     verify.add_argument("--dtype", help="the number type to train in: float64 (default) or float32")
     verify.add_argument(
         "--protocol",
@@ -100,7 +111,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         nargs="?",
         default="sample:three-cosines",
-        help="a table, or sample:NAME, such as poisson (default: sample:three-cosines)",
+        help=f"a table, sample:NAME such as poisson, or {_POPULATION} (default: sample:three-cosines)",
     )
     stairs.add_argument("--act", default="tanh", help=f"{_ACT_HELP} (default: tanh)")
     stairs.add_argument("--depth", type=int, help="hidden layers (default: 2)")
@@ -166,4 +177,6 @@ def _add_reading_flags(command: argparse.ArgumentParser) -> None:
     reading.add_argument("--decimal", help="the decimal mark, . or ,")
     reading.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the columns have names")
     reading.add_argument("--encoding", help="the text encoding, such as cp1251 (default: detected)")
+    reading.add_argument("--dim", type=int, help="a population's number of inputs (default: as its formula names)")
+    reading.add_argument("--inputs", help="their distribution: normal (default), or uniform on [-1, 1]")
     reading.add_argument("--sheet", help="the name of the sheet in a workbook")

@@ -14,7 +14,7 @@ from condensation import _commands
 from condensation._arguments import build_parser
 from condensation._report import write_picture
 from condensation._terminal import Flags, remark, show
-from condensation.analysis.data import ColumnsError, read_data
+from condensation.analysis.data import ColumnsError, as_population, read_data
 from condensation.analysis.run import read_data_loss, read_loss
 from condensation.core import (
     CondensationError,
@@ -28,7 +28,7 @@ from condensation.core import (
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
 _EXIT_STATUS = {"confirmed": 0, "inconclusive": 3, "refuted": 4}
-_COMPOUND = ("forecast", "reproduce", "sweep")  # commands that do more than call one function
+_COMPOUND = ("predict", "forecast", "reproduce", "sweep")  # commands that do more than call one function
 _PICTURE_FORMATS = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 _READING = [name for name in inspect.signature(read_data).parameters if name != "data"]
 
@@ -110,6 +110,11 @@ def _read_the_file(options: dict[str, Any]) -> None:
     reading = {name: options.pop(name) for name in _READING if name in options}
     if reading.get("one_hot") == []:
         reading["one_hot"] = True
+    of_population = {name: options.pop(name) for name in ("dim", "inputs") if name in options}
+    if (population := as_population(options.get("data"), **of_population)) is not None:
+        options["data"] = population
+    elif of_population:
+        raise SettingError(f"`{next(iter(of_population))}` is for population:FORMULA. Leave it out.")
     if options.get("data", "sample:poisson") != "sample:poisson":
         options["data"] = read_data_loss(loss, options["data"], **reading).data
     elif reading:

@@ -1,4 +1,4 @@
-"""The commands that do more than call one function: ``forecast``, ``reproduce`` and ``sweep``."""
+"""The commands that do more than call one function: ``predict``, ``forecast``, ``reproduce`` and ``sweep``."""
 
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,11 @@ def printed_summary(result: Any) -> Summary:
         {name.replace("_", " "): result[name] for name in shown},
         [text for name in ("notes", "error") for text in result[name].dropna().unique() if text],
     )
+
+
+def predict(*, bootstrap: int | None = None, **options: Any) -> Any:
+    result = condensation.predict_orientations(**options)
+    return result if bootstrap is None else result.bootstrap(n_resamples=bootstrap, rng=options.get("rng", 0))
 
 
 def forecast(*, check: bool = False, **options: Any) -> Any:

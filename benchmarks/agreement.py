@@ -1,6 +1,7 @@
 """How often does training confirm the prediction, and does it ever confirm a planted fault?
 
-Usage: python benchmarks/agreement.py [--further | --cancelled] [--start N] [--count N] [--keep FILE] [--criteria] [NUMBER ...]
+Usage: python benchmarks/agreement.py [--further | --cancelled] [--start N] [--count N] [--keep FILE] [--criteria]
+                                      [NUMBER ...]
 
 Every problem is drawn from one seed, and is trained once. Against that run are judged our prediction, the paper's
 literal recipe, and our prediction with each of four faults planted in it. With --criteria, ours and the faulty ones

@@ -105,12 +105,17 @@ def _compiled_bend(expression: sp.Expr) -> Callable[[Array], Any]:
     return _lambdified(X, _derivative(_derivative(_without_overflow(expression))))
 
 
+def array_function(variables: list[sp.Symbol], expression: sp.Expr) -> Callable[..., Any]:
+    """Return the numpy function of any parsed formula."""
+    return _lambdified(variables, _without_overflow(expression))
+
+
 def _without_overflow(expression: sp.Expr) -> sp.Expr:
     u = sp.Wild("u")
     return expression.replace(sp.log(1 + sp.exp(u)), _Softplus(u)).replace(1 / (1 + sp.exp(u)), _Logistic(-u))
 
 
-def _lambdified(variable: sp.Symbol, formula: sp.Basic) -> Callable[[Array], Any]:
+def _lambdified(variable: sp.Symbol | list[sp.Symbol], formula: sp.Basic) -> Callable[[Array], Any]:
     """Return the numpy function of a formula. The outer part of each nested call becomes a function of its own."""
     outers = {call.args[0] for call in formula.atoms(Nested)}
     names = {outer: f"_outer{number}" for number, outer in enumerate(outers)}

@@ -83,7 +83,7 @@ class Expander:
         if expr.is_Pow:
             return self._power(*expr.args)
         if isinstance(expr, sp.Piecewise | sp.Max | sp.Min):
-            return self(self._branch(expr))
+            return self(self.branch(expr))
         if isinstance(expr, Nested):
             outer, inner = expr.args
             in_inner = copy.copy(self)
@@ -94,15 +94,15 @@ class Expander:
             return self(sp.sin(argument)) * self(1 / sp.cos(argument))
         if isinstance(expr, sp.tanh):
             if self(argument).order < 0:
-                return Series.monomial(self._sign(argument))
+                return Series.monomial(self.sign(argument))
             return self._wave(sp.sinh, argument) * self(1 / sp.cosh(argument))
         if isinstance(expr, sp.Abs):
-            return self(argument) * Series.monomial(self._sign(argument))
+            return self(argument) * Series.monomial(self.sign(argument))
         if isinstance(expr, sp.sign | sp.Heaviside):
-            return self._constant(expr.func(self._sign(argument), *expr.args[1:]))
+            return self._constant(expr.func(self.sign(argument), *expr.args[1:]))
         if isinstance(expr, sp.floor | sp.ceiling):
             centre = self._centre(argument)
-            nudge = sp.Rational(self._sign(argument - centre), 2) if centre.is_integer else 0
+            nudge = sp.Rational(self.sign(argument - centre), 2) if centre.is_integer else 0
             return self._constant(expr.func(centre + nudge))
         if expr.func in _WAVES:
             return self._wave(expr.func, argument)
@@ -145,22 +145,22 @@ class Expander:
             return True
         raise Undecided
 
-    def _sign(self, expr: sp.Expr) -> int:
+    def sign(self, expr: sp.Expr) -> int:
         series = self(expr)
         return 0 if self._vanishes(series) else 1 if series.terms[0][1] > 0 else -1
 
-    def _branch(self, expr: sp.Expr) -> sp.Expr:
+    def branch(self, expr: sp.Expr) -> sp.Expr:
         if isinstance(expr, sp.Piecewise):
             for value, condition in expr.args:
                 if self._holds(condition):
                     return value
             raise Undefined
         wanted = 1 if isinstance(expr, sp.Max) else -1
-        return functools.reduce(lambda a, b: a if self._sign(a - b) == wanted else b, expr.args)
+        return functools.reduce(lambda a, b: a if self.sign(a - b) == wanted else b, expr.args)
 
     def _holds(self, condition: sp.Basic) -> bool:
         if condition.is_Relational:
-            return bool(condition.func(self._sign(condition.lhs - condition.rhs), 0))
+            return bool(condition.func(self.sign(condition.lhs - condition.rhs), 0))
         return bool(condition.func(*map(self._holds, condition.args)) if condition.args else condition)
 
     def _power(self, base: sp.Expr, exponent: sp.Expr) -> Series:
@@ -190,7 +190,7 @@ class Expander:
         if series.terms and series.order < 0:
             if _WAVES[function] < 0:
                 return _BOUNDED
-            if function is sp.exp and self._sign(argument) < 0:
+            if function is sp.exp and self.sign(argument) < 0:
                 return Series()
             raise Unbounded
         centre = self._centre(argument)
@@ -201,11 +201,11 @@ class Expander:
 
     def _integral(self, function: type[sp.Function], argument: sp.Expr) -> Series:
         series = self(argument)
-        if function is sp.log and self._sign(argument) <= 0:
+        if function is sp.log and self.sign(argument) <= 0:
             raise Undefined
         if (function is sp.log and series.order != 0) or (function is sp.asinh and series.order < 0):
             return _LOGARITHM
-        centre = self._sign(argument) * sp.oo if series.order < 0 else self._centre(argument)
+        centre = self.sign(argument) * sp.oo if series.order < 0 else self._centre(argument)
         start = self._constant(function(centre))
         slope = self(function(_U).diff(_U).xreplace({_U: argument}))
         return start + (slope * series.derivative()).integral()

@@ -1,8 +1,7 @@
-"""The leading term of an activation at 0, its multiplicity and its Taylor polynomial."""
+"""The leading term of an activation at 0, its multiplicity, and the terms that follow."""
 
 import functools
 import math
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -10,13 +9,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 import sympy as sp
 
-from condensation.core import ActivationError, Array, Result, SettingError, Summary, shows_progress
+from condensation.core import ActivationError, Array, Result, Summary, shows_progress
 from condensation.multiplicity._activation import Activation, ActivationLike, as_activation
 from condensation.multiplicity._expand import Expander, Swollen, Undecided, Undefined
 from condensation.multiplicity._functions import X, at_zero
 from condensation.multiplicity._series import DIGITS, Series
 
-MOST_TAYLOR_ORDER = 100
 _FEWEST_TERMS_FOR_FLAT = 32
 _MOST_TERMS = 128
 _SIDES = {-1: "left", 1: "right"}
@@ -89,7 +87,7 @@ def leading_part(term: LeadingTerm, z: Array) -> Array:
 @functools.lru_cache(maxsize=256)
 def later_terms(term: LeadingTerm, last_order: int) -> tuple[LeadingTerm, ...]:
     """Return each power of the activation up to an order, as if it led. They end where powers cease to be whole."""
-    series = [_expand(term._function, side, lambda s: s.error > last_order, last_order + 2) for side in _SIDES]
+    series = both_sides(term._function, last_order)
     fractional = [exponent for one in series for exponent, _ in one.terms if exponent.denominator > 1]
     end = math.ceil(min([last_order + 1, *fractional, *(one.error for one in series)]))
     found = []
@@ -133,30 +131,9 @@ def activation_multiplicity(act: ActivationLike) -> int:
     return term.multiplicity
 
 
-@shows_progress("expanding the activation")
-def taylor(act: ActivationLike, order: int) -> sp.Expr:
-    """Return the Taylor polynomial at 0 up to and including x^order, or say where it ceases to exist.
-
-    The variable is the plain symbol ``x``, or the symbol of a SymPy expression that was passed in.
-
-    >>> taylor("tanh", 5)
-    2*x**5/15 - x**3/3 + x
-    """
-    if isinstance(order, bool) or not isinstance(order, numbers.Integral) or not 0 <= order <= MOST_TAYLOR_ORDER:
-        raise SettingError(f"`order` must be a whole number from 0 to {MOST_TAYLOR_ORDER}, not {order!r}.")
-    activation = as_activation(act)
-    left, right = (_expand(activation, side, lambda s: s.error > order, int(order) + 2) for side in _SIDES)
-    mirrored = Series.of(((e, c * (-1) ** int(e)) for e, c in left.terms), left.error)
-    fractional = [e for e, _ in left.terms + right.terms if e.denominator > 1]
-    fails_at = min([(right - mirrored).order, *fractional])
-    if fails_at <= order:
-        remedy = f"Ask for order {math.ceil(fails_at) - 1}" if fails_at > 0 else "Use a continuous activation"
-        raise ActivationError(
-            f"{activation.name} has no derivative of order {math.ceil(fails_at)} at 0, "
-            f"so no Taylor polynomial of order {order}. {remedy}."
-        )
-    x = next(iter(act.free_symbols)) if isinstance(act, sp.Expr) and act.free_symbols else sp.Symbol("x")
-    return sp.Add(*(c * x ** int(e) for e, c in right.terms if e <= order))
+def both_sides(activation: Activation, order: int) -> list[Series]:
+    """Return the series on the left and on the right of 0, in powers of |x|, past this order."""
+    return [_expand(activation, side, lambda series: series.error > order, order + 2) for side in _SIDES]
 
 
 def _expand(

@@ -3,19 +3,20 @@
 import difflib
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import sympy as sp
 from sympy.logic.boolalg import Boolean
 
-from condensation.core import ActivationError
+from condensation.core import ActivationError, DataError
 from condensation.multiplicity._functions import FUNCTIONS, X, apply, canonical, parameters, power, within_range
 
 MOST_LENGTH = 2000
 MOST_NESTING = 30
 
 _VARIABLES = ("x", "z")
+_INPUT_OR_LETTER = re.compile(r"x(?:0|[1-9][0-9]{0,5})|(?![xzeXZE])[^\W\d_]")
 _CONSTANTS = {"pi": sp.pi, "e": sp.E, "true": sp.true, "false": sp.false}
 _RELATIONS = {"<": sp.Lt, "<=": sp.Le, ">": sp.Gt, ">=": sp.Ge, "==": sp.Eq, "!=": sp.Ne}
 _NOT_ELEMENTWISE = ("softmax", "softmin", "logsoftmax", "softmax2d", "glu", "multiheadattention")
@@ -29,17 +30,40 @@ _HEAD = re.compile(r"^\s*(?:lambda\s+[xz]\s*:|(?:\w+\s*\(\s*[xz]\s*\)|y)\s*=(?!=
 _TOKEN = re.compile(r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|[^\W\d]\w*|'\w*'|\"\w*\"|[<>=!]=|\S")
 
 
-def parse(text: str) -> sp.Expr:
-    """Turn a name or a formula into an exact expression in ``X``.
+def parse(text: str, symbols: Mapping[str, sp.Symbol] | None = None) -> sp.Expr:
+    """Turn a name or a formula into an exact expression in ``X``, and in the given free parameters.
 
     >>> parse("x² tanh x + 0.1|x|")
     x**2*tanh(x) + Abs(x)/10
     """
-    if len(text) > MOST_LENGTH:
-        raise ActivationError(f"The formula has {len(text)} characters; the limit is {MOST_LENGTH}.")
+    _check_length(text)
     if key := canonical(_PREFIX.sub("", text.strip())):
         return apply(key, X)
-    return _Parser(text).formula()
+    return _Parser(text, symbols or {}).formula()
+
+
+def parse_target(text: str) -> sp.Expr:
+    """Read a formula in x1, x2, …, or in x alone, which is x1. Any other single letter is a free parameter.
+
+    >>> parse_target("x1x2 + a sin(x3)")
+    a*sin(x3) + x1*x2
+    """
+    try:
+        _check_length(text)
+        spaced = re.sub(r"\b(x\d+)+\b", lambda match: match[0].replace("x", " x"), text)
+        names = {name for name in _tokens(spaced) if _INPUT_OR_LETTER.fullmatch(name)}
+        symbols = {name: sp.Symbol(name, real=True) for name in names}
+        formula = _Parser(spaced.strip(), symbols, "target").formula()
+    except ActivationError as error:
+        raise DataError(str(error).replace("The activation", "The target")) from None
+    if formula.has(X) and any(name[1:] for name in names):
+        raise DataError(f"The target {text[:80]!r} mixes x or z with numbered inputs. Write x1, x2, … throughout.")
+    return formula.xreplace({X: sp.Symbol("x1", real=True)})
+
+
+def _check_length(text: str) -> None:
+    if len(text) > MOST_LENGTH:
+        raise ActivationError(f"The formula has {len(text)} characters; the limit is {MOST_LENGTH}.")
 
 
 def _tokens(text: str) -> list[str]:
@@ -60,8 +84,10 @@ def _is_number(token: str) -> bool:
 class _Parser:
     """Recursive descent, from the loosest binding (comparisons) to the tightest (atoms)."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, symbols: Mapping[str, sp.Symbol], kind: str = "activation") -> None:
         self.text = text
+        self.symbols = symbols
+        self.kind = kind
         self.tokens = _tokens(text)
         self.at = 0
         self.depth = 0
@@ -70,7 +96,7 @@ class _Parser:
 
     def fail(self, problem: str) -> NoReturn:
         shown = self.text if len(self.text) <= 80 else self.text[:77] + "..."
-        raise ActivationError(f"Cannot read the activation {shown!r}: {problem}.")
+        raise ActivationError(f"Cannot read the {self.kind} {shown!r}: {problem}.")
 
     def peek(self, ahead: int = 0) -> str:
         return self.tokens[self.at + ahead] if self.at + ahead < len(self.tokens) else ""
@@ -189,6 +215,8 @@ class _Parser:
             return within_range(sp.Rational(token))
         if not token.isidentifier():
             self.unexpected(token, "a number, x or a function")
+        if token in self.symbols:
+            return self.symbols[token]
         if token.lower() in _VARIABLES:
             if self.variable not in (None, token):
                 self.fail(f"it uses both `{self.variable}` and `{token}`. Give one of them a value")
@@ -227,7 +255,9 @@ class _Parser:
         if self.take("("):
             items, keywords = self.enclosed(self.arguments, ")")
             # "LeakyReLU(0.2)" and "GELU()" name a module and its parameters.
-            module = first and not self.peek() and self.variable is None and parameters(key)
+            module = (
+                first and not self.peek() and self.variable is None and parameters(key) and self.kind == "activation"
+            )
             if module or not items:
                 items.insert(0, X)
         else:
@@ -245,7 +275,7 @@ class _Parser:
         if not (_is_number(token) or self.starts_factor(X)):
             return X
         value = self.number(self.signed())
-        while self.peek().lower() in (*_VARIABLES, "pi"):
+        while self.peek().lower() in (*_VARIABLES, "pi") or self.peek() in self.symbols:
             value *= self.signed()
         return value
 
@@ -254,4 +284,5 @@ class _Parser:
             self.fail(f"`{name}` mixes neurons, and the theory needs an elementwise activation such as tanh")
         close = difflib.get_close_matches(name.lower(), FUNCTIONS, n=1, cutoff=0.7)
         hint = f"Did you mean `{close[0]}`? " if close else ""
-        self.fail(f"`{name}` is unknown. {hint}The variable is x or z, and a free parameter needs a value")
+        variables = "The variable is x or z" if self.kind == "activation" else "The inputs are x1, x2, …"
+        self.fail(f"`{name}` is unknown. {hint}{variables}, and a free parameter needs a value")

@@ -11,7 +11,9 @@ from condensation.analysis.data._dataset import (
     scale_doubts,
 )
 from condensation.analysis.data._faults import ColumnsError
-from condensation.analysis.data._read import read_data
+from condensation.analysis.data._input_law import as_box
+from condensation.analysis.data._population import Population, free_parameters, polynomial_of, with_values
+from condensation.analysis.data._read import as_population, read_data
 from condensation.analysis.data._samples import SAMPLES
 from condensation.analysis.data._table import Target
 
@@ -21,11 +23,17 @@ __all__ = [
     "ColumnsError",
     "DataLike",
     "Dataset",
+    "Population",
     "Target",
+    "as_box",
+    "as_population",
+    "free_parameters",
     "input_matrix",
     "largest_inputs",
+    "polynomial_of",
     "read_data",
     "row_weights",
     "rows_of_data",
     "scale_doubts",
+    "with_values",
 ]

@@ -44,6 +44,8 @@ class Dataset(Result):
     sample_weight: Array | None = None  #: (n,), by which each row counts in a loss; None if all count alike
     _has_one_target: bool = False  # the targets came as a vector, or as one column of a table
     _is_derived: bool = False  # the user cannot standardise these inputs; a deeper layer's are tiny by design
+    _population: Any = None  # for which the rows are a quadrature
+    _exact_order: float = np.inf  # the highest power of a neuron that they then integrate well
 
     def to_frame(self) -> Any:
         """Return the inputs and then the targets as a pandas DataFrame."""

@@ -10,6 +10,7 @@ import numpy as np
 from condensation.analysis.data._dataset import DataLike, Dataset, as_sample_weight, class_rows, from_pair, names_of
 from condensation.analysis.data._formats import Options, read_table
 from condensation.analysis.data._from_table import from_table
+from condensation.analysis.data._population import Population, rows_of_population
 from condensation.analysis.data._samples import SAMPLES
 from condensation.analysis.data._table import Table, Target, as_column, from_frame
 from condensation.core import Array, DataError, check_choice, shows_progress, some_of, to_numpy
@@ -74,6 +75,10 @@ def read_data(
     given = {name: one for name, one in keywords.items() if one is not None and (one is not False or name == "header")}
     if not isinstance(sample_weight, str | int):  # an array is too long for the call that an error suggests
         given.pop("sample_weight", None)
+    if (population := as_population(data)) is not None:
+        if unsuited := [name for name in given if name != "labels"]:
+            raise DataError(f"`{unsuited[0]}` does not suit a population. Leave it out, and write it into the formula.")
+        data = rows_of_population(population)
     found = _read(data, options, given)
     if standardize:
         x, notes = _standardised(found.x, found.inputs)
@@ -84,6 +89,13 @@ def read_data(
         notes.insert(0, "The target was standardised, and losses refer to that.")
         found = dataclasses.replace(found, y=y, notes=(*found.notes, *notes))
     return found
+
+
+def as_population(data: DataLike, **settings: Any) -> Population | None:
+    """Return the population that ``data`` is, or that it spells as "population:FORMULA"."""
+    if isinstance(data, str) and data.startswith("population:"):
+        return Population(data.removeprefix("population:"), **settings)
+    return data if isinstance(data, Population) else None
 
 
 def _plain(wanted: Any) -> Any:
@@ -121,7 +133,9 @@ def _read(data: DataLike, options: Options, given: dict[str, Any]) -> Dataset:
     if any(kind.__module__.startswith("torch.utils.data") for kind in type(data).__mro__):
         return from_pair(*_drain(data), options.labels, weights=options.sample_weight)
     kind = f"a tuple of {len(data)}" if isinstance(data, tuple) else type(data).__name__
-    raise DataError(f"`data` must be a tuple (X, y), a DataFrame, a file path or a torch Dataset, not {kind}.")
+    raise DataError(
+        f"`data` must be a tuple (X, y), a DataFrame, a file path, a Population or a torch Dataset, not {kind}."
+    )
 
 
 def _is_frame(data: object) -> bool:
@@ -150,7 +164,8 @@ def _with_target(frame: Any, y: Any) -> Table:
 def _with_classes(data: Dataset) -> Dataset:
     if len(data.outputs) == 1:
         found = from_pair(data.x, data.y, True, data.inputs, weights=data.sample_weight)
-        data = dataclasses.replace(found, notes=(*data.notes, *found.notes))
+        of_population = {"_population": data._population, "_exact_order": data._exact_order}
+        data = dataclasses.replace(found, notes=(*data.notes, *found.notes), **of_population)
     return dataclasses.replace(data, y=class_rows(data.y)[0])
 
 

@@ -1,5 +1,6 @@
 """The directions that neurons condense on."""
 
+from condensation.analysis.orientations._bootstrap import Bootstrap
 from condensation.analysis.orientations._families import Family
 from condensation.analysis.orientations._fixed_points import FixedPoints, fixed_point_polynomial, fixed_points
 from condensation.analysis.orientations._followed import FollowedPrediction
@@ -26,15 +27,18 @@ from condensation.analysis.orientations._predict import (
     with_outlook,
 )
 from condensation.analysis.orientations._prediction import Prediction, given_prediction, limit_strength, printed_order
+from condensation.analysis.orientations._scan import LineScan, scan_lines
 from condensation.analysis.orientations._shares import Tally
 
 __all__ = [
     "ATTENTION_PARTS",
     "MOST_PRINTED_LINES",
+    "Bootstrap",
     "Family",
     "FixedPoints",
     "FollowedPrediction",
     "Formed",
+    "LineScan",
     "Measurement",
     "Prediction",
     "Tally",
@@ -55,6 +59,7 @@ __all__ = [
     "predict",
     "predict_orientations",
     "printed_order",
+    "scan_lines",
     "stronger_order",
     "with_doubts",
     "with_names",

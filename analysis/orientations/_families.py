@@ -8,7 +8,7 @@ from condensation.analysis.geometry import unit, upright
 from condensation.analysis.orientations._landscape import Destinations, Landscape
 from condensation.analysis.orientations._scaling import rescaled
 from condensation.analysis.orientations.solvers._curvature import hessians
-from condensation.core import Array, Result, counted, percent, some_of
+from condensation.core import Array, Indices, Result, counted, percent, some_of
 
 _FLAT = 1e-4  # a curvature, as a gap
 _SAME_HEIGHT = 1e-6
@@ -54,7 +54,7 @@ def families_of(landscape: Landscape, neurons: Destinations, log_factor: float) 
     return tuple(sorted(found, key=lambda family: -family.strength))
 
 
-def _groups(u: Array, heights: Array) -> list[Array]:
+def _groups(u: Array, heights: Array) -> list[Indices]:
     """Join neurons of one height, unless they lie in subspaces at right angles, as those of two frequencies do."""
     from scipy.sparse.csgraph import connected_components
 

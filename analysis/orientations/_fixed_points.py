@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from condensation.analysis.data import DataLike, Target
+from condensation.analysis.data import DataLike, Target, as_population
 from condensation.analysis.geometry import length, unit, upright
+from condensation.analysis.orientations._exact import exact_data, exact_polynomial, in_general
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._landscape import Landscape
+from condensation.analysis.orientations._order import at_deciding_order, is_cancelled
 from condensation.analysis.orientations._scaling import landscape_of, rescaled
 from condensation.analysis.orientations.solvers._closed_form import eigenlines
 from condensation.analysis.orientations.solvers._curvature import curvature_at
@@ -34,7 +36,7 @@ from condensation.core import (
     warn_of,
     warns_of_doubts,
 )
-from condensation.multiplicity import ActivationLike
+from condensation.multiplicity import ActivationLike, Formula, Parameters
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -131,8 +133,11 @@ def fixed_points(
 
 
 def _polynomial(setup: Setup) -> Setup:
-    if setup.term.kind != "smooth" or setup.data.y.shape[1] > 1:
-        cause = "several outputs" if setup.term.kind == "smooth" else "a kink"
+    """Return the setup at the order that decides, if F is a polynomial there."""
+    if is_cancelled(landscape_of(setup, is_checked=False)[0]):
+        setup = at_deciding_order(setup) or setup
+    if setup.driving_term.kind != "smooth" or setup.data.y.shape[1] > 1:
+        cause = "several outputs" if setup.driving_term.kind == "smooth" else "a kink"
         raise TheoryError(
             f"With {cause} the fixed points cannot all be listed. Use `predict_orientations` for those that attract."
         )
@@ -197,16 +202,34 @@ def _continued(form: Form, rng: np.random.Generator) -> _Roots:
 
 @shows_progress("summing the polynomial")
 def fixed_point_polynomial(
-    act: ActivationLike, data: DataLike, *, target: Target = None, output_bias: bool = False
+    act: ActivationLike,
+    data: DataLike,
+    *,
+    target: Target = None,
+    output_bias: bool = False,
+    parameters: Parameters = None,
 ) -> sp.Poly:
     r"""Return the polynomial whose roots are the fixed slopes u = weight/bias, for one input.
 
     It is :math:`\mathrm{mean}_i\, r_i (u x_i + 1)^{p-1} (x_i - u)` (Zhou et al., Proposition 1, case 2).
-    Its degree is below p exactly when the line with zero bias, which has no finite u, is fixed too.
+    Its degree is below p exactly when the line with zero bias, which has no finite u, is fixed too. p is the
+    order that decides, as in ``predict_orientations``.
+
+    The coefficients are exact for a polynomial ``Population``, and for up to 2,000 rows of whole numbers, fractions or
+    SymPy expressions. ``parameters`` names symbols of the activation or the target, which are then taken as general.
 
     >>> fixed_point_polynomial("tanh", ([1.0, 3.0], [1.0, 1.0])).all_coeffs()
     [-1.00000000000000, 2.00000000000000]
+    >>> from condensation.analysis import Population
+    >>> fixed_point_polynomial("x^2", Population("x1^2 + a*x1"), parameters=["a"]).as_expr()
+    -a*u**2 + a + 2*u
     """
+    formula, data = Formula(act, parameters), as_population(data) or data
+    if target is None and (exact := exact_data(data)) is not None:
+        polynomial = exact_polynomial(formula, data, exact, output_bias=output_bias)
+        warn_of([Doubt(_CONTINUUM)] if polynomial.is_zero else [])
+        return polynomial
+    act = in_general(formula) if formula.symbols else act
     setup = _polynomial(read_setup(act, data, target=target, output_bias=output_bias))
     if setup.data.x.shape[1] != 1:
         raise DataError(f"The polynomial needs one input, not {setup.data.x.shape[1]}. Use `fixed_points`.")

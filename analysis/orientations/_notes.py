@@ -1,5 +1,7 @@
 """What a prediction says about itself: doubts, which are also warned of, and plain remarks."""
 
+import math
+
 from condensation.analysis.data import scale_doubts
 from condensation.analysis.orientations._landscape import Maxima
 from condensation.analysis.orientations._order import MOST_FURTHER_ORDERS
@@ -34,6 +36,12 @@ def estimate_doubts(setup: Setup) -> list[str]:
         found.append(
             f"These lines and their shares are an estimate. The network's own output in x^{setup.leading.order} pulls "
             f"the neurons as hard as the data does in x^{setup.order}, so some may grow elsewhere, to cancel it."
+        )
+    exact_order = setup.data._exact_order
+    if setup.order > exact_order or (exact_order < math.inf and setup.driving_term.kind == "kink"):
+        found.append(
+            f"These lines are an estimate: the rows that stand for the population serve only smooth powers up to "
+            f"x^{exact_order:g}. Lines may be off, or belong to those rows alone. Compare with `Population.sample`."
         )
     if setup.later_term and setup.has_minibatches:
         found.append(

@@ -12,7 +12,7 @@ from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import length, unit
 from condensation.analysis.orientations._landscape import Landscape
 from condensation.analysis.orientations._scaling import landscape_of
-from condensation.analysis.run import MOST_ORDER, Setup, driving_residual, is_one_sided
+from condensation.analysis.run import CANCELLED, MOST_ORDER, Setup, driving_residual, is_one_sided
 from condensation.core import Array, CondensationError, percent
 from condensation.multiplicity import later_terms
 
@@ -42,7 +42,11 @@ class Stronger(NamedTuple):
 def is_cancelled(landscape: Landscape) -> bool:
     """Tell whether F is 0 in every direction, but for rounding."""
     w = unit(np.random.default_rng(0).standard_normal((_TRIALS, landscape.form.dim)))
-    return bool((length(landscape.form.values(w)) <= landscape.form.noise(w)).all())
+    return is_rounding(landscape, w, length(landscape.form.values(w)))
+
+
+def is_rounding(landscape: Landscape, w: Array, heights: Array) -> bool:
+    return bool((heights <= landscape.form.noise(w) + CANCELLED * landscape.form.magnitude(w)).all())
 
 
 def _higher_setups(setup: Setup, count: int) -> list[Setup]:

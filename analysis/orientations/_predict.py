@@ -18,7 +18,13 @@ from condensation.analysis.orientations._notes import (
     remarks,
     unused_setting_notes,
 )
-from condensation.analysis.orientations._order import at_deciding_order, is_cancelled, order_in_words, stronger_order
+from condensation.analysis.orientations._order import (
+    at_deciding_order,
+    is_cancelled,
+    is_rounding,
+    order_in_words,
+    stronger_order,
+)
 from condensation.analysis.orientations._outlook import coupled_doubt, on_fewer_rows, outlook, unfitted_mean
 from condensation.analysis.orientations._prediction import Prediction, ready_to_print
 from condensation.analysis.orientations._scaling import landscape_of, rescaled
@@ -186,7 +192,7 @@ def with_orders_weighed(prediction: Prediction, rng: np.random.Generator) -> Pre
 
 def with_order_of(prediction: Prediction, setup: Setup) -> Setup:
     """Return the setup at the Taylor order that decides this prediction of it."""
-    later_term = prediction._setup and prediction._setup.later_term
+    later_term = None if prediction._setup is None else prediction._setup.later_term
     return setup if later_term is setup.later_term else replace(setup, later_term=later_term)
 
 
@@ -212,6 +218,9 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
     form = landscape.form
     # For p ≤ 2 the compact form is exact, and spares a pass over the data.
     _, heights, slopes = (landscape.compact if form.order <= 2 and maxima.complete else landscape).slope(maxima.points)
+    vanishes = optimizer.condenses and is_rounding(landscape, maxima.points, heights) and is_cancelled(landscape)
+    if vanishes:
+        maxima, heights, slopes = Maxima(maxima.points[:0], maxima.method, complete=True), heights[:0], slopes[:0]
     if form.sharp_kink:
         gap = np.ones(len(heights))
     else:
@@ -227,7 +236,6 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
     residuals = length(slopes[order]) / (setup.order * heights[order])
     if maxima.residuals is not None:
         residuals = maxima.residuals[order]
-    vanishes = optimizer.condenses and not len(lines) and is_cancelled(landscape)
     degenerate = maxima.degenerate or vanishes or not (len(lines) or landscape.one_sided)
     neurons = maxima.neurons
     families: tuple[Family, ...] = ()

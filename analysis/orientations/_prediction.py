@@ -2,11 +2,13 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+import sympy as sp
 
 from condensation.analysis.geometry import unit
+from condensation.analysis.orientations._exact import closed_form
 from condensation.analysis.orientations._families import Family
 from condensation.analysis.orientations._landscape import Destinations, Landscape
 from condensation.analysis.orientations._measure import MOST_PRINTED_LINES
@@ -17,6 +19,7 @@ from condensation.core import (
     Array,
     Indices,
     Result,
+    Seed,
     Summary,
     counted,
     doubts_among,
@@ -24,6 +27,9 @@ from condensation.core import (
     named_direction,
     percent,
 )
+
+if TYPE_CHECKING:
+    from condensation.analysis.orientations._bootstrap import Bootstrap
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,6 +119,22 @@ class Prediction(Result):
             return unit(landscape.damped_steps(u))
         gradient = landscape.form.field(u, landscape.readout(landscape.form.values(u)))[1]
         return unit(np.sign(gradient) * ~landscape.undetermined if landscape.on_cube else gradient)
+
+    def bootstrap(self, *, n_resamples: int = 200, rng: Seed = 0) -> "Bootstrap":
+        """Predict again on resamples of the rows, and tell how often each line recurs and how far it moves.
+
+        A line recurs if it and one of the resample's are each other's nearest. The limit of small weights is taken.
+        """
+        from condensation.analysis.orientations._bootstrap import bootstrap  # which predicts, and so imports this file
+
+        return bootstrap(self, n_resamples, rng)
+
+    def closed_form(self) -> sp.Matrix | None:
+        """Return the lines as exact rows whose largest entry is 1, or None if no simple form was found for them all.
+
+        It takes a polynomial ``Population`` or a small table of fractions, the squared loss and one output.
+        """
+        return None if self._setup is None or self.status == "given" else closed_form(self._setup, self.lines)
 
     def to_frame(self) -> Any:
         """Return the lines as a pandas DataFrame, with a row for each line and a column for each coordinate."""

@@ -13,7 +13,7 @@ from condensation.analysis.rank._bound import Bound, LossBound, loss_bound, pois
 from condensation.analysis.rank._compress import Compression, compress
 from condensation.analysis.rank._distances import Distances, rigorous_distances
 from condensation.analysis.rank._least_squares import least_squares, least_squares_from_gram
-from condensation.analysis.rank._quadrature import Quadrature, as_box, data_weights, quadrature_rule
+from condensation.analysis.rank._quadrature import Quadrature, data_weights, quadrature_rule
 from condensation.analysis.rank._rank import (
     Dependence,
     epsilon_rank,
@@ -50,7 +50,6 @@ __all__ = [
     "Spectrum",
     "Stretch",
     "added_up",
-    "as_box",
     "best_by_descent",
     "best_squares",
     "check_width",

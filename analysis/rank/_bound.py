@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from condensation.analysis.data import as_box
 from condensation.analysis.rank._accumulator import GramAccumulator, accumulated, as_features, row_blocks
 from condensation.analysis.rank._compress import as_readout
 from condensation.analysis.rank._distances import Distances, paper_slack
 from condensation.analysis.rank._least_squares import ridge_within
-from condensation.analysis.rank._quadrature import as_box, node_weights
+from condensation.analysis.rank._quadrature import node_weights
 from condensation.analysis.rank._spectrum import DEFAULT_EPS, Spectrum, count_above, decompose, rank_notes
 from condensation.core import (
     Array,

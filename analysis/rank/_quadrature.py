@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from condensation.analysis.data import Dataset, row_weights
+from condensation.analysis.data import Dataset, as_box, row_weights
 from condensation.core import (
     Array,
     DataError,
@@ -35,14 +35,6 @@ class Quadrature(Result):
         points = counted(len(self.nodes), "point")
         answer = f"A weighted sum over {points} stands in for an integral. Evaluate your neurons at `nodes`."
         return Summary(answer, f"Rule {self.rule!r} with {points}", {"volume": self.weights.sum()})
-
-
-def as_box(domain: Any) -> Array:
-    """Return (d, 2) limits from one interval (low, high) or a list of them."""
-    box = np.atleast_2d(as_floats("`domain`", domain))
-    if box.ndim != 2 or box.shape[1] != 2 or not len(box) or not (box[:, 0] < box[:, 1]).all():
-        raise SettingError(f"`domain` must be (low, high) with low < high, or a list of such pairs, not {domain!r}.")
-    return box
 
 
 def quadrature_rule(domain: Any, n_nodes: int, *, rule: str = "gauss", rng: Seed = 0) -> Quadrature:

@@ -18,6 +18,7 @@ from condensation.core import EPS, Array, DataError, TheoryError, check_count, c
 from condensation.multiplicity import ActivationLike, LeadingTerm, has_sharp_kink, leading_term
 
 MOST_ORDER = 64
+CANCELLED = 1e-11  # of its terms: an F so small is rounding, such as a least-squares fit leaves
 PROTOCOLS = ("auto", "plain", "clock", "flow")
 
 
@@ -166,7 +167,7 @@ class Setup:
     @property
     def precision(self) -> float:
         """Relative rounding of the data. Half precision counts as float32, or it would hide real signals."""
-        return min(self.data.precision, 2.0**-23) + 16 * EPS
+        return min(self.data.precision, 2.0**-23) + (16 * EPS if self.later_term is None else CANCELLED)
 
     @property
     def first_residual(self) -> Array:
@@ -242,4 +243,6 @@ def read_setup(
     fields |= {name: bool(fields[name]) for name in ("bias", "output_bias", "drop_last") if name in fields}
     term = leading_term(act)
     data_loss = read_data_loss(loss, data, target=target, sample_weight=sample_weight)
+    if data_loss.data._population is not None and fields.get("batch_size"):
+        raise DataError("A population has no minibatches. Leave out `batch_size`, or use `Population.sample`.")
     return Setup(term=term, data_loss=data_loss, optimizer=found, **fields)

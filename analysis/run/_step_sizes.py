@@ -11,9 +11,9 @@ _FIRST_STEP = 1e-6  # of a full step, as no curvature has been met yet
 _STEPS_TO_NARROW = 5  # on a sharp kink, the turn that a step may make falls as 1/√(1 + step/this)
 _THROUGH_ZERO = 0.1  # of its initial size: the least size by which a neuron's steps are measured if p = 1
 SHRUNK = 1e-3  # a neuron that falls to this part of its initial size has died
-# So has one whose pull falls to this part, to the power p − 1, as when only its bias is left and F does not depend on
+# So has one whose pull falls to this part, as when only its bias is left and F does not depend on
 # that. Its clock would otherwise run on until rounding woke it.
-STALLED = 1e-6
+STALLED = 1e-13
 MEAN_PACE = 0.1  # the part of the mean residual that one step may fit, where neurons race that fit
 KINK_STEPS = 2500
 CUBE_STEPS = 1500

@@ -7,6 +7,7 @@ from condensation.plot._models import layer_sizes, layer_spectra
 from condensation.plot._orientations import activation, cosine_map, direction_field, lines, output_fit
 from condensation.plot._overview import overview
 from condensation.plot._rank import layer_ranks, loss_and_rank, spectrum, spectrum_history
+from condensation.plot._scan import scan
 from condensation.plot._studies import phase_diagram
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "output_fit",
     "overview",
     "phase_diagram",
+    "scan",
     "spectrum",
     "spectrum_history",
 ]

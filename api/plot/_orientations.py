@@ -114,7 +114,10 @@ def lines(result: Prediction | Verification, *, ax: Axes | None = None) -> Axes:
     predicted, observed = _sides(result)
     ax = axes(ax)
     if not predicted.n_lines:
-        return explain(ax, "No line is predicted. Print the result to see why.")
+        what = (
+            "The neurons end on families of directions, not on lines" if predicted.families else "No line is predicted"
+        )
+        return explain(ax, f"{what}. Print the result to see why.")
     if np.isnan(predicted.lines).any():
         return explain(
             ax, f"{counted(predicted.n_lines, 'line')}, in an unknown direction. Print the result to see why."

@@ -15,6 +15,7 @@ from condensation.plot import _rank as rank
 from condensation.plot._alignment import alignment
 from condensation.plot._forecast import forecast_loss, forecast_rank
 from condensation.plot._kernels import kernels
+from condensation.plot._scan import scan
 from condensation.plot._studies import draw_panel, phase_diagram
 from condensation.plot._style import explain, kind_among, require, short_label, with_formula
 
@@ -83,6 +84,8 @@ PICTURES: dict[str, Callable[[Any], list[_Picture]]] = {
     "ForecastVerification": lambda _: _FORECAST_PICTURES,
     "Measurement": lambda _: [orientations.cosine_map],
     "Prediction": lambda result: [_directions(result)],
+    "Bootstrap": lambda result: [lambda _, ax: _directions(result.predicted)(result.predicted, ax=ax)],
+    "LineScan": lambda _: [scan],
     "Verification": _check_pictures,
 }
 

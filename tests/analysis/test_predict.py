@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from scipy.stats import ortho_group
 
 from condensation import CondensationWarning, DataError, SettingError, TheoryError, predict_orientations
+from condensation.strategies import datasets, planted_lines
 
-SEEDS, ORDERS, DIMS = st.integers(0, 10**6), st.integers(1, 4), st.integers(1, 3)
+SEEDS, ORDERS = st.integers(0, 10**6), st.integers(1, 4)
 
 
 def problem(seed, d, n=15):
@@ -44,14 +45,20 @@ def test_one_input_lists_the_peaks_of_a_dense_scan(same_lines, seed, p):
     assert found.n_orientations <= 2 * p
 
 
-@given(SEEDS, ORDERS, DIMS)
-def test_lines_solve_the_fixed_point_equation(seed, p, d):
-    x, y = problem(seed, d)
-    found, rows = predict_orientations(f"x^{p}", (x, y)), design(x)
+@given(planted_lines())
+def test_planted_lines_are_found(same_lines, planted):
+    same_lines(predict_orientations(planted.activation, planted.data, bias=False).lines, planted.lines)
+
+
+@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
+@given(ORDERS, datasets(min_rows=6))
+def test_lines_solve_the_fixed_point_equation(p, data):
+    x, y = data
+    found, rows = predict_orientations(f"x^{p}", data), design(x)
     for line, strength in zip(found.lines, found.strengths, strict=True):
         field = rows.T @ (y * (rows @ line) ** (p - 1)) / len(y)
         assert field == pytest.approx(np.sign(field @ line) * strength * line, abs=1e-10 * found.strengths[0])
-    assert found.n_lines >= 1
+    assert found.n_lines >= 1 or found.status == "degenerate"
     assert p > 2 or found.n_orientations <= 2 * p
 
 
@@ -93,7 +100,7 @@ EVEN, RING = np.linspace(-1, 1, 21), np.exp(2j * np.pi * np.arange(12) / 12).vie
 @pytest.mark.parametrize(
     ("act", "data", "bias"),
     [
-        ("tanh", (EVEN, EVEN**2 - np.mean(EVEN**2)), True),
+        ("tanh", (EVEN, EVEN**2), False),
         ("x^3", (EVEN, 0 * EVEN), True),
         ("sigmoid", (EVEN, 0 * EVEN + 0.3), True),
         ("x^2", (np.eye(3), [1, 1, 0.5]), False),

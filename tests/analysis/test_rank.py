@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import condensation as c
 from condensation.analysis.rank._compress import well_conditioned_rows
+from condensation.strategies import planted_ranks
 
 seeds = st.integers(0, 10**6)
 
@@ -32,6 +33,11 @@ def test_planted_spectra(power):
     assert c.epsilon_rank(features, eps=10.0**-power) == c.gram_spectrum(features).rank(10.0**-power) == power + 1
 
 
+@given(planted_ranks())
+def test_planted_ranks_are_found(problem):
+    assert c.epsilon_rank(problem.features, eps=problem.eps) == problem.rank
+
+
 @given(seeds)
 def test_rank_is_monotone_and_ignores_mixing(seed):
     rng, features, _, weights, eps = random_case(seed)
@@ -41,9 +47,9 @@ def test_rank_is_monotone_and_ignores_mixing(seed):
     assert rank >= c.epsilon_rank(features, quadrature=weights, eps=3 * eps)
 
 
-@given(seeds, st.integers(1, 39), st.booleans())
-def test_chunked_equals_whole(seed, cut, precise):
-    _, features, *_ = random_case(seed)
+@given(planted_ranks(), st.integers(1, 39), st.booleans())
+def test_chunked_equals_whole(problem, cut, precise):
+    features = problem.features
     first, second = (c.GramAccumulator(precise=precise).add(part) for part in np.split(features, [cut]))
     expected = np.linalg.svd(features, compute_uv=False) ** 2 / 40
     assert first.merge(second).spectrum().eigenvalues == pytest.approx(expected, abs=1e-13 * expected[0])

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from condensation import ActivationError, SettingError, activation_multiplicity, as_activation, leading_term, taylor
+from condensation.strategies import activations
 
 SMOOTH = [  # activation, p, coefficient, σ(0)
     *[(name, 1, 1, 0) for name in ("elu", "tanh", "softsign", "hardtanh", "identity", "sin", "x + sin(x)^2")],
@@ -43,7 +44,7 @@ KINKS = [  # activation, left, right
     ("min(x,0)", (1, 1), None),
     ("sqrt(1 - cos(x))", (1, -(0.5**0.5)), (1, 0.5**0.5)),
 ]
-THROUGH_ZERO = st.sampled_from([("tanh(x)", 1), ("gelu(x)", 1), ("x sin(x)", 2), ("1 - cos(x)", 2), ("x - sin(x)", 3)])
+THROUGH_ZERO = st.one_of(st.tuples(activations(min_multiplicity=p, max_multiplicity=p), st.just(p)) for p in (1, 2, 3))
 
 
 @pytest.mark.parametrize(("act", "p", "coefficient", "value"), SMOOTH)

@@ -40,7 +40,7 @@ def read_config(path: Path) -> dict[str, Any]:
     def located(name: object) -> str:
         if not isinstance(name, str):
             raise SettingError(f"{path}: `data` and `out` hold paths, not {name!r}. Put each in quotes.")
-        return name if name.startswith("sample:") else str(path.parent / Path(name).expanduser())
+        return name if name.startswith(("sample:", "population:")) else str(path.parent / Path(name).expanduser())
 
     data = settings["data"]
     names = data if isinstance(data, dict) else {str(one): one for one in (data if isinstance(data, list) else [data])}

@@ -21,6 +21,7 @@ from condensation.verify.training._plan import NetworkPlan
 
 _COOLING_STEPS = 60  # a neuron that has grown enough takes this many ever shorter steps, to damp any oscillation
 _COOLED = 3e-3  # the length of the last of them, as a part of a full step
+_LEFTOVER = 0.03  # of the first pull from the least start, with some room
 _PATIENCE = 3  # the last neurons get this many times the steps that the typical one took
 _GROWTH_BETWEEN_LOOKS = 1.02, 1.5  # the least and the most that a neuron grows before the stage's rule is applied again
 _STEEPEST_RISE = 8  # as it grows, the errors of the theory rise as a power of its size: at most p plus this
@@ -50,6 +51,12 @@ class Arrivals:
         self._initial_sizes = length(w)
         self._next_look = np.full(w.shape[:2], plan.scales.most_clean)  # no smaller neuron can have left the stage
         self._signal = 0.0
+        # What rounding leaves of a cancelled order pulls on a stalled neuron too.
+        self._stalled = STALLED if plan.protocol == "clock" else 0.0
+        if setup.later_term and not setup.is_coupled:
+            self._stalled = _LEFTOVER * min(1.0, plan.scales.least / plan.init_std) ** (
+                setup.order - setup.leading.order
+            )
         self._first_pull: Array | None = None
         self._cooling = np.zeros(w.shape[:2], dtype=int)
         self.recorder = PathRecorder(w.reshape(-1, w.shape[2]))
@@ -89,8 +96,7 @@ class Arrivals:
             pull = np.hypot(length(dw), length(da))
             self._first_pull = pull if self._first_pull is None else self._first_pull
             self.dead |= sizes < SHRUNK * self._initial_sizes
-            if self._plan.protocol == "clock":
-                self.dead |= pull < STALLED ** (setup.order - 1) * self._first_pull
+            self.dead |= pull < self._stalled * self._first_pull
         self._cooling += (self._cooling > 0) | self._with_their_networks(sizes >= self._plan.goal)
         has_fixed_rate = self._plan.optimizer.lr is not None and self._plan.protocol == "plain"
         self.going &= self._with_their_networks(~self.dead)

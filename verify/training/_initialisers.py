@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from condensation.analysis.data import as_box
 from condensation.analysis.geometry import length, unit
-from condensation.analysis.rank import as_box
 from condensation.core import Array, Doubt, Seed, SettingError, check_positive, generator, warn_of
 
 _Module = TypeVar("_Module", bound=nn.Module)

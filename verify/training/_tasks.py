@@ -10,8 +10,8 @@ import sympy as sp
 import torch
 from torch import Tensor
 
-from condensation.analysis.data import DataLike, Target, scale_doubts
-from condensation.analysis.rank import as_box, data_weights, quadrature_rule
+from condensation.analysis.data import DataLike, Target, as_box, scale_doubts
+from condensation.analysis.rank import data_weights, quadrature_rule
 from condensation.analysis.run import Loss, read_data_loss
 from condensation.core import EPS, Array, DataError, Doubt, SettingError, TheoryError, as_floats, check_count, some_of
 from condensation.multiplicity import Activation, X

@@ -139,7 +139,7 @@ def _gradient_flow(
         # A neuron may swing across a narrow valley, so its last steps are short, to bring it to the middle.
         arriving = (length(w) > _ARRIVING * goal * start) & (not form.sharp_kink)
         steps = clock.steps(w, a, dw, da, slowed=np.where(arriving, _LAST_STEPS, 1.0))
-        steps[np.isinf(steps) | (pull < STALLED ** max(1, form.order - 1) * first_pull[moving])] = 0
+        steps[np.isinf(steps) | (pull < STALLED * first_pull[moving])] = 0
         w = w + steps[:, None] * dw
         a = a + steps[:, None] * da
         growth = length(w) / start

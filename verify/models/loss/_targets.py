@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from condensation.analysis.data import DataLike, Dataset, Target, read_data, row_weights, rows_of_data
+from condensation.analysis.data import DataLike, Dataset, Population, Target, read_data, row_weights, rows_of_data
 from condensation.analysis.run import Loss, OwnLoss, as_numbers_or_classes, has_labels, read_data_loss, tried
 from condensation.core import (
     IGNORED_LABEL,
@@ -28,7 +28,7 @@ from condensation.verify.training import mean_loss
 
 
 def is_table(data: DataLike, target: Target) -> bool:
-    return isinstance(data, str | os.PathLike | Dataset) or hasattr(data, "columns") or target is not None
+    return isinstance(data, str | os.PathLike | Dataset | Population) or hasattr(data, "columns") or target is not None
 
 
 def table_as_pair(data: DataLike, target: Target, loss: Loss, most: float) -> tuple[tuple[Any, Any], Array | None]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from condensation.analysis.data import Dataset, Target, read_data
+from condensation.analysis.data import Dataset, Target, as_population, read_data
 from condensation.core import DataError, as_floats, to_numpy
 from condensation.verify.models.tracing._calling import Batch, Caller, Forward
 from condensation.verify.models.tracing._graph import tensors_in
@@ -22,6 +22,7 @@ from condensation.verify.models.tracing._preserve import device_of, undisturbed,
 from condensation.verify.models.tracing._random_state import random_state_kept
 
 _NUMBERS = 2**19  # of the input in one batch, where the data comes whole
+_POPULATION_ROWS = 4096
 _EXAMPLES = 256  # in one batch, where it comes one by one
 
 
@@ -105,6 +106,8 @@ class Batches:
             return batch.fresh(self._model).call(self._model)
 
     def _read_table(self, data: Any, target: Target) -> Any:
+        if (population := as_population(data)) is not None:  # here all rows count alike, as its nodes do not
+            data = population.sample(_POPULATION_ROWS)
         is_table = hasattr(data, "iloc") and hasattr(data, "columns")
         has_extra_column = is_table and self._n_inputs is not None and data.shape[1] == self._n_inputs + 1
         if not (isinstance(data, str | os.PathLike | Dataset) or target is not None or has_extra_column):

@@ -55,7 +55,7 @@ def test_every_kind_of_call_takes_a_population(capsys):
     assert c.verify_orientations("x^2", population).verdict == "confirmed"
     assert c.forecast("tanh", population, lr=0.1, width=3, init_std=1e-6, steps=5).loss[0] == pytest.approx(power)
     assert c.staircase("tanh", population, init_std=1e-6, steps=1).loss[0] == pytest.approx(power)
-    assert c.inspect_model(model, population).layers["0"].rank == 6
+    assert c.inspect_model(model, population).layers["0"].epsilon_rank == 6
     assert c.forecast_model(c.init_small_(model, std=1e-9), population, lr=0.1, steps=2).loss[0] == pytest.approx(power)
     assert main(["predict", "gelu", "population:x1*x2", "--dim", "4", "--inputs", "uniform", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)

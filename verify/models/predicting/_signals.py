@@ -20,6 +20,8 @@ from condensation.verify.models.predicting._positions import patches, pooling_ma
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 from condensation.verify.models.tracing import Reading, Site, numbered
 
+_DORMANT = 1e-3  # of the targets' spread
+_LIKE_SIZE = 30.0  # times the varying output: a smaller mean may be the neurons' own
 _SMOOTH = 0.3  # the part by which small outputs can change the residuals, if nothing after them has a kink
 
 
@@ -52,7 +54,7 @@ def _plain_problem(copy: WorkingCopy) -> LastLayer:
     """The last layer's outputs are the model's, so a constant can be tried without running it again."""
     targets = copy.targets
     with torch.no_grad():
-        output = _finite(copy.output())
+        output = _without_dormant_part(_finite(copy.output()), targets.y)
 
     def shifted(constant: Array) -> tuple[float, Array]:
         moved = output + output.new_tensor(constant)
@@ -67,6 +69,15 @@ def _plain_problem(copy: WorkingCopy) -> LastLayer:
         weights = _numbers(targets.weights * targets.counts)[:, None]
         return LastLayer(first - weights * first.sum(axis=0) / weights.sum(), first / curvature, curvature)
     return replace(_after_the_constant(fit, fit.residual), shift=None)
+
+
+def _without_dormant_part(output: Tensor, y: Tensor) -> Tensor:
+    """Leave out what small neurons add. It is no pull of the data, and would hide that the data cancels an order."""
+    mean = output.mean(dim=0).expand_as(output)
+    varying = float((output - mean).norm())
+    if varying > _DORMANT * float((y - y.mean(dim=0)).norm()):
+        return output
+    return torch.zeros_like(output) if mean.norm() <= _LIKE_SIZE * varying else mean
 
 
 def _problem_behind_a_head(copy: WorkingCopy) -> LastLayer:

@@ -20,7 +20,7 @@ def arguments(name, function):
 
 
 def promises():
-    for module, prefix in ((condensation, ""), (condensation.plot, "plot.")):
+    for module, prefix in ((condensation, ""), (condensation.plot, "plot."), (condensation.strategies, "strategies.")):
         for name in module.__all__:
             item = getattr(module, name)
             is_result = hasattr(item, "to_dict") or (inspect.isclass(item) and issubclass(item, BaseException))

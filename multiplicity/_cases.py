@@ -88,16 +88,22 @@ def _cases(formula: Formula, values: _Values, avoided: list[sp.Basic]) -> Iterat
         return Case(formula.as_users(condition), order, coefficient, words)
 
     expression = formula.expression.subs(values)
-    if not expression.free_symbols & set(formula.symbols.values()):
-        term = leading_term(formula.at(values))
+    try:
+        term = None if expression.free_symbols & set(formula.symbols.values()) else leading_term(formula.at(values))
+        order, deciding, is_kink = (0, None, False) if term else _first_term(expression)
+    except ActivationError:
+        if not values:
+            raise
+        yield case([], None, None, "not worked out; the formula has no plain series at 0.")
+        return
+    if term is not None:
         why = "" if term.multiplicity else term.explanation[0].lower() + term.explanation[1:]
         yield case([], term.multiplicity, term.coefficient, why)
         return
-    order, deciding, is_kink = _first_term(expression)
     if deciding is None:
         yield case([], None, None, f"no power up to x^{_MOST_ORDER} shows.")
         return
-    roots, unsolved = _zeros(deciding)
+    roots, unsolved = _zeros(sp.numer(deciding) * sp.denom(deciding))  # at a pole, the series is another too
     apart = [*(sp.Ne(*root) for root in roots), *(sp.Ne(factor, 0) for factor in unsolved)]
     yield case(apart, None, None, f"a kink at order {order}.") if is_kink else case(apart, order, deciding)
     for k, (symbol, value) in enumerate(roots):
@@ -140,7 +146,7 @@ def _zeros(coefficient: sp.Expr) -> tuple[list[tuple[sp.Symbol, sp.Expr]], list[
     """Return the (parameter, value) at which a factored coefficient is 0, and its factors that were not solved."""
     roots: list[tuple[sp.Symbol, sp.Expr]] = []
     unsolved = []
-    for factor in (part.as_base_exp()[0] if part.is_Pow else part for part in sp.Mul.make_args(sp.numer(coefficient))):
+    for factor in (part.as_base_exp()[0] if part.is_Pow else part for part in sp.Mul.make_args(coefficient)):
         if factor.free_symbols and factor.is_zero is not False:
             found = _solved(factor)
             roots += found or []

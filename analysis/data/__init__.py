@@ -12,7 +12,13 @@ from condensation.analysis.data._dataset import (
 )
 from condensation.analysis.data._faults import ColumnsError
 from condensation.analysis.data._input_law import as_box
-from condensation.analysis.data._population import Population, free_parameters, polynomial_of, with_values
+from condensation.analysis.data._population import (
+    Population,
+    free_parameters,
+    is_of_function,
+    polynomial_of,
+    with_values,
+)
 from condensation.analysis.data._read import as_population, read_data
 from condensation.analysis.data._samples import SAMPLES
 from condensation.analysis.data._table import Target
@@ -29,6 +35,7 @@ __all__ = [
     "as_population",
     "free_parameters",
     "input_matrix",
+    "is_of_function",
     "largest_inputs",
     "polynomial_of",
     "read_data",

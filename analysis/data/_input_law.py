@@ -11,7 +11,7 @@ import sympy as sp
 from condensation.core import Array, DataError, SettingError, as_floats
 
 _USUAL_ROWS, _MOST_NODES = 4096, 32  # that are taken where fewer would do, in all and on an axis
-_MOST_NUMBERS = 20_000_000  # rows × inputs
+MOST_NUMBERS = 20_000_000  # rows × inputs
 _FEW_INPUTS = 3  # so many get a whole grid, used or not, and so many unused ones get three nodes each
 
 
@@ -59,10 +59,10 @@ class InputLaw:
             if only
             else max(least, min(_MOST_NODES, int((_USUAL_ROWS / n_others) ** (1 / (len(used) or 1)) + 1e-9)))
         )
-        if len(used) * math.log(count) + math.log(n_others * self.dim) > math.log(_MOST_NUMBERS):
+        if len(used) * math.log(count) + math.log(n_others * self.dim) > math.log(MOST_NUMBERS):
             raise DataError(
                 f"A target of {len(used)} inputs in {self.dim} dimensions needs {count}^{len(used)} × {n_others} rows, "
-                f"past the limit of {_MOST_NUMBERS:,} numbers. Write it in fewer inputs, or use `Population.sample`."
+                f"past the limit of {MOST_NUMBERS:,} numbers. Write it in fewer inputs, or use `Population.sample`."
             )
         own, own_weights = self._grid(len(used), count)
         others, other_weights = self._grid(len(unused), 3) if is_grid else self._design(len(unused), n_others)
@@ -97,7 +97,7 @@ def as_box(domain: Any, name: str = "domain") -> Array:
 
 def read_law(inputs: Any, dim: int | None, usual_dim: int | None) -> InputLaw:
     """``usual_dim`` counts where neither ``dim`` nor ``inputs`` tells the number of inputs."""
-    if isinstance(inputs, str) and inputs not in ("normal", "uniform"):
+    if isinstance(inputs, str | None) and inputs not in ("normal", "uniform"):
         raise SettingError(f"`inputs` must be 'normal', 'uniform', a box or a Quadrature, not {inputs!r}.")
     if hasattr(inputs, "nodes"):
         rule = Rule(inputs.nodes, inputs.weights / inputs.weights.sum(), 0, math.inf)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,7 +11,7 @@ import numpy as np
 import sympy as sp
 
 from condensation.analysis.data._dataset import Dataset, from_pair
-from condensation.analysis.data._input_law import InputLaw, read_law
+from condensation.analysis.data._input_law import MOST_NUMBERS, InputLaw, Rule, read_law
 from condensation.core import EPS, Array, DataError, Doubt, Seed, SettingError, as_floats, check_count, generator
 from condensation.multiplicity import array_function, parse_target
 
@@ -21,6 +20,8 @@ _MOST_INPUTS = 10_000
 _MOST_DEGREE = 60  # of a target that is taken as a polynomial
 _ORDERS = 4  # of the activation, for which a rule has to serve
 _FEWEST_NODES = 8  # on an axis, for a target that is no polynomial
+_MANY_INPUTS = 20  # past which a polynomial gets no more nodes than it needs
+_ROUNDING = 1e-12
 _DOUBTFUL_ERROR = 1e-3
 
 
@@ -62,7 +63,7 @@ class Population:
 
     def sample(self, n_rows: int, *, rng: Seed = 0) -> Dataset:
         """Draw so many rows at random."""
-        check_count("n_rows", n_rows)
+        check_count("n_rows", n_rows, most=10 * MOST_NUMBERS // self._law.dim)
         x = self._law.sample(n_rows, generator(rng))
         return from_pair(x, self._targets(x), False, self._input_names)
 
@@ -101,33 +102,38 @@ class Population:
 
     @functools.cached_property
     def _rows(self) -> Dataset:
-        needed = _FEWEST_NODES if self._degree is None else math.ceil((self._degree + _ORDERS + 1) / 2)
-        rule = self._law.rule(self._used, needed)
+        needed = _FEWEST_NODES if self._degree is None else (self._degree + max(_ORDERS, self._degree + 1)) // 2 + 1
+        rule = self._law.rule(self._used, needed, only=self._degree is not None and self._law.dim > _MANY_INPUTS)
         found = from_pair(rule.nodes, self._targets(rule.nodes), False, self._input_names, weights=rule.weights)
         exact_order, error = rule.unused_degree, 0.0
         note = f"The population is integrated on {len(rule.nodes):,} weighted rows"
         if not rule.n_nodes:
             note += ", those of your quadrature. Their error is not known."
         elif self._degree is not None:
-            exact_order = min(exact_order, 2 * rule.n_nodes - 1 - self._degree)
+            # A high power of the unused inputs counts only beside a moment of the target that is not 0.
+            moments, sizes = self._moments(rule, self._degree + 1)
+            n_cancelled = int(np.argmax([*(np.abs(moments / sizes).max(axis=1) > _ROUNDING), True]))
+            exact_order = min(exact_order + n_cancelled, 2 * rule.n_nodes - 1 - self._degree)
             note += f". Its moments are exact up to order {exact_order}."
         else:
-            exact_order, error = min(exact_order, rule.n_nodes), self._error(rule.n_nodes)
+            exact_order, error = min(exact_order, rule.n_nodes), self._error(rule)
             note += f". Its moments up to order {_ORDERS} have an estimated error of {error:.0e}."
         notes = (Doubt(note) if error > _DOUBTFUL_ERROR else note,)
         return replace(found, notes=notes, precision=max(error, EPS), _population=self, _exact_order=exact_order)
 
-    def _error(self, count: int) -> float:
-        """Compare the target's moments along random directions with those of a coarser rule."""
-        w = np.random.default_rng(0).standard_normal((len(self._used), 8))
-        moments, sizes = [], []
-        for nodes in (count, count - 1 - count // 4):
-            rule = self._law.rule(self._used, nodes, only=True)
-            y = self._targets(rule.nodes).reshape(len(rule.nodes), -1) * rule.weights[:, None]
-            powers = np.hstack([(rule.nodes[:, self._used] @ w) ** order for order in range(_ORDERS + 1)])
-            moments.append(powers.T @ y)
-            sizes.append(np.abs(powers.T) @ np.abs(y))
-        return max(EPS, float((np.abs(moments[0] - moments[1]) / np.where(sizes[0] > 0, sizes[0], 1)).max()))
+    def _error(self, rule: Rule) -> float:
+        """Compare the target's moments with those of a coarser rule."""
+        coarser = self._law.rule(self._used, rule.n_nodes - 1 - rule.n_nodes // 4, only=True)
+        moments, sizes = self._moments(rule, _ORDERS)
+        return max(EPS, float((np.abs(moments - self._moments(coarser, _ORDERS)[0]) / sizes).max()))
+
+    def _moments(self, rule: Rule, last_order: int) -> tuple[Array, Array]:
+        """Return a row for each order from 0: moments along random directions, and the sizes of their terms."""
+        z = rule.nodes[:, self._used] @ np.random.default_rng(0).standard_normal((len(self._used), 8))
+        y = self._targets(rule.nodes).reshape(len(z), -1) * rule.weights[:, None]
+        moments = np.array([(z**order).T @ y for order in range(last_order + 1)])
+        sizes = np.array([np.abs(z**order).T @ np.abs(y) for order in range(last_order + 1)])
+        return moments.reshape(last_order + 1, -1), np.where(sizes > 0, sizes, 1).reshape(last_order + 1, -1)
 
 
 def _degree_in(expr: sp.Expr, symbol: sp.Symbol) -> int:
@@ -142,6 +148,10 @@ def _degree_in(expr: sp.Expr, symbol: sp.Symbol) -> int:
 
 def rows_of_population(population: Population) -> Dataset:
     return population._rows
+
+
+def is_of_function(population: Population | None) -> bool:
+    return population is not None and population._formula is None
 
 
 def free_parameters(population: Population) -> list[str]:
@@ -159,7 +169,13 @@ def with_values(population: Population, values: Mapping[sp.Symbol, sp.Expr]) -> 
     return changed
 
 
-def polynomial_of(population: Population) -> tuple[sp.Expr, InputLaw] | None:
-    """Return the target and the law of the inputs, if the moments of the two are known exactly."""
-    is_exact = population._degree is not None and population._law.given is None
-    return (population._formula, population._law) if is_exact else None
+def polynomial_of(population: Population) -> tuple[list[tuple[tuple[int, ...], sp.Expr]], InputLaw] | None:
+    """Return the target's terms and the law of the inputs, if their moments are known exactly.
+
+    A term is the input of each of its factors, and its coefficient.
+    """
+    if population._degree is None or population._law.given is not None:
+        return None
+    used = population._used or [0]
+    polynomial = sp.Poly(population._formula, *(sp.Symbol(f"x{axis + 1}", real=True) for axis in used))
+    return [(tuple(np.repeat(used, powers).tolist()), size) for powers, size in polynomial.terms()], population._law

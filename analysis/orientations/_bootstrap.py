@@ -22,6 +22,7 @@ from condensation.core import (
     TheoryError,
     check_count,
     counted,
+    doubts_among,
     frame_of_lines,
     generator,
     named_direction,
@@ -32,6 +33,7 @@ from condensation.core import (
 )
 
 _HELD = 0.9  # of the resamples that have a line, which its angle holds
+_FEWEST = 20
 _MOST_RESAMPLES = 1_000_000
 
 
@@ -58,7 +60,9 @@ class Bootstrap(Result):
             f"rows have {counted(predicted.n_lines, 'line')}, as the data does."
         )
         if np.isfinite(self.angles).any():
-            answer += f" On another sample of this size, expect a line to move by up to {np.nanmax(self.angles):.2g}°."
+            answer += f" Nine times in ten, the least certain line is within {np.nanmax(self.angles):.2g}° of ours."
+        if doubts_among(self.notes):
+            answer += " But see the first note below."
         counts = ", ".join(f"{count} in {percent(share)}" for count, share in self.line_counts.items())
         table = {
             "line": range(1, predicted.n_lines + 1),
@@ -96,7 +100,11 @@ def bootstrap(prediction: Prediction, n_resamples: int, rng: Seed) -> Bootstrap:
 def _resampled_setup(prediction: Prediction) -> Setup:
     setup = prediction._setup
     if setup is None or prediction.status == "given" or setup.data._is_derived:
-        raise TheoryError("These lines were not computed from rows that can be resampled. Use `predict_orientations`.")
+        raise TheoryError("This prediction holds no rows that can be resampled. Call `predict_orientations` anew.")
+    if prediction.families:
+        raise TheoryError(
+            "Families come from a symmetry of the rows, which any resample breaks. There is no bootstrap."
+        )
     if setup.data._population is not None:
         raise TheoryError(
             "A population has no sampling error. Predict from `Population.sample` to see that of a sample."
@@ -111,6 +119,8 @@ def _result(prediction: Prediction, found: list[Array], failures: list[Condensat
     angles = [np.quantile(one[has], _HELD) if has.any() else np.nan for one, has in zip(moves.T, recurs.T, strict=True)]
     counts, times = np.unique([len(lines) for lines in found], return_counts=True)
     notes: list[str] = []
+    if prediction._setup is not None and min(len(found), len(prediction._setup.data.x)) < _FEWEST:
+        notes.append(Doubt(f"With fewer than {_FEWEST} rows or resamples, these figures say little. Use more."))
     if failures:
         notes.append(Doubt(f"{counted(len(failures), 'resample')} had no answer, and are left out. {failures[0]}"))
     if prediction._setup is not None and prediction._setup.later_term:

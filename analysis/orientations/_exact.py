@@ -1,10 +1,14 @@
 """Exact sums over rational rows or a polynomial population, and the formulas that they give."""
 
 import functools
+import itertools
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Rational
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import sympy as sp
@@ -17,77 +21,74 @@ from condensation.multiplicity import Activation, Formula, later_terms, leading_
 
 U = sp.Symbol("u")
 _MOST_ENTRIES = 2000  # of rows that are summed exactly
-_MOST_TERMS = 2000  # of a target or a power, multiplied out
+_MOST_TERMS = 50_000  # of a gradient, multiplied out
 _SIMPLE = 10_000  # the largest denominator of a float that is taken for a fraction
 _CLOSE = 1e-7  # of a guess to a computed coordinate
 
 
-class ExactData:
-    """From a monomial's powers, ``plain`` gives its mean, and ``moment`` the mean of its product with the target."""
+Monomial: TypeAlias = tuple[int, ...]  # the input of each factor, in rising order: (0, 0, 2) is x₀²·x₂
 
-    def __init__(
-        self, moment: Callable[[tuple[int, ...]], sp.Expr], plain: Callable[[tuple[int, ...]], sp.Expr], dim: int
-    ) -> None:
-        self.dim = dim
-        self._moment, self._plain = functools.cache(moment), functools.cache(plain)
+
+@dataclass(frozen=True)
+class ExactData:
+    dim: int
+    plain: Callable[[Monomial], sp.Expr]  # gives a monomial's mean
+    moment: Callable[[Monomial], sp.Expr]  # and that of its product with the target
 
     def pull(self, w: Sequence[sp.Expr], order: int, *, is_centred: bool) -> list[sp.Expr]:
         """Return the mean of r·(w·x)^(order − 1)·x. A last entry of w beyond the inputs is the bias."""
-        xs = sp.symbols(f"_x:{self.dim}")
-        z = sum(weight * x for weight, x in zip(w, [*xs, 1], strict=False))
-        if sp.binomial(sum(weight != 0 for weight in w) + order - 2, order - 1) > _MOST_TERMS:
+        used = [axis for axis, weight in enumerate(w) if weight != 0]
+        if math.comb(len(used) + order - 2, order - 1) * len(w) > _MOST_TERMS:
             raise TheoryError("The exact sum has too many terms.")
-        terms = sp.Poly(z ** (order - 1), *xs).terms()
-        mean = self._moment((0,) * self.dim) if is_centred else 0
+        products = itertools.combinations_with_replacement(used, order - 1)
+        terms = [(axes, _orderings(axes) * sp.prod(w[axis] for axis in axes)) for axes in products]
+        mean = self.moment(()) if is_centred else 0
 
-        def entry(axis: int) -> sp.Expr:
-            raised = [(tuple(p + (k == axis) for k, p in enumerate(powers)), factor) for powers, factor in terms]
-            return sp.expand(sum(factor * (self._moment(p) - mean * self._plain(p)) for p, factor in raised))
+        def with_residual(axes: Monomial) -> sp.Expr:
+            monomial = tuple(sorted(axis for axis in axes if axis < self.dim))
+            return self.moment(monomial) - mean * self.plain(monomial)
 
-        return [entry(axis) for axis in range(len(w))]
+        return [sp.expand(sum(size * with_residual((*axes, k)) for axes, size in terms)) for k in range(len(w))]
+
+
+def _orderings(axes: Monomial) -> int:
+    return math.factorial(len(axes)) // math.prod(map(math.factorial, Counter(axes).values()))
 
 
 def exact_data(data: Any) -> ExactData | None:
     """Take a polynomial population, or a pair of lists of whole numbers, fractions or SymPy expressions."""
     if isinstance(data, Population):
         return _of_population(data)
+    is_pair = isinstance(data, tuple) and len(data) == 2
     if not (
-        isinstance(data, tuple) and len(data) == 2 and all(isinstance(part, list | tuple | np.ndarray) for part in data)
-    ):
-        return None
-    if (
-        max(np.size(np.asarray(part, dtype=object)) if len(part) <= _MOST_ENTRIES else np.inf for part in data)
-        > _MOST_ENTRIES
+        is_pair and all(isinstance(part, list | tuple | np.ndarray) and len(part) <= _MOST_ENTRIES for part in data)
     ):
         return None
     x, y = (np.asarray(part, dtype=object) for part in data)
-    is_exact = all(isinstance(one, Rational | sp.Expr) for one in (*x.ravel(), *y.ravel()))
+    is_exact = all(isinstance(one, Rational | sp.Expr) and not isinstance(one, bool) for one in (*x.flat, *y.flat))
     if not (is_exact and len(x) == y.size > 0):
         return None
-    return _of_rows(sp.Matrix(x.reshape(len(x), -1).tolist()).tolist(), list(map(sp.sympify, y.ravel())))
+    rows, targets = sp.Matrix(x.reshape(len(x), -1).tolist()), sp.Matrix(y.ravel().tolist())
 
+    def mean(weights: sp.Matrix, monomial: Monomial) -> sp.Expr:
+        return sp.Add(*(weights[i] * sp.prod(rows[i, axis] for axis in monomial) for i in range(len(x)))) / len(x)
 
-def _of_rows(x: list[list[sp.Expr]], y: list[sp.Expr]) -> ExactData:
-    def mean(weights: list[sp.Expr], powers: tuple[int, ...]) -> sp.Expr:
-        monomials = (sp.prod(value**p for value, p in zip(row, powers, strict=True) if p) for row in x)
-        return sp.Add(*(weight * one for weight, one in zip(weights, monomials, strict=True))) / len(x)
-
-    return ExactData(functools.partial(mean, y), functools.partial(mean, [sp.S.One] * len(y)), len(x[0]))
+    plain, moment = (functools.cache(functools.partial(mean, weights)) for weights in (sp.ones(len(x), 1), targets))
+    return ExactData(rows.cols, plain, moment)
 
 
 def _of_population(population: Population) -> ExactData | None:
     if (found := polynomial_of(population)) is None:
         return None
-    target, law = found
-    terms = sp.Poly(target, *(sp.Symbol(f"x{k + 1}", real=True) for k in range(law.dim))).terms()
+    terms, law = found
 
-    def plain(powers: tuple[int, ...]) -> sp.Expr:
-        return sp.prod((law.moment(axis, p) for axis, p in enumerate(powers) if p), sp.S.One)
+    def plain(monomial: Monomial) -> sp.Expr:
+        return sp.prod((law.moment(axis, power) for axis, power in Counter(monomial).items()), sp.S.One)
 
-    def moment(powers: tuple[int, ...]) -> sp.Expr:
-        return sp.Add(*(factor * plain(tuple(np.add(own, powers).tolist())) for own, factor in terms))
+    def moment(monomial: Monomial) -> sp.Expr:
+        return sp.Add(*(factor * plain((*own, *monomial)) for own, factor in terms))
 
-    return ExactData(moment, plain, law.dim)
+    return ExactData(law.dim, plain, functools.cache(moment))
 
 
 def exact_polynomial(formula: Formula, given: Any, data: ExactData, *, output_bias: bool) -> sp.Poly:
@@ -97,6 +98,9 @@ def exact_polynomial(formula: Formula, given: Any, data: ExactData, *, output_bi
     named = free_parameters(given) if isinstance(given, Population) else []
     if unknown := [name for name in named if name not in formula.symbols]:
         raise DataError(f"The target has the free parameter `{unknown[0]}`. Name it in `parameters`, or give a value.")
+    symbols = data.moment(()).free_symbols | data.moment((0,)).free_symbols | data.plain((0,)).free_symbols
+    if "u" in (*formula.symbols, *map(str, symbols)):
+        raise DataError("`u` is the polynomial's own variable. Give the parameter another name.")
     polynomial = sp.S.Zero
     term = leading_term(in_general(formula))
     for one in later_terms(term, term.multiplicity + MOST_FURTHER_ORDERS) if term.multiplicity else [term]:
@@ -152,11 +156,13 @@ def _exact_line(setup: Setup, data: ExactData, line: Array) -> list[sp.Expr] | N
         signs = {sp.sign(one * entry) for one, entry in zip(pull(guess), guess, strict=True) if entry != 0}
         return guess if set(guess) <= {-1, 0, 1} and signs in ({1}, {-1}) else None
     if setup.order == 1:
-        guess = [entry / pull(guess)[largest] for entry in pull(guess)]
+        gradient = pull(guess)
+        guess = [entry / gradient[largest] for entry in gradient]
     elif len(free) == 2:  # the slope is then a root of one polynomial
         other = int(free[free != largest][0])
         guess[other] = U
-        polynomial = sp.Poly(pull(guess)[other] - U * pull(guess)[largest], U)
+        gradient = pull(guess)
+        polynomial = sp.Poly(gradient[other] - U * gradient[largest], U)
         roots = (root for factor, _ in polynomial.factor_list()[1] if factor.degree() <= 2 for root in sp.roots(factor))
         guess[other] = min(roots, key=lambda root: abs(complex(root) - line[other]), default=sp.S.Zero)
     gradient = pull(guess)

@@ -27,11 +27,12 @@ class Family(Result):
     gap: float  #: as that of a line, across the family
     share: float  #: the part of all neurons that ends on it
 
-    def in_words(self, coordinates: tuple[str, ...]) -> str:
-        used = [name for name, column in zip(coordinates, self.subspace.T, strict=True) if abs(column).max() > _APART]
-        shape = "a circle" if self.dimension == 1 else f"a family of dimension {self.dimension}"
-        place = f"a subspace of {counted(len(self.subspace), 'dimension')}, within {some_of(used, 6)}"
-        return f"{percent(self.share)} of the neurons end on {shape}, in {place}"
+
+def family_in_words(family: Family, coordinates: tuple[str, ...]) -> str:
+    used = [name for name, column in zip(coordinates, family.subspace.T, strict=True) if abs(column).max() > _APART]
+    shape = "a circle" if family.dimension == 1 else f"a family of dimension {family.dimension}"
+    place = f"a subspace of {counted(len(family.subspace), 'dimension')}, within {some_of(used, 6)}"
+    return f"{percent(family.share)} of the neurons end on {shape}, in {place}"
 
 
 def families_of(landscape: Landscape, neurons: Destinations, log_factor: float) -> tuple[Family, ...]:

@@ -12,6 +12,7 @@ from condensation.analysis.geometry import length, unit, upright
 from condensation.analysis.orientations._exact import exact_data, exact_polynomial, in_general
 from condensation.analysis.orientations._form import Form
 from condensation.analysis.orientations._landscape import Landscape
+from condensation.analysis.orientations._notes import quadrature_doubts
 from condensation.analysis.orientations._order import at_deciding_order, is_cancelled
 from condensation.analysis.orientations._scaling import landscape_of, rescaled
 from condensation.analysis.orientations.solvers._closed_form import eigenlines
@@ -29,6 +30,7 @@ from condensation.core import (
     Summary,
     TheoryError,
     counted,
+    doubts_among,
     frame_of_lines,
     generator,
     named_direction,
@@ -121,20 +123,25 @@ def fixed_points(
     peak, pit = np.where(sign * side > 0, [roots.peak, roots.pit], [roots.pit, roots.peak])
     stability = np.select([roots.singular, peak, pit], ["degenerate", "max", "min"], "saddle")
     order = np.argsort(-np.abs(values), kind="stable")
+    doubts = tuple(map(Doubt, [*roots.doubts, *_doubts_of_rows(setup)]))
     return FixedPoints(
         u[order],
         rescaled(values[order], log_factor),
         tuple(map(str, stability[order])),
         attracting[order],
-        not roots.doubts,
-        tuple(map(Doubt, roots.doubts)),
+        not doubts,
+        doubts,
         setup.coordinates,
     )
 
 
+def _doubts_of_rows(setup: Setup) -> list[str]:
+    return [] if setup.data._population is None else [*doubts_among(setup.data.notes), *quadrature_doubts(setup)]
+
+
 def _polynomial(setup: Setup) -> Setup:
     """Return the setup at the order that decides, if F is a polynomial there."""
-    if is_cancelled(landscape_of(setup, is_checked=False)[0]):
+    if is_cancelled(setup):
         setup = at_deciding_order(setup) or setup
     if setup.driving_term.kind != "smooth" or setup.data.y.shape[1] > 1:
         cause = "several outputs" if setup.driving_term.kind == "smooth" else "a kink"
@@ -243,6 +250,5 @@ def fixed_point_polynomial(
     coefficients = np.r_[binomials * moment[1:], 0] - np.r_[0, binomials * moment[:-1]]
     noise = p * setup.precision * (np.r_[binomials * size[1:], 0] + np.r_[0, binomials * size[:-1]])
     coefficients[np.abs(coefficients) <= noise] = 0
-    if not coefficients.any():
-        warn_of([Doubt(_CONTINUUM)])
+    warn_of(map(Doubt, [*_doubts_of_rows(setup), *([] if coefficients.any() else [_CONTINUUM])]))
     return sp.Poly(coefficients[::-1].tolist(), sp.Symbol("u"), domain="RR")

@@ -18,6 +18,7 @@ from condensation.analysis.run import (
 )
 from condensation.core import Doubt, counted, some_of
 
+_NOTICEABLE_ERROR = 1e-7
 _SLOW_GAP = 0.05
 _SLOW_GAP_WITH_BATCHES = 0.25  # Adam grows only linearly, so even 10,000 steps then leave about 5°
 _SMALL_OFFSET = 0.05  # of the leading coefficient
@@ -29,6 +30,20 @@ def full_batch_remarks(optimizer: Optimizer) -> list[str]:
     return [f"These lines are for full batches. With minibatches {optimizer.title} takes others: give `batch_size`."]
 
 
+def quadrature_doubts(setup: Setup) -> list[str]:
+    """Say why the rows that stand for a population may give lines of their own."""
+    exact_order, error = setup.data._exact_order, setup.cancelled_part
+    reasons = []
+    if exact_order < math.inf and setup.driving_term.kind == "kink":
+        reasons.append("integrate a kink only roughly")
+    elif setup.order > exact_order:
+        reasons.append(f"integrate powers only up to x^{exact_order:g}")
+    if setup.later_term and error > _NOTICEABLE_ERROR:
+        reasons.append(f"cannot tell the lower orders from 0, within their error of {error:.0e}")
+    remedy = "Lines may be off, or belong to those rows alone. Compare with `Population.sample`."
+    return [f"This is an estimate: the rows that stand for the population {reason}. {remedy}" for reason in reasons]
+
+
 def estimate_doubts(setup: Setup) -> list[str]:
     """Say why the lines are only an estimate, however small the start."""
     found = []
@@ -37,12 +52,7 @@ def estimate_doubts(setup: Setup) -> list[str]:
             f"These lines and their shares are an estimate. The network's own output in x^{setup.leading.order} pulls "
             f"the neurons as hard as the data does in x^{setup.order}, so some may grow elsewhere, to cancel it."
         )
-    exact_order = setup.data._exact_order
-    if setup.order > exact_order or (exact_order < math.inf and setup.driving_term.kind == "kink"):
-        found.append(
-            f"These lines are an estimate: the rows that stand for the population serve only smooth powers up to "
-            f"x^{exact_order:g}. Lines may be off, or belong to those rows alone. Compare with `Population.sample`."
-        )
+    found += quadrature_doubts(setup)
     if setup.later_term and setup.has_minibatches:
         found.append(
             "These lines are an estimate. A minibatch does not cancel the lower powers, and their noise can drown a "

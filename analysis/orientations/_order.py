@@ -12,7 +12,7 @@ from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import length, unit
 from condensation.analysis.orientations._landscape import Landscape
 from condensation.analysis.orientations._scaling import landscape_of
-from condensation.analysis.run import CANCELLED, MOST_ORDER, Setup, driving_residual, is_one_sided
+from condensation.analysis.run import MOST_ORDER, Setup, driving_residual, is_one_sided
 from condensation.core import Array, CondensationError, percent
 from condensation.multiplicity import later_terms
 
@@ -32,21 +32,23 @@ class Stronger(NamedTuple):
     leading_fit: float
 
     def in_words(self) -> str:
+        little = percent(max(0.01, self.leading_fit + 0.005))
         return (
-            f"Neurons on these lines fit only {percent(self.leading_fit)} of what there is to fit, so the loss will "
-            f"hardly fall. Order {self.setup.order} of the activation fits {percent(self.fit)} or more, and will bring "
-            "the first real drop. From a start that is not tiny, the neurons may go straight to its lines."
+            f"Neurons on these lines fit under {little} of what there is to fit, so the loss will hardly fall. Order "
+            f"{self.setup.order} of the activation fits {percent(self.fit)} or more, and will bring the first real "
+            "drop. From a start that is not tiny, the neurons may go straight to its lines."
         )
 
 
-def is_cancelled(landscape: Landscape) -> bool:
+def is_cancelled(setup: Setup) -> bool:
     """Tell whether F is 0 in every direction, but for rounding."""
+    landscape = landscape_of(setup, is_checked=False)[0]
     w = unit(np.random.default_rng(0).standard_normal((_TRIALS, landscape.form.dim)))
-    return is_rounding(landscape, w, length(landscape.form.values(w)))
+    return is_rounding(setup, landscape, w, length(landscape.form.values(w)))
 
 
-def is_rounding(landscape: Landscape, w: Array, heights: Array) -> bool:
-    return bool((heights <= landscape.form.noise(w) + CANCELLED * landscape.form.magnitude(w)).all())
+def is_rounding(setup: Setup, landscape: Landscape, w: Array, heights: Array) -> bool:
+    return bool((heights <= landscape.form.noise(w) + setup.cancelled_part * landscape.form.magnitude(w)).all())
 
 
 def _higher_setups(setup: Setup, count: int) -> list[Setup]:
@@ -58,7 +60,7 @@ def _higher_setups(setup: Setup, count: int) -> list[Setup]:
 def at_deciding_order(setup: Setup) -> Setup | None:
     """Take a setup whose leading order is cancelled to the first order that is not, if there is one."""
     higher = _higher_setups(setup, MOST_FURTHER_ORDERS)
-    return next((one for one in higher if not is_cancelled(landscape_of(one, is_checked=False)[0])), None)
+    return next((one for one in higher if not is_cancelled(one)), None)
 
 
 def stronger_order(setup: Setup, lines: Array) -> Stronger | None:
@@ -108,5 +110,6 @@ def order_in_words(setup: Setup) -> str:
     )
     if setup.optimizer.has_flow:
         exponent = setup.order - 1 - is_one_sided(setup)
-        words += f" The first plateau lasts as {f'std^−{exponent}' if exponent else 'ln(1/std)'}."
+        lasts = "should last" if setup.is_coupled else "lasts"
+        words += f" The first plateau {lasts} as {f'std^−{exponent}' if exponent else 'ln(1/std)'}."
     return words

@@ -218,7 +218,7 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
     form = landscape.form
     # For p ≤ 2 the compact form is exact, and spares a pass over the data.
     _, heights, slopes = (landscape.compact if form.order <= 2 and maxima.complete else landscape).slope(maxima.points)
-    vanishes = optimizer.condenses and is_rounding(landscape, maxima.points, heights) and is_cancelled(landscape)
+    vanishes = optimizer.condenses and is_rounding(setup, landscape, maxima.points, heights) and is_cancelled(setup)
     if vanishes:
         maxima, heights, slopes = Maxima(maxima.points[:0], maxima.method, complete=True), heights[:0], slopes[:0]
     if form.sharp_kink:
@@ -264,6 +264,8 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
         _landscape=landscape,
         _neurons=neurons or seed,
         _setup=setup,
+        _is_raised=setup.later_term is not None,
+        _is_coupled=setup.is_coupled,
         _is_cancelled=vanishes,
         order=setup.order,
         families=families,

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import sympy as sp
 
+from condensation.analysis.data import is_of_function
 from condensation.analysis.geometry import unit
 from condensation.analysis.orientations._exact import closed_form
-from condensation.analysis.orientations._families import Family
+from condensation.analysis.orientations._families import Family, family_in_words
 from condensation.analysis.orientations._landscape import Destinations, Landscape
 from condensation.analysis.orientations._measure import MOST_PRINTED_LINES
 from condensation.analysis.orientations._shares import Tally, counted_tally, exact_tally
@@ -63,6 +64,8 @@ class Prediction(Result):
     order: int | None = None  #: the Taylor order that decides the lines: the lowest that the data does not cancel
     families: tuple[Family, ...] = ()  #: circles or more of directions that attract equally; their neurons are unlisted
     _setup: Setup | None = None  # at that order
+    _is_raised: bool = False  # that order is above the leading one
+    _is_coupled: bool = False
     _is_cancelled: bool = False  # F is 0 at that order
     _stronger_order: int | None = None  # that will lower the loss, where the deciding one hardly can
 
@@ -75,6 +78,12 @@ class Prediction(Result):
         "n_orientations",
         "paper_max_orientations",
     )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out a setup that holds a function of the user's, which may not pickle."""
+        setup = self._setup
+        has_function = setup is not None and (setup.loss.function is not None or is_of_function(setup.data._population))
+        return vars(self) | {"_setup": None} if has_function else vars(self)
 
     @property
     def n_lines(self) -> int:
@@ -175,7 +184,7 @@ class Prediction(Result):
                 f"{counted(self.n_lines, 'line')} below will take only {on_lines} of them."
             )
         who = {"100%": "all neurons", "0%": "a rare neuron"}.get(on_lines, f"{on_lines} of the neurons")
-        who = "the first neurons to grow" if self._setup and self._setup.is_coupled else who
+        who = "the first neurons to grow" if self._is_coupled else who
         answer = (
             f"Early in training from small weights, {who} will turn onto {counted(self.n_lines, 'line')}. "
             "Neurons on one line have parallel input weights, so they all detect the same feature."
@@ -191,7 +200,7 @@ class Prediction(Result):
         answer = (
             f"Early in training from small weights, the neurons will condense onto {families} of directions{lines}."
         )
-        estimate = " But that is only an estimate, as a note says." if self._setup and self._setup.is_coupled else ""
+        estimate = " But that is only an estimate, as a note says." if self._is_coupled else ""
         return f"{answer} Each ends somewhere on a circle or more, within a small subspace.{estimate}"
 
     def _caution(self) -> str:
@@ -213,7 +222,6 @@ class Prediction(Result):
 
     def _summary(self) -> Summary:
         batches = f", batches of {self.batch_size}" if self.batch_size else ""
-        is_raised = self._setup is not None and self.order != self._setup.leading.order
         facts = {
             "target": self.outputs,
             "training": self._training + batches,
@@ -222,9 +230,9 @@ class Prediction(Result):
                 if self.multiplicity
                 else "none, as the activation has a kink at 0"
             ),
-            **({"deciding order": f"{self.order}, as the data cancels the lower ones"} if is_raised else {}),
+            **({"deciding order": f"{self.order}, as the data cancels the lower ones"} if self._is_raised else {}),
             **{
-                f"family {k + 1}": one.in_words(self.coordinates)
+                f"family {k + 1}": family_in_words(one, self.coordinates)
                 for k, one in enumerate(self.families[:MOST_PRINTED_LINES])
             },
             "orientations": f"{self.n_orientations}, counting the two sides of a line apart",

@@ -2,6 +2,9 @@
 
 import functools
 import itertools
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -9,13 +12,14 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from condensation.analysis.data import DataLike, Population, as_box, free_parameters, with_values
+from condensation.analysis.data import DataLike, Population, as_box, as_population, free_parameters, with_values
 from condensation.analysis.orientations._predict import predict
 from condensation.analysis.run import read_setup
 from condensation.core import (
     ActivationError,
     Array,
     CondensationError,
+    Doubt,
     Result,
     SettingError,
     Summary,
@@ -23,9 +27,11 @@ from condensation.core import (
     as_frame,
     check_count,
     counted,
+    doubts_among,
     progress,
     shows_progress,
     some_of,
+    warns_of_doubts,
 )
 from condensation.multiplicity import ActivationLike, Formula, leading_cases
 
@@ -70,6 +76,7 @@ class LineScan(Result):
 
 
 @shows_progress("scanning")
+@warns_of_doubts
 def scan_lines(
     act: ActivationLike, data: DataLike, parameter: str | sp.Symbol, span: Any, *, n_values: int = 61, **settings: Any
 ) -> LineScan:
@@ -85,6 +92,7 @@ def scan_lines(
     check_count("n_values", n_values, least=2, most=10_000)
     if unknown := [name for name in settings if name not in _SETTINGS]:
         raise SettingError(f"A scan does not take `{unknown[0]}`. It takes {', '.join(_SETTINGS)}.")
+    data = as_population(data) or data
     formula, (low, high) = Formula(act, [parameter]), as_box(span, "span")[0]
     symbol = formula.symbols[str(parameter)]
     if not formula.expression.has(symbol) and not (
@@ -92,6 +100,7 @@ def scan_lines(
     ):
         raise SettingError(f"Neither the activation nor a `Population`'s target holds `{parameter}`. Check its name.")
     errors: list[CondensationError] = []
+    doubts: dict[float, Sequence[str]] = {}
     coordinates: list[tuple[str, ...]] = []
     special = {float(value): value for value in _special_values(act, formula, symbol) if low <= value <= high}
 
@@ -103,20 +112,34 @@ def scan_lines(
                 formula.at(values), with_values(data, values) if isinstance(data, Population) else data, **settings
             )
             coordinates.append(setup.coordinates)
-            return predict(setup, np.random.default_rng(0), with_race=False).lines
+            prediction = predict(setup, np.random.default_rng(0), with_race=False)
         except (ActivationError, TheoryError) as error:
             errors.append(error)
             return None
+        doubts[value] = doubts_among(prediction.notes)
+        return prediction.lines
 
     values = sorted({*np.linspace(low, high, n_values).tolist(), *special})
     found = [lines_at(values[k]) for k in progress(len(values), "scanning", "value")]
     if not coordinates:
         raise errors[0]
-    notes = [f"{counted(len(errors), 'value')} had no prediction. {errors[0]}"] if errors else []
+    notes = [Doubt(f"{counted(len(errors), 'value')} had no prediction. {errors[0]}")] if errors else []
+    notes += _gathered(str(parameter), doubts)
     changes = _changes(values, lambda value: -1 if (lines := lines_at(value)) is None else len(lines))
     none = np.zeros((0, len(coordinates[0])))
     lines = tuple(none if one is None else one for one in found)
     return LineScan(formula.name, str(parameter), coordinates[0], np.array(values), lines, changes, tuple(notes))
+
+
+def _gathered(parameter: str, doubts: Mapping[float, Sequence[str]]) -> list[Doubt]:
+    """Give each kind of doubt once, whatever numbers it holds, with the values at which it arose."""
+    kinds = defaultdict(list)
+    for value, texts in doubts.items():
+        for text in texts:
+            kinds[re.sub(r"[-+\d.e%]*\d", "", text)].append((f"{value:.4g}", text))
+    return [
+        Doubt(f"At {parameter} = {some_of([value for value, _ in kind], 3)}: {kind[0][1]}") for kind in kinds.values()
+    ]
 
 
 def _special_values(act: ActivationLike, formula: Formula, symbol: sp.Symbol) -> list[sp.Expr]:

@@ -23,7 +23,7 @@ from condensation.analysis.run._optimizer import GRADIENT_DESCENT, OPTIMIZERS, S
 from condensation.analysis.run._own_loss import LossLike, OwnLoss, read_loss
 from condensation.analysis.run._read_optimizer import OptimizerLike, is_instance, read_optimizer, untrained_by
 from condensation.analysis.run._recorded_loss import RecordedLoss, read_losses
-from condensation.analysis.run._setup import CANCELLED, MOST_ORDER, PROTOCOLS, Setup, read_setup
+from condensation.analysis.run._setup import MOST_ORDER, PROTOCOLS, Setup, read_setup
 from condensation.analysis.run._stage import (
     STAGE_TOLERANCE,
     Stage,
@@ -49,7 +49,6 @@ from condensation.analysis.run._trajectory import MOST_NEURONS, Ending, NeuronPa
 
 __all__ = [
     "ALIGNED",
-    "CANCELLED",
     "CUBE_STEPS",
     "FALL",
     "GRADIENT_DESCENT",

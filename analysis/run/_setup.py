@@ -18,7 +18,7 @@ from condensation.core import EPS, Array, DataError, TheoryError, check_count, c
 from condensation.multiplicity import ActivationLike, LeadingTerm, has_sharp_kink, leading_term
 
 MOST_ORDER = 64
-CANCELLED = 1e-11  # of its terms: an F so small is rounding, such as a least-squares fit leaves
+_LEFT_BY_A_FIT = 1e-11  # of its terms: the rounding that a least-squares fit may leave of F
 PROTOCOLS = ("auto", "plain", "clock", "flow")
 
 
@@ -167,7 +167,14 @@ class Setup:
     @property
     def precision(self) -> float:
         """Relative rounding of the data. Half precision counts as float32, or it would hide real signals."""
-        return min(self.data.precision, 2.0**-23) + (16 * EPS if self.later_term is None else CANCELLED)
+        return min(self.data.precision, 2.0**-23) + (
+            16 * EPS if self.later_term is None else min(self.cancelled_part, 1e-4)
+        )
+
+    @property
+    def cancelled_part(self) -> float:
+        """The part of its terms below which F counts as 0: rounding, or the error of a population's quadrature."""
+        return max(_LEFT_BY_A_FIT, 0.0 if self.data._population is None else self.data.precision)
 
     @property
     def first_residual(self) -> Array:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MOST_NEURONS = 600
 _MOST_NAMED = 16  # coordinates along an axis
+_MOST_SPANNING = 12  # rows of a family
 _MOST_NAMED_ON_STRIPS = 10
 
 
@@ -113,11 +114,10 @@ def lines(result: Prediction | Verification, *, ax: Axes | None = None) -> Axes:
     """
     predicted, observed = _sides(result)
     ax = axes(ax)
+    if predicted.families and not predicted.n_lines:
+        return _families(ax, predicted)
     if not predicted.n_lines:
-        what = (
-            "The neurons end on families of directions, not on lines" if predicted.families else "No line is predicted"
-        )
-        return explain(ax, f"{what}. Print the result to see why.")
+        return explain(ax, "No line is predicted. Print the result to see why.")
     if np.isnan(predicted.lines).any():
         return explain(
             ax, f"{counted(predicted.n_lines, 'line')}, in an unknown direction. Print the result to see why."
@@ -133,6 +133,19 @@ def lines(result: Prediction | Verification, *, ax: Axes | None = None) -> Axes:
         _lines_as_strips(ax, shown, trained, predicted.coordinates)
     is_all = len(shown) == predicted.n_lines
     ax.set_title("Predicted lines" if is_all else f"The {len(shown)} strongest of {predicted.n_lines} lines")
+    return ax
+
+
+def _families(ax: Axes, predicted: Prediction) -> Axes:
+    """Draw the rows that span each family's subspace."""
+    shown = predicted.families[: len(COLOURS)]
+    rows = np.vstack([family.subspace[:_MOST_SPANNING] for family in shown])
+    _lines_as_strips(ax, rows, [], predicted.coordinates)
+    starts = np.cumsum([0, *(len(family.subspace[:_MOST_SPANNING]) for family in shown)])
+    names = [f"family {k + 1}\ndimension {family.dimension}" for k, family in enumerate(shown)]
+    ax.set_yticks((starts[:-1] + starts[1:] - 1) / 2, names)
+    ax.hlines(starts[1:-1] - 0.5, *ax.get_xlim(), color="black")
+    ax.set_title("Directions that span each family")
     return ax
 
 

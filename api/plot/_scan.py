@@ -22,11 +22,11 @@ def scan(result: LineScan, *, ax: Axes | None = None) -> Axes:
     first, second = np.sort(np.argsort(-(lines**2).sum(axis=0), kind="stable")[:2])
     angles = (np.degrees(np.arctan2(lines[:, second], lines[:, first])).round(9) + 90) % 180 - 90
     values = np.repeat(result.values, [len(one) for one in result.lines])
-    ax.plot(values, angles, ".", color=colour(0), label="line", clip_on=False)
+    ax.plot(values, angles, ".", color=colour(0), label="line")
     for k, value in enumerate(result.changes):
         ax.axvline(value, color=GREY, linestyle="--", zorder=0, label=None if k else "their number changes")
     names = (short_label(result.coordinates[k]) for k in (first, second))
     ax.set(xlabel=result.parameter, ylabel="angle from {} towards {}, in degrees".format(*names))
-    ax.set(ylim=(-90, 90), yticks=range(-90, 91, 45), title="Predicted lines")
+    ax.set(ylim=(-95, 95), yticks=range(-90, 91, 45), title="Predicted lines")
     legend_outside(ax)
     return ax

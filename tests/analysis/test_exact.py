@@ -1,6 +1,7 @@
 """Populations, exact formulas, scans over a parameter, and the bootstrap."""
 
 import json
+import pickle
 from fractions import Fraction
 
 import numpy as np
@@ -29,7 +30,7 @@ def test_a_polynomial_target_has_exact_moments(inputs, second, fourth, dim):
 def test_a_target_of_two_inputs_among_a_hundred(same_lines):
     found = c.predict_orientations("gelu", c.Population("x1x100", dim=100), bias=False)
     same_lines(found.lines, [np.eye(100)[0] + sign * np.eye(100)[99] for sign in (1, -1)])
-    with pytest.warns(c.CondensationWarning, match="only smooth powers up to x\\^3"):
+    with pytest.warns(c.CondensationWarning, match="powers only up to x\\^3"):
         c.predict_orientations("x^4", c.Population("x1^4", dim=9), bias=False)
 
 
@@ -39,6 +40,33 @@ def test_the_stated_error_of_other_targets_covers_the_real_one():
         assert abs(data.sample_weight * data.y[:, 0] @ data.x[:, 0] / known - 1) <= max(3 * data.precision, 1e-14)
     with pytest.warns(c.CondensationWarning, match="estimated error"):
         c.predict_orientations("tanh", c.Population("sign(x1)"))
+
+
+def test_the_error_of_the_quadrature_is_not_taken_for_a_pull(same_lines):
+    target = "tanh(x1) - 0.605705509602159*x1 + x2^2 - 1"  # the number is the mean of x·tanh x
+    with pytest.warns(c.CondensationWarning, match="cannot tell the lower orders from 0"):
+        found = c.predict_orientations("gelu", c.Population(target))
+    assert (found.order, np.abs(found.lines[0]).argmax()) == (2, 1)
+
+
+def test_a_hermite_teacher_is_exact_among_many_inputs(same_lines, recwarn):
+    same_lines(
+        c.predict_orientations("gelu", c.Population("x1^4 - 6*x1^2 + 3", dim=7), bias=False).lines, np.eye(7)[0], 1e-3
+    )
+    assert not [one for one in recwarn if "stand for the population" in str(one.message)]
+
+
+def test_fixed_points_and_scans_pass_on_the_doubts_about_a_population():
+    with pytest.warns(c.CondensationWarning, match="powers only up to"):
+        assert not c.fixed_points("x^4", c.Population("x1^2", dim=5), bias=False).complete
+    with pytest.warns(c.CondensationWarning, match="At a = 1, 2: .*families"):
+        c.scan_lines("x^2", "population:a*(x1^2 + x2^2)", "a", (1, 2), bias=False, n_values=2)
+
+
+def test_a_prediction_pickles_whatever_function_it_was_made_with(fig5):
+    own_loss = c.predict_orientations("tanh", fig5, loss=lambda output, y: ((output - y) ** 2).mean())
+    for found in (own_loss, c.predict_orientations("tanh", c.Population(lambda x: x[:, 0], dim=1))):
+        assert str(pickle.loads(pickle.dumps(found))) == str(found)
 
 
 def test_a_function_and_a_quadrature_serve_too(same_lines):
@@ -77,6 +105,8 @@ def test_every_kind_of_call_takes_a_population(capsys):
         (lambda: c.read_data(c.Population("+".join(f"x{k}" for k in range(1, 60)))), "past the limit"),
         (lambda: c.predict_orientations("tanh", "population:x1", batch_size=4), "no minibatches"),
         (lambda: c.predict_orientations("tanh", "population:x1").bootstrap(), "no sampling error"),
+        (lambda: c.fixed_point_polynomial("x^2", c.Population("u*x1"), parameters="u"), "own variable"),
+        (lambda: c.Population("x1").sample(10**12), "`n_rows`"),
         (lambda: c.scan_lines("tanh", "sample:fig5", "a", (0, 1)), "holds `a`"),
     ],
 )
@@ -89,6 +119,7 @@ def test_the_polynomial_keeps_fractions_and_parameters():
     x, y = [Fraction(1, 3), 2, -1], [1, A, sp.Rational(1, 7)]
     found = c.fixed_point_polynomial("x^3", (x, y), parameters=[A])
     assert sp.expand(found.as_expr() - sum(r * (U * v + 1) ** 2 * (v - U) for v, r in zip(x, y, strict=True)) / 3) == 0
+    assert c.fixed_point_polynomial("x", ([1, 2], [True, False])).all_coeffs() == [-0.5, 0.5]
     assert found._repr_latex_().startswith("$")
 
 
@@ -107,6 +138,7 @@ def test_lines_have_a_closed_form_only_where_it_is_exact(fig5):
     xor = c.predict_orientations("tanh", ([[1, 1], [1, -1], [-1, 1], [-1, -1]], [1, -1, -1, 1])).closed_form()
     assert (xor.shape, set(map(abs, xor))) == ((4, 3), {1})
     assert c.predict_orientations("tanh", ([0.1, 0.7], [3, 1])).closed_form().tolist() == [[sp.Rational(1, 4), 1]]
+    assert c.predict_orientations("tanh", c.Population("x1 + 2*x2", dim=1000)).closed_form()[:3] == [sp.S.Half, 1, 0]
     assert c.predict_orientations("x^3", fig5).closed_form() is None
     assert c.predict_orientations("x^3", ([1, 2, -3, 5], [3, -1, 4, 2])).closed_form() is None  # roots of a cubic
 

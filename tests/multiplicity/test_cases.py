@@ -28,6 +28,8 @@ VALUES = (-1, 0, sp.Rational(1, 2), 1, 2)
         "gelu(x) - a*x - b*x^2",
         "(a^2 - 2)*x + (a^2 + 1)*x^3",
         "x*sigmoid(a*x) - x/2",
+        "x^3/(a + x^2)",
+        "sqrt(a^2 + x^2)",
     ],
 )
 def test_each_value_meets_one_case_and_that_is_right(act):

@@ -116,6 +116,13 @@ def test_a_subspace_that_is_too_large_is_not_confirmed():
     assert c.verify_orientations("x^2", RING, bias=False, prediction=claim).verdict == "inconclusive"
 
 
+def test_two_lines_are_not_confirmed_as_a_circle():
+    circle = {"subspace": np.eye(3)[:2], "strength": c.predict_orientations("gelu", XOR).strengths[0]}
+    for lines in ([], DIAGONALS):
+        check = c.verify_orientations("gelu", XOR, prediction={"lines": lines, "families": [circle]})
+        assert check.verdict == "inconclusive"
+
+
 def test_a_family_in_more_dimensions_than_rows():
     x = np.eye(60)[:3]
     (family,) = c.predict_orientations("x^2", (x, [1, 1, 0.5]), bias=False).families

@@ -125,7 +125,7 @@ def _helping_the_leaders(paths: NeuronPaths, placement: Placement, criteria: Cri
     if angle > _ROUGHLY:
         return None
     reason = (
-        f"The lines are an estimate. The longest neurons are typically {max(angle, 1e-6):.1g}° from them, but only "
+        f"The lines are an estimate. The longest neurons are typically {max(angle, 1e-6):.1g}° from them, and "
         f"{placement.on_claim.sum()} of the {neurons.n_grown} that grew are on them. Others may cancel their output."
     )
     return Judgement("inconclusive", reason)
@@ -246,7 +246,8 @@ def _by_standard_run(
     objection = _refuted_by_strays(claim, second, criteria) or _missing_line(second, criteria)
     if objection:
         return replace(objection, reason=f"In a second run, made to count the shares: {objection.reason}")
-    agreement += " The shares were counted in a second run, in which every neuron had time to grow."
+    if claim.shares is not None:
+        agreement += " The shares were counted in a second run, in which every neuron had time to grow."
     return _by_shares(claim, count_neurons(claim, second, criteria), criteria, agreement)
 
 

@@ -5,12 +5,14 @@ import math
 import numpy as np
 
 from condensation.analysis.data import input_matrix
-from condensation.analysis.geometry import degrees, length, unit
+from condensation.analysis.geometry import degrees, length, representatives, unit
 from condensation.analysis.run import NeuronPaths, Setup, driving_residual
 from condensation.core import Array, counted
 from condensation.verify.checks._claim import Claim, Verdict
 from condensation.verify.checks._criteria import Criteria
 from condensation.verify.checks._placement import Placement
+
+_COINCIDE = 0.05  # degrees. Neurons on one line come closer than this, and few on a family do
 
 
 def distances_to_families(claim: Claim, setup: Setup, w: Array) -> Array:
@@ -42,14 +44,19 @@ def family_verdict(
     found = f"{round(covered * len(w))} of the {len(w)} neurons that grew lie on the {named}."
     if covered < 1 - criteria.most_astray:
         return "inconclusive", f"Only {found} Start smaller, or train longer.", covered
+    off_lines = to_lines.min(axis=1, initial=90.0) > criteria.on_line
     for k, (subspace, _) in enumerate(claim.families):
-        on_it = claim.compared(w[to_families[:, k] <= criteria.on_line]) @ subspace.T
+        on_it = claim.compared(w[(to_families[:, k] <= criteria.on_line) & off_lines]) @ subspace.T
         spread = math.sin(math.radians(criteria.off_line)) * math.sqrt(len(on_it) / len(subspace))
         if not len(on_it) or np.linalg.matrix_rank(on_it, tol=spread) < len(subspace):
             return "inconclusive", f"{found} But they do not fill the subspace of family {k + 1}.", covered
+        n_distinct = len(np.unique(representatives(unit(on_it), math.radians(_COINCIDE), signed=False)))
+        if n_distinct < max(criteria.fewest_neurons, len(on_it) / 2):
+            gather = f"they gather on {counted(n_distinct, 'direction')}, and do not spread over family {k + 1}"
+            return "inconclusive", f"{found} But {gather}.", covered
     if (to_lines.min(axis=0, initial=90.0) > criteria.on_line).any():
         return "inconclusive", f"{found} But one of the lines has no neuron.", covered
-    return "confirmed", f"{found} They fill each subspace. Dimensions, sides and shares are not tested.", covered
+    return "confirmed", f"{found} They spread over each. Dimensions, sides and shares are not tested.", covered
 
 
 def _heights(setup: Setup, w: Array) -> Array:

@@ -63,7 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
         "activation", "leading_term", "Find an activation's multiplicity: its lowest power of x near 0."
     )
     activation.add_argument("act", metavar="ACT", help=_ACT_HELP)
-    predict = command("predict", "predict", "Predict which way the neurons will point, without training.")
+    predict = command("predict", "predict_orientations", "Predict which way the neurons will point, without training.")
     verify = command("verify", "verify_orientations", "Predict, then train small networks, and say whether they agree.")
     forecast = command("forecast", "forecast", "Forecast when each plateau of the loss ends, without training.")
     for sub in (predict, verify, forecast):
@@ -95,7 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
         nargs="?",
         const=200,
         metavar="N",
-        help="tell how the lines vary over N resamples (default: 200)",
+        help="tell how the lines vary over N resamples, by default 200",
     )
     verify.add_argument("--dtype", help="the number type to train in: float64 (default) or float32")
     verify.add_argument(

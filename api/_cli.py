@@ -28,7 +28,7 @@ from condensation.core import (
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
 _EXIT_STATUS = {"confirmed": 0, "inconclusive": 3, "refuted": 4}
-_COMPOUND = ("predict", "forecast", "reproduce", "sweep")  # commands that do more than call one function
+_COMPOUND = ("predict_orientations", "forecast", "reproduce", "sweep")  # commands that do more than call one function
 _PICTURE_FORMATS = (".png", ".pdf", ".svg", ".jpg", ".jpeg")
 _READING = [name for name in inspect.signature(read_data).parameters if name != "data"]
 

@@ -27,7 +27,7 @@ def printed_summary(result: Any) -> Summary:
     )
 
 
-def predict(*, bootstrap: int | None = None, **options: Any) -> Any:
+def predict_orientations(*, bootstrap: int | None = None, **options: Any) -> Any:
     result = condensation.predict_orientations(**options)
     return result if bootstrap is None else result.bootstrap(n_resamples=bootstrap, rng=options.get("rng", 0))
 

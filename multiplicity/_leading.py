@@ -85,11 +85,16 @@ def leading_part(term: LeadingTerm, z: Array) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def later_terms(term: LeadingTerm, last_order: int) -> tuple[LeadingTerm, ...]:
-    """Return each power of the activation up to an order, as if it led. They end where powers cease to be whole."""
+def later_terms(term: LeadingTerm, last_order: int, *, whole: bool = False) -> tuple[LeadingTerm, ...]:
+    """Return each power of the activation up to an order, as if it led.
+
+    They end where powers cease to be whole numbers. If the series must be ``whole``, that is an error.
+    """
     series = both_sides(term._function, last_order)
     fractional = [exponent for one in series for exponent, _ in one.terms if exponent.denominator > 1]
     end = math.ceil(min([last_order + 1, *fractional, *(one.error for one in series)]))
+    if whole and end <= last_order:
+        raise ActivationError(f"{term.activation} has no series in whole powers up to order {last_order}.")
     found = []
     for order in range(1, end):
         parts = (Series.monomial(dict(one.terms).get(order, sp.S.Zero), order) for one in series)

@@ -21,6 +21,7 @@ _MOST_RETRIES = 30
 _STRIDES_IN_AN_E_FOLD = 6  # about; strides that are shorter than this suggests cost more than the steps in them
 # Once all is at rest, rounding noise keeps the strides from growing. That shows as hardly any movement in so many.
 _STRIDES_AT_REST, _AT_REST, _STILL_GAINING = 30, 1e-7, 30.0
+_WANDERING = 1e-2  # the movement that such noise may cause, where the loss is the same to its last digit
 _SHORT_STRIDES = 3  # in a row, after which the flow no longer describes the optimiser, or no longer pays
 _MOST_HALVINGS = 6  # of a stride, to show the loss within it
 _NEGLIGIBLE_LOSS = 1e-12  # of the first
@@ -78,7 +79,7 @@ class GradientFlow:
         """Yield the points of each stride. Go straight to the last step once the weights have come to rest."""
         objective, end = self._objective, min(last_step, _FOR_EVER)
         here, step, wanted = objective.expansion(start.weights), start.step, self._lags / _STRIDES_IN_AN_E_FOLD
-        earlier, earlier_stride = start.weights, 0.0
+        earlier, earlier_stride = start, 0.0
         for count in itertools.count(1):
             stride, gain = self._accepted(here, min(wanted, end - step))
             if stride is None:
@@ -95,12 +96,16 @@ class GradientFlow:
             if is_last:
                 return
             if count % _STRIDES_AT_REST == 0:
-                moved = objective.sizes(here.weights - earlier)
-                if steps < _STILL_GAINING * earlier_stride and (moved < _AT_REST * self._sizes(here.weights)).all():
+                if steps < _STILL_GAINING * earlier_stride and self._is_at_rest(earlier, after):
                     self._is_calm = True
                     yield iter([after._replace(step=last_step)])
                     return
-                earlier, earlier_stride = here.weights, steps
+                earlier, earlier_stride = after, steps
+
+    def _is_at_rest(self, earlier: Point, now: Point) -> bool:
+        is_level = self._objective.is_smooth and abs(now.loss - earlier.loss) <= 4 * EPS * abs(now.loss)
+        allowed = (_WANDERING if is_level else _AT_REST) * self._sizes(now.weights)
+        return bool((self._objective.sizes(now.weights - earlier.weights) < allowed).all())
 
     def _accepted(self, here: Expansion, steps: float) -> tuple[Stride | None, float]:
         """Return a stride of at most so many steps whose error is allowed, and how much longer the next may be."""

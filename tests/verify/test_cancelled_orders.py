@@ -70,6 +70,7 @@ def test_neurons_that_keep_only_their_bias_count_as_dead():
     check = c.verify_orientations("silu", (EVEN, EVEN**2), output_bias=True)
     assert check.predicted.dead_share == pytest.approx(np.arctan(2**0.5) / np.pi, abs=0.04)
     assert check.verdict == "confirmed"
+    assert c.verify_orientations("x^2", (EVEN, EVEN**2), output_bias=True).verdict == "confirmed"
 
 
 def test_a_sample_of_a_parity_names_the_order_that_will_lower_the_loss():

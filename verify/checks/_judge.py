@@ -121,7 +121,8 @@ def _helping_the_leaders(paths: NeuronPaths, placement: Placement, criteria: Cri
     neurons = placement.neurons
     if not paths.setup.is_coupled or placement.on_claim.sum() >= (1 - criteria.most_astray) * neurons.n_grown:
         return None
-    angle = float(np.median(placement.line_distance[np.argsort(-length(neurons.w))[:_LEADERS]]))
+    leaders = np.argsort(-length(neurons.w))[:_LEADERS] if paths.setup.optimizer.has_flow else neurons.grown
+    angle = float(np.median(placement.line_distance[leaders]))  # without a flow, all neurons grow at one pace
     if angle > _ROUGHLY:
         return None
     reason = (
@@ -237,8 +238,9 @@ def _by_standard_run(
 ) -> Judgement:
     """Ask last what a standard run shows. In any other, a weak line that the list lacks may get no neuron."""
     counts = count_neurons(claim, placement, criteria)
+    by_shares = _by_shares if paths.setup.later_term is None else _by_shares_of_grown
     if paths.is_standard and counts.open <= criteria.most_astray * counts.total:
-        return _by_shares(claim, counts, criteria, agreement)
+        return by_shares(claim, counts, criteria, agreement)
     if paths.second_run is None:
         reason = "The neurons lie on the prediction, but they are no fair sample of where all neurons go."
         return Judgement("inconclusive", reason, wants_second_run=True)
@@ -248,7 +250,20 @@ def _by_standard_run(
         return replace(objection, reason=f"In a second run, made to count the shares: {objection.reason}")
     if claim.shares is not None:
         agreement += " The shares were counted in a second run, in which every neuron had time to grow."
-    return _by_shares(claim, count_neurons(claim, second, criteria), criteria, agreement)
+    return by_shares(claim, count_neurons(claim, second, criteria), criteria, agreement)
+
+
+def _by_shares_of_grown(claim: Claim, counts: Counts, criteria: Criteria, agreement: str) -> Judgement:
+    """Leave out the neurons that die. What is left of a cancelled order can wake those, or stall others."""
+    shares, trained_shares = claim.shares, counts.on_lines / counts.total
+    if shares is not None:
+        growing = float(shares.on_lines.sum() + shares.unlisted) or 1.0
+        shares = replace(shares, on_lines=shares.on_lines / growing, unlisted=shares.unlisted / growing)
+        agreement += " The part that does not grow is not tested."
+    counts = replace(counts, total=int(counts.on_lines.sum()) + counts.elsewhere + counts.open)
+    return replace(
+        _by_shares(replace(claim, shares=shares), counts, criteria, agreement), trained_shares=trained_shares
+    )
 
 
 def _by_shares(claim: Claim, counts: Counts, criteria: Criteria, agreement: str) -> Judgement:

@@ -96,5 +96,6 @@ class AutogradLoss:
     def backward(self, optimizer: torch.optim.Optimizer) -> None:
         """Replace the gradients of what the optimiser trains, and leave all other tensors alone."""
         optimizer.zero_grad()
-        held = [one for group in optimizer.param_groups for one in group["params"] if one.requires_grad]
+        groups = (group.get("viewed", group["params"]) for group in optimizer.param_groups)  # see ``torch_optimizer``
+        held = [one for group in groups for one in group if one.requires_grad]
         torch.autograd.backward(self._loss, inputs=held)

@@ -11,7 +11,7 @@ from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import length
 from condensation.analysis.run import Setup, is_one_sided, least_mean, readout_shift, signal_size, speed_to_mean
 from condensation.core import Array, CondensationError, Mask
-from condensation.multiplicity import Activation, X, taylor, with_slope
+from condensation.multiplicity import Activation, X, later_terms, leading_term, with_slope
 from condensation.verify.training._runtime import dtype_of
 
 _CLEAN_TAYLOR = 1e-4  # an error of the leading term that bends a line by under 0.01°
@@ -62,12 +62,17 @@ def usable_scales(act: Activation, setup: Setup, signal: float) -> Scales:
 
 
 def without_cancellation(act: Activation, order: int) -> Activation:
-    """Return the same function, computed near 0 from its Taylor series if it has one."""
+    """Return the same function, computed near 0 from its Taylor series on each side, if it has those."""
     try:
-        series = taylor(act, order + _SERIES_TERMS).subs("x", X)
+        terms = later_terms(leading_term(act), order + _SERIES_TERMS, whole=True)
     except CondensationError:
         return act
-    return Activation(act.name, sp.Piecewise((sp.horner(series), abs(X) < _SERIES_RADIUS), (act.expression, True)))
+    left, right = (
+        sp.horner(sp.Add(terms[0].value, *(side.coefficient * X**side.order for side in sides if side)))
+        for sides in zip(*((term.left, term.right) for term in terms), strict=True)
+    )
+    near = right if left == right else sp.Piecewise((right, X > 0), (left, True))
+    return Activation(act.name, sp.Piecewise((near, abs(X) < _SERIES_RADIUS), (act.expression, True)))
 
 
 def _fixed_readout(setup: Setup) -> float:

@@ -86,8 +86,8 @@ def forecast_model(
     >>> from condensation.verify import init_small_
     >>> model = nn.Sequential(nn.Linear(1, 9), nn.Tanh(), nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 1, bias=False))
     >>> run = forecast_model(init_small_(model, std=1e-3, rng=0), "sample:fig5", lr=0.1, steps=10_000)
-    >>> run.plateaus[0].layers, round(run.start_exponent)
-    (('0', '2'), 1)
+    >>> run.plateaus[0].layers, run.start_exponent  # through a bias, the plateau lasts only as ln(1/std)
+    (('0', '2'), 0.0)
     """
     check_positive("eps", eps, or_zero=True)
     steps, most_passes = read_steps(steps)

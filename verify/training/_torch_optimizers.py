@@ -71,6 +71,7 @@ def torch_optimizer(
                 view.grad = gradient
             parameter.grad = None
 
-    on_views = kind([{"params": [view for own in views.values() for view in own], "viewed": list(views)}], **settings)
+    on_views = kind([view for own in views.values() for view in own], **settings)
+    on_views.param_groups[0]["viewed"] = list(views)  # these are what autograd has to differentiate by
     on_views.register_step_pre_hook(hand_over_gradients)
     return on_views

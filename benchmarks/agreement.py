@@ -278,7 +278,7 @@ def table(rows: list[dict[str, Any]]) -> str:
         for value in sorted({row[key] for row in rows}):
             name = {"one": "one output", "several": "several outputs"}.get(value, value)
             groups[name] = [row for row in rows if row[key] == value]
-    groups["real tables"] = [row for row in rows if row["source"] != "synthetic"]
+    groups["real tables"] = [row for row in rows if row["source"] in TABLES]
 
     def tally(group: list[dict[str, Any]], claim: str) -> str:
         counts = Counter(row[claim] for row in group)

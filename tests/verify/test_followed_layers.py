@@ -80,6 +80,12 @@ def test_without_adams_rate_only_the_first_layer_has_coordinates():
     assert [bool(np.isnan(one.lines).all()) for one in found.values()] == [False, True, True]
 
 
+def test_a_number_of_lines_that_depends_on_the_rate_is_warned_of():
+    with pytest.warns(c.CondensationWarning, match="even the number of lines"):
+        found = c.predict_layers(MODELS["norm"](), (X, Y), optimizer="adam")["0"]
+    assert (found.n_lines, bool(np.isnan(found.lines).all())) == (1, True)
+
+
 def test_a_line_that_the_fit_of_the_mean_will_move_is_warned_of():
     x = X + 1
     y = Y - Y.mean() + 0.03

@@ -86,11 +86,13 @@ def _are_listed(theory: Prediction, end: LayerEnd) -> bool:
 
 def _followed(copy: WorkingCopy, name: str, layer: HiddenLayer, runs: Sequence[FollowedRun]) -> tuple[Prediction, str]:
     ends = [run.layers[name] for run in runs]
-    end = max(ends, key=lambda one: one.formed.scatter)
+    # Of two trials, the looser one that has lines. Where their numbers differ, a doubt says so.
+    end = max(ends, key=lambda one: (len(one.formed.lines) > 0, one.formed.scatter))
     counts = {len(one.formed.lines) for one in ends}
-    is_decided = all(run.decides(name) for run in runs) and len(counts) == 1
+    is_finished = all(run.decides(name) for run in runs)
+    is_decided = is_finished and len(counts) == 1
     prediction = FollowedPrediction.of(
-        end.formed if is_decided else formed_lines(np.zeros_like(end.weights)),
+        end.formed if is_finished else formed_lines(np.zeros_like(end.weights)),
         has_coordinates=is_determined(copy),
         activation=layer.activation,
         multiplicity=layer.multiplicity,

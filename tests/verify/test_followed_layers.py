@@ -80,10 +80,14 @@ def test_without_adams_rate_only_the_first_layer_has_coordinates():
     assert [bool(np.isnan(one.lines).all()) for one in found.values()] == [False, True, True]
 
 
-def test_a_number_of_lines_that_depends_on_the_rate_is_warned_of():
-    with pytest.warns(c.CondensationWarning, match="even the number of lines"):
-        found = c.predict_layers(MODELS["norm"](), (X, Y), optimizer="adam")["0"]
-    assert (found.n_lines, bool(np.isnan(found.lines).all())) == (1, True)
+@pytest.mark.parametrize(("width", "words"), [(12, "where the lines lie"), (16, "even the number of lines")])
+def test_trials_give_a_number_of_lines_and_say_whether_they_agree(width, words):
+    model = small(nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.RMSNorm(width, eps=1e-6), nn.Linear(width, 1)))
+    with pytest.warns(c.CondensationWarning, match=words):
+        found = c.predict_layers(model, (X, Y), optimizer="adam")["0"]
+    to_stage_end(model, torch.optim.Adam(model.parameters(), 1e-5, eps=1e-30), X, Y)
+    assert found.n_lines == c.measure_orientations(model[0]).n_lines == 1
+    assert np.isnan(found.lines).all()
 
 
 def test_a_line_that_the_fit_of_the_mean_will_move_is_warned_of():

@@ -86,9 +86,9 @@ def _are_listed(theory: Prediction, end: LayerEnd) -> bool:
 
 def _followed(copy: WorkingCopy, name: str, layer: HiddenLayer, runs: Sequence[FollowedRun]) -> tuple[Prediction, str]:
     ends = [run.layers[name] for run in runs]
-    # Of two trials, the looser one that has lines. Where their numbers differ, a doubt says so.
-    end = max(ends, key=lambda one: (len(one.formed.lines) > 0, one.formed.scatter))
     counts = {len(one.formed.lines) for one in ends}
+    # Trials that agree are as sure as the looser one. Of two that do not, the tighter has the likelier number.
+    end = (max if len(counts) == 1 else min)(ends, key=lambda one: one.formed.scatter)
     is_finished = all(run.decides(name) for run in runs)
     is_decided = is_finished and len(counts) == 1
     prediction = FollowedPrediction.of(

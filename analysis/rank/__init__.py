@@ -8,7 +8,7 @@ from condensation.analysis.rank._accumulator import (
     eigenvalue_spectrum,
     gram_matrix,
 )
-from condensation.analysis.rank._best_readout import ReadoutFit, best_by_descent, best_squares
+from condensation.analysis.rank._best_readout import ReadoutFit, best_squares
 from condensation.analysis.rank._bound import Bound, LossBound, loss_bound, poisson_stability_constant
 from condensation.analysis.rank._compress import Compression, compress
 from condensation.analysis.rank._distances import Distances, rigorous_distances
@@ -50,7 +50,6 @@ __all__ = [
     "Spectrum",
     "Stretch",
     "added_up",
-    "best_by_descent",
     "best_squares",
     "check_width",
     "compress",

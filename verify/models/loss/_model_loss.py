@@ -86,7 +86,10 @@ class ModelLoss:
         batches = Batches(model, data, target, forward, most)
         self.batches = list(batches)
         if self.has_targets and any(batch.target is None for batch in self.batches):
-            raise DataError("The loss needs targets. Give `data` as a tuple (X, y), or as batches of pairs.")
+            raise DataError(
+                "The loss needs targets. Give `data` as a tuple (X, y), or as batches of pairs. A loss without any, "
+                "such as an energy, goes in `objective`."
+            )
         self.traced = TracedModel(self.model, self.batches)
         if not self.traced.layers:
             select(self.traced, None)  # says why there is none
@@ -205,9 +208,10 @@ class ModelLoss:
         if self.equation is None:
             assert self.error_scales is not None
             return ((self.output() - self.targets.y) * self.error_scales).flatten()
-        return torch.cat([in_float64(term.flatten()) / math.sqrt(term.numel()) for term in self._residuals()])
+        return torch.cat([in_float64(term.flatten()) / math.sqrt(term.numel()) for term in self.terms()])
 
-    def _residuals(self) -> list[Tensor]:
+    def terms(self) -> list[Tensor]:
+        """Return the errors of an equation, whose mean squares sum to the loss."""
         assert self.equation is not None
         returned = self.equation(self.model)
         terms = [term for term in tensors_in(returned) if term.numel()]

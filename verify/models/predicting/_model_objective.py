@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from condensation.analysis.geometry import length
 from condensation.analysis.run import ConstantFit
 from condensation.core import Array, DataError, Indices, SettingError, TheoryError, one_blas_thread
-from condensation.verify.models.predicting._unseen import graph_nodes
+from condensation.verify.models.loss import graph_nodes
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 
 SMALL_GAIN = 0.3  # a matrix that shrinks a random input to this part is small. Torch's default start gives 0.58

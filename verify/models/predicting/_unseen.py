@@ -1,6 +1,5 @@
 """What a user's own run has, and a followed copy of the model does not."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,22 +7,12 @@ from torch.utils.data import DataLoader
 
 from condensation.analysis.run import is_instance
 from condensation.core import Doubt, SettingError
-
-
-def graph_nodes(loss: Tensor) -> Iterator[Any]:
-    """Yield each node of autograd's graph behind a tensor."""
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-            yield node
+from condensation.verify.models.loss import leaves_of
 
 
 def outside_doubts(loss: Tensor, twin: nn.Module, model: nn.Module, optimizer: Any) -> list[str]:
     """Refuse a loss on the twin that reads trained weights from elsewhere. Other parameters get a doubt."""
-    leaves = {node.variable for node in graph_nodes(loss) if hasattr(node, "variable")} - set(twin.parameters())
+    leaves = leaves_of(loss) - set(twin.parameters())
     if leaves & set(model.parameters()):
         raise SettingError(
             "The loss reads your own model. Let `residual` or `objective` call only the model that it is given, "

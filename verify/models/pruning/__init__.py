@@ -5,7 +5,7 @@ from condensation.verify.models.pruning._groups import CannotCut, Group, Slice, 
 from condensation.verify.models.pruning._prune import prune
 from condensation.verify.models.pruning._pruning import LayerCut, Pruning
 from condensation.verify.models.pruning._received import each_received, read_received
-from condensation.verify.models.pruning._surgery import fold, readouts
+from condensation.verify.models.pruning._surgery import fold, readouts, widen
 
 __all__ = [
     "CannotCut",
@@ -20,4 +20,5 @@ __all__ = [
     "prune",
     "read_received",
     "readouts",
+    "widen",
 ]

@@ -1,4 +1,4 @@
-"""Fold dropped neurons into the kept ones, and then take them out of the model."""
+"""Fold dropped neurons into the kept ones, and change the number of a model's neurons."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from condensation.core import Array, Indices
-from condensation.verify.models.pruning._groups import Group, ReadingLayer
+from condensation.verify.models.pruning._groups import CannotCut, Group, ReadingLayer, Slice
 
 
 def _by_input(reader: ReadingLayer) -> Tensor:
@@ -40,15 +40,27 @@ def fold(group: Group, readout: Array, shift: Array | None = None) -> None:
 def shrink(group: Group, kept: Indices) -> None:
     """Take every other neuron out of all the tensors that have entries for it."""
     for part in group.slices.values():
-        module, old = part.stored.module, part.stored.tensor
         stays = (part.neurons < 0) | torch.isin(part.neurons, torch.tensor(kept, device="cpu"))
-        new = old.detach().index_select(part.axis, stays.nonzero()[:, 0].to(old.device)).contiguous()
-        setattr(
-            module, part.stored.attribute, nn.Parameter(new, old.requires_grad) if part.stored.is_parameter else new
-        )
-        for size in part.sizes:
-            if vars(module).get(size) == len(stays):
-                setattr(module, size, int(stays.sum()))
+        _take_entries(part, stays.nonzero()[:, 0])
+
+
+def widen(group: Group, width: int) -> None:
+    """Repeat the neurons until there are so many. No layer reads the repeats, so the function stays as it is."""
+    if not all(part.neurons.equal(torch.arange(group.width, device="cpu")) for part in group.slices.values()):
+        raise CannotCut("its neurons share their tensors with other entries")
+    for part in group.slices.values():
+        _take_entries(part, torch.arange(width, device="cpu") % group.width)
+    for reader in group.readers.values():
+        _by_input(reader)[group.width :] = 0
+
+
+def _take_entries(part: Slice, places: Tensor) -> None:
+    module, old = part.stored.module, part.stored.tensor
+    new = old.detach().index_select(part.axis, places.to(old.device)).contiguous()
+    setattr(module, part.stored.attribute, nn.Parameter(new, old.requires_grad) if part.stored.is_parameter else new)
+    for size in part.sizes:
+        if vars(module).get(size) == len(part.neurons):
+            setattr(module, size, len(places))
 
 
 def count_parameters(model: nn.Module, groups: Iterable[Group] = (), widths: Iterable[int] = ()) -> int:

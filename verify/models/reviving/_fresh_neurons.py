@@ -1,5 +1,6 @@
-"""Fold a group's redundant neurons into the others, and give their slots new directions. No shape changes."""
+"""Find a layer's redundant neurons, and give their slots new directions. No shape changes."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 
@@ -8,14 +9,14 @@ import torch
 from torch import Tensor
 
 from condensation.analysis.rank import count_above
-from condensation.core import Array, Indices
+from condensation.core import Indices
 from condensation.verify.models.loss import ModelLoss
-from condensation.verify.models.pruning import Group, Slice, by_rank, each_received, fold, read_received, readouts
-from condensation.verify.models.reviving._readout import rows_at
-from condensation.verify.models.tracing import Layer, TracedModel, unchanged
+from condensation.verify.models.pruning import CannotCut, Group, by_rank, fold, group_of, read_received, readouts
+from condensation.verify.models.reviving._layer_weights import LayerWeights
+from condensation.verify.models.tracing import Layer, Site
 
-_DRAWS = 6  # for each slot, of which those that add the most volume are kept
-_MOST_ROWS = 4000  # on which they are compared
+_REDUNDANT = 1e-5  # of a layer's largest eigenvalue. Folding such a neuron moves the layer's outputs by about 0.3%
+_MOST_ROWS = 4000  # on which neurons are compared
 _WIDTH_OF_DOMAIN = 3.5  # in standard deviations, of a uniform distribution
 _LATER_SPREAD = 0.7
 _FEWEST_ACROSS = 16  # neurons that a narrow layer is taken to have, when its slopes are chosen
@@ -26,7 +27,7 @@ class Slope:
     """How steep new neurons are. At 1, the first renewed layer's neurons just tile the space of its inputs."""
 
     factor: float
-    leads: bool = True  # no layer before this one has new neurons
+    leads: bool = True  # no layer that this one reads has new neurons
 
     @property
     def later_spread(self) -> float:
@@ -34,102 +35,99 @@ class Slope:
         return _LATER_SPREAD * math.sqrt(self.factor)
 
 
-def fold_redundant(traced: TracedModel, loss: ModelLoss, group: Group, relative_eps: float) -> Indices:
-    """Fold by Theorem 3.1, as ``prune`` does. Return the slots, which the next layers then no longer read."""
-    spectrum = read_received(traced, group, loss.batches, relative_eps, relative=True).spectrum
-    eps = relative_eps * float(spectrum.eigenvalues[0])
-    if count_above(spectrum, eps) == group.width:
-        return np.zeros(0, dtype=np.intp)
-    choice = by_rank(spectrum, np.hstack(readouts(group)), eps)
-    fold(group, choice.readout)
-    return np.setdiff1d(np.arange(group.width), choice.kept)
+class Renewable:
+    """A hidden layer whose weights can be written. If ``prune`` could cut it, a renewal keeps the model's function."""
+
+    def __init__(self, loss: ModelLoss, layer: Layer) -> None:
+        self._loss, self.layer = loss, layer
+        self._weights = LayerWeights(layer)
+        self.width = layer.use.width
+        self.group: Group | None = None
+        with contextlib.suppress(CannotCut):
+            group = group_of(loss.traced.traces[layer.name], layer.name)
+            stored = (part.stored for part in group.slices.values())
+            if all(one.tensor.requires_grad for one in stored if one.is_parameter):
+                self.group = group
+
+    def _rows(self, site: Site) -> Tensor:
+        rows = self._loss.traced.rows(self._loss.batches, self.layer.name, site)
+        return rows[:: -(-len(rows) // _MOST_ROWS)].cpu().double().nan_to_num(posinf=0, neginf=0)
+
+    def free(self, folded: dict[str, Indices]) -> Indices:
+        """Return the redundant outputs, and fold them if that can be done. ``folded`` notes it for the whole group."""
+        if self.group is None:
+            return self._redundant()
+        if self.layer.name not in folded:
+            folded |= dict.fromkeys(self.group.members, self._fold(self.group))
+        return np.flatnonzero(np.isin(self.group.weights[self.layer.name].neurons.numpy(), folded[self.layer.name]))
+
+    def _fold(self, group: Group) -> Indices:
+        """Fold by Theorem 3.1, as ``prune`` does. Return the neurons that the next layers then no longer read."""
+        spectrum = read_received(self._loss.traced, group, self._loss.batches, _REDUNDANT, relative=True).spectrum
+        eps = _REDUNDANT * float(spectrum.eigenvalues[0])
+        if count_above(spectrum, eps) == group.width:
+            return np.zeros(0, dtype=np.intp)
+        choice = by_rank(spectrum, np.hstack(readouts(group)), eps)
+        fold(group, choice.readout)
+        return np.setdiff1d(np.arange(group.width), choice.kept)
+
+    def _redundant(self) -> Indices:
+        from scipy.linalg import qr
+
+        values = self._rows("neurons" if self.layer.width == self.width else "preactivation")
+        squares = torch.linalg.svdvals(values).square()
+        rank = int((squares > _REDUNDANT * squares[0]).sum())
+        return np.sort(qr(values.numpy(), mode="r", pivoting=True)[1][rank:]).astype(np.intp)
+
+    def redraw(self, slots: Indices, slope: Slope, rng: np.random.Generator) -> None:
+        """Draw directions, run the layer to see what they make of the data, and then scale and shift them."""
+        weights, rows = self._weights, self._weights.read()
+        directions = torch.from_numpy(rng.standard_normal((len(slots), weights.n_inputs)))
+        spread = slope.factor if slope.leads else slope.later_spread
+        if slope.leads and weights.is_dense:
+            inputs = self._rows("input")
+            sizes = inputs.std(dim=0, correction=0)
+            per_size = torch.where(sizes > 0, 1 / sizes, 0.0)  # so that each input counts, whatever its unit
+            directions *= per_size
+            across = max(self.width, _FEWEST_ACROSS) ** (1 / _dimension((inputs - inputs.mean(dim=0)) * per_size))
+            spread *= max(1.0, (across - 1) / _WIDTH_OF_DOMAIN)
+        rows[slots] = 0
+        rows[slots, : weights.n_inputs] = directions
+        weights.write(rows)
+        z = self._rows("preactivation")[:, slots]
+        size = z.std(dim=0, correction=0) if weights.has_bias else z.square().mean(dim=0).sqrt()
+        factors = torch.where(size > 0, spread / size, 0.0)
+        rows[slots] *= factors[:, None]
+        z *= factors
+        if weights.has_bias:
+            planes = _evenly_through(z, directions[:, 0] < 0, rng)
+            rows[slots, -1] = -planes
+            z -= planes
+        weights.write(rows)
+        self._pass_through_norms(slots, z)
+
+    def _pass_through_norms(self, slots: Indices, z: Tensor) -> None:
+        """A batch norm would take the slope and the plane away again, so it is set to pass the new neurons unchanged."""
+        if self.group is None:
+            return
+        mean, variance = z.mean(dim=0), z.var(dim=0, correction=0)
+        settings = {"running_mean": mean, "running_var": variance, "weight": variance.sqrt(), "bias": mean}
+        neurons = self.group.weights[self.layer.name].neurons
+        for part in self.group.slices.values():
+            stored = part.stored
+            if hasattr(stored.module, "running_mean") and stored.attribute in settings and part.neurons.equal(neurons):
+                stored.tensor.data[slots] = settings[stored.attribute].to(stored.tensor)
 
 
-def redraw(
-    traced: TracedModel, loss: ModelLoss, group: Group, slots: Indices, slope: Slope, rng: np.random.Generator
-) -> None:
-    """Give the slots random directions with planes through data points, chosen to be independent of the rest."""
-    from scipy.linalg import qr
-
-    makers = [traced.layers[name] for name in group.members if not traced.layers[name].use.is_depthwise]
-    own = [part for part in group.slices.values() if all(part is not one.weight for one in group.readers.values())]
-    draws, values = [], []
-    for _ in range(_DRAWS):
-        for layer in makers:
-            _draw(traced, loss, group, layer, slots, slope, rng)
-        draws.append([_entries(part).clone() for part in own])
-        values.append(_received(traced, loss, group))
-    kept = np.linalg.qr(np.delete(values[0], slots, axis=1))[0]
-    pool = np.nan_to_num(np.hstack([one[:, slots] for one in values]), posinf=0, neginf=0)
-    pool /= np.linalg.norm(pool, axis=0) + np.finfo(float).tiny
-    chosen = qr(pool - kept @ (kept.T @ pool), mode="r", pivoting=True)[1][: len(slots)]
-    for slot, place in zip(slots, chosen, strict=True):
-        draw, source = divmod(int(place), len(slots))
-        for part, drawn in zip(own, draws[draw], strict=True):
-            _entries(part)[part.neurons == slot] = drawn[part.neurons == slots[source]]
-
-
-def _entries(part: Slice) -> Tensor:
-    """Return a view of a tensor with the neurons' entries along its first axis."""
-    return part.stored.tensor.data.movedim(part.axis, 0)
-
-
-def _received(traced: TracedModel, loss: ModelLoss, group: Group) -> Array:
-    parts: list[Tensor] = []
-    for batch in loss.batches:
-        each_received(traced, group, batch, lambda rows: parts.append(rows.cpu().to(torch.float64, copy=True)))
-    rows = torch.cat(parts).numpy()
-    return rows[:: -(-len(rows) // _MOST_ROWS)]
+def _evenly_through(z: Tensor, is_reversed: Tensor, rng: np.random.Generator) -> Tensor:
+    """Return one of each column's values, at evenly spaced quantiles. Random ones would leave gaps and clumps."""
+    count = z.shape[1]
+    quantiles = torch.from_numpy((rng.permutation(count) + rng.random(count)) / count)
+    places = (quantiles * len(z)).long()
+    return z.sort(dim=0).values.gather(0, torch.where(is_reversed, len(z) - 1 - places, places)[None])[0]
 
 
 def _dimension(standardised: Tensor) -> float:
     """Return about how many independent inputs there are: the participation ratio of their correlations."""
-    squares = torch.linalg.svdvals(standardised[:: -(-len(standardised) // _MOST_ROWS)]).square()
-    return float(squares.sum().square() / squares.square().sum()) if squares.any() else 1.0
-
-
-def _draw(
-    traced: TracedModel,
-    loss: ModelLoss,
-    group: Group,
-    layer: Layer,
-    slots: Indices,
-    slope: Slope,
-    rng: np.random.Generator,
-) -> None:
-    """Draw directions, run the layer to see what they make of the data, and then scale and shift them."""
-    part = group.weights[layer.name]
-    weight, is_new = _entries(part), torch.isin(part.neurons, torch.from_numpy(slots))
-    bias_value = layer.calls[0].linear.bias
-    owners = () if bias_value is None or bias_value.size != len(is_new) else unchanged(bias_value).owners
-    bias = owners[0].tensor.data.view(-1) if owners else None
-    directions = torch.from_numpy(rng.standard_normal(tuple(weight[is_new].shape)))
-    spread = slope.later_spread
-    if slope.leads and (weight.ndim > 2 or layer.use.is_convolution):
-        spread = slope.factor
-    elif slope.leads:
-        inputs = rows_at(traced, loss, layer.name, "input")
-        sizes = inputs.std(dim=0, correction=0)
-        per_size = torch.where(sizes > 0, 1 / sizes, 0.0)  # so that each input counts, whatever its unit
-        directions *= per_size
-        across = max(group.width, _FEWEST_ACROSS) ** (1 / _dimension((inputs - inputs.mean(dim=0)) * per_size))
-        spread = slope.factor * max(1.0, (across - 1) / _WIDTH_OF_DOMAIN)
-    weight[is_new] = directions.to(weight)
-    if bias is not None:
-        bias[is_new] = 0
-    z = rows_at(traced, loss, layer.name, "preactivation")[:, is_new]
-    size = z.square().mean(dim=0).sqrt() if bias is None else z.std(dim=0, correction=0)
-    factors = torch.where(size > 0, spread / size, 0.0)
-    weight[is_new] *= factors.reshape(-1, *[1] * (weight.ndim - 1)).to(weight)
-    z *= factors
-    if bias is not None:
-        at_a_point = z[rng.integers(len(z), size=z.shape[1]), np.arange(z.shape[1])]
-        bias[is_new] = -at_a_point.to(bias)
-        z -= at_a_point
-    # A batch norm would take the slope and the plane away again, so it is set to pass the new neurons unchanged.
-    mean, variance = z.mean(dim=0), z.var(dim=0, correction=0)
-    settings = {"running_mean": mean, "running_var": variance, "weight": variance.sqrt(), "bias": mean}
-    for other in group.slices.values():
-        is_of_norm = hasattr(other.stored.module, "running_mean") and other.neurons.equal(part.neurons)
-        if is_of_norm and other.stored.attribute in settings:
-            _entries(other)[is_new] = settings[other.stored.attribute].to(other.stored.tensor)
+    products = standardised.T @ standardised
+    return float(products.trace().square() / products.square().sum()) if products.any() else 1.0

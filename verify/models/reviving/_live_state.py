@@ -1,17 +1,22 @@
-"""Save and restore the tensors of a live run, and mend its optimiser after they have changed."""
+"""Save and restore the tensors of a live run, copy its optimiser, and mend that after the weights have changed."""
 
 import copy
+import itertools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
 
 from condensation.core import SettingError
-from condensation.verify.models.loss import ModelLoss
+from condensation.verify.models.reviving._run_loss import RunLoss
 
-_USUAL_RATE = 1e-3  # of Adam, in a trial for a user who names no optimiser
-_DIRECTIONS = ("exp_avg", "momentum_buffer", "grad_avg", "prev")  # torch's names for remembered gradients
+# Torch's names for what an optimiser remembers of each weight
+_DIRECTIONS = ("exp_avg", "momentum_buffer", "grad_avg", "prev")
 _SQUARES = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
+_SIZES = ("exp_inf",)
+AVERAGES = ("ax",)
 
 
 class Saved:
@@ -25,51 +30,94 @@ class Saved:
             tensor.data.copy_(value)
 
 
-def check_optimizer(optimizer: object, model: nn.Module) -> None:
+def saved_weights(model: nn.Module, optimizer: Optimizer | None) -> Saved:
+    return Saved(itertools.chain(model.parameters(), model.buffers(), parameters_of(optimizer)))
+
+
+def read_live_optimizer(optimizer: object, model: nn.Module) -> Optimizer | None:
+    """Check the argument. A wrapper without weights of its own, as Lightning's, stands for the optimiser in it."""
     if optimizer is None:
-        return
-    if not isinstance(optimizer, torch.optim.Optimizer):
+        return None
+    if not isinstance(optimizer, Optimizer):
         raise SettingError(f"`optimizer` must be the torch.optim object of your run, not {optimizer!r}.")
+    inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    if "param_groups" not in vars(optimizer) and len(inner) == 1:
+        return read_live_optimizer(inner[0], model)
     if not set(parameters_of(optimizer)) & set(model.parameters()):
         raise SettingError("`optimizer` holds none of the model's parameters. Pass the one that trains this model.")
+    return optimizer
 
 
-def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:
     return [] if optimizer is None else [p for group in optimizer.param_groups for p in group["params"]]
 
 
-def mended_state(optimizer: torch.optim.Optimizer, before: Saved, loss: ModelLoss) -> dict[Tensor, dict[str, object]]:
-    """Return a copy of the optimiser's state that suits the present weights.
+def twin_of(optimizer: Optimizer, copies: dict[int, Any] | None = None) -> Optimizer:
+    """Return an optimiser of the same weights that steps as this one does, with its hooks, but has its own state.
+
+    Torch's own copy drops the hooks, and every attribute that a subclass or a wrapper has added.
+    """
+    copies = {id(parameter): parameter for parameter in parameters_of(optimizer)} if copies is None else copies
+    twin = copies[id(optimizer)] = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name == "step":  # a scheduler's wrapper, which would drive the original
+            continue
+        if isinstance(value, Optimizer):
+            value = copies.get(id(value)) or twin_of(value, copies)
+        elif isinstance(value, dict | list | Tensor):
+            value = copy.copy(value) if name.endswith("_hooks") else copy.deepcopy(value, copies)
+        vars(twin)[name] = value
+    return twin
+
+
+class Mending:
+    """What an optimiser should remember, now that the weights differ from ``before``.
 
     A changed entry forgets its momentum. Its mean squared gradient must not be cleared too: Adam has long since
-    stopped correcting for a start at 0, and would take steps of several times its rate.
+    stopped correcting for a start at 0, and would take steps of several times its rate. Revived weights sit in a
+    steeper valley than the stuck ones did, so that mean is set from the gradient one step up the valley's side.
     """
-    if isinstance(optimizer, torch.optim.LBFGS):
-        return {}  # its curvature pairs join all weights, so none of them holds
-    state = {parameter: copy.deepcopy(own) for parameter, own in optimizer.state.items()}
-    changed = [p for p in state if p.requires_grad and not p.equal(before.values[p])]
-    if not changed:
-        return state
-    with loss.quietly():
-        gradients = torch.autograd.grad(loss.tensor(), changed, materialize_grads=True)
-    for parameter, gradient in zip(changed, gradients, strict=True):
-        is_changed = parameter.detach() != before.values[parameter]
-        for name, value in state[parameter].items():
-            if not isinstance(value, Tensor) or value.shape != parameter.shape:
-                continue
-            if name in _DIRECTIONS:
-                value[is_changed] = 0
-            elif name in _SQUARES:
-                value[is_changed] = gradient.square().clamp(min=float(value.mean()))[is_changed].to(value)
-    return state
+
+    def __init__(self, optimizer: Optimizer, before: Saved, run: RunLoss) -> None:
+        trained = [one for one in parameters_of(optimizer) if one.requires_grad]
+        self._is_changed = {one: one.detach() != before.values[one] for one in trained}
+        self._squares: dict[Tensor, Tensor] = {}
+        if not any(name in own for own in optimizer.state.values() for name in (*_SQUARES, *_SIZES)):
+            return
+        here, now = _gradients(run, trained), Saved(trained)
+        for group in optimizer.param_groups:
+            for one in filter(here.__contains__, group["params"]):
+                one.data -= (group.get("lr") or 0) * here[one].sign()
+        there = _gradients(run, trained)
+        now.restore()
+        self._squares = {one: torch.maximum(here[one].abs(), there[one].abs()).square() for one in trained}
+
+    def apply(self, optimizer: Optimizer) -> None:
+        """Work in place, so that whatever holds the state's tensors sees the change."""
+        if isinstance(optimizer, LBFGS):
+            optimizer.state.clear()  # its curvature pairs join all weights, so none of them holds
+        for parameter, is_changed in self._is_changed.items():
+            for name, value in optimizer.state.get(parameter, {}).items():
+                if isinstance(value, Tensor) and value.shape == parameter.shape:
+                    mended = self._mended(parameter, name, value).to(value)
+                    value.copy_(torch.where(is_changed | (ALL and name in _SQUARES), mended, value))
+
+    def _mended(self, parameter: Tensor, name: str, value: Tensor) -> Tensor:
+        if name in _DIRECTIONS:
+            return torch.zeros_like(value)
+        if name in _SQUARES:
+            return self._squares[parameter].clamp(min=float(value.mean()))
+        if name in _SIZES:
+            return self._squares[parameter].sqrt().clamp(min=float(value.mean()))
+        return parameter.detach() if name in AVERAGES else value
 
 
-def trial_optimizer(optimizer: torch.optim.Optimizer | None, before: Saved, loss: ModelLoss) -> torch.optim.Optimizer:
-    """Return an optimiser that steps as the user's would after a revival, but has a state of its own."""
-    if optimizer is None or isinstance(optimizer, torch.optim.LBFGS):
-        return torch.optim.Adam([p for p in loss.model.parameters() if p.requires_grad], _USUAL_RATE)
-    trial = copy.deepcopy(optimizer, {id(parameter): parameter for parameter in parameters_of(optimizer)})
-    # Torch copies only its own attributes. A scheduler's wrapper of `step` would drive the original, and stays behind.
-    vars(trial).update({name: value for name, value in vars(optimizer).items() if name not in (*vars(trial), "step")})
-    trial.state.update(mended_state(optimizer, before, loss))
-    return trial
+def _gradients(run: RunLoss, parameters: list[Tensor]) -> dict[Tensor, Tensor]:
+    with run.same_draws():
+        found = torch.autograd.grad(run.see().loss, parameters, materialize_grads=True)
+    return {one: own.to_dense().nan_to_num(posinf=0, neginf=0) for one, own in zip(parameters, found, strict=True)}
+
+
+import os
+
+ALL = bool(os.environ.get("ALL"))

@@ -1,192 +1,242 @@
-"""How the loss depends on a model's last layer, and the refit of that layer."""
+"""The last layer of each of a model's branches, and its refit."""
 
-from dataclasses import dataclass
+import contextlib
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from condensation.analysis.rank import ReadoutFit, best_by_descent, best_squares
-from condensation.core import Array, Indices, SettingError, to_numpy
-from condensation.verify.models.loss import Head, ModelLoss, no_head
-from condensation.verify.models.reviving._live_state import Saved
-from condensation.verify.models.tracing import Site, TracedModel, stored_axis
+from condensation.analysis.rank import best_squares
+from condensation.core import Array
+from condensation.verify.models.loss import no_head
+from condensation.verify.models.pruning import CannotCut
+from condensation.verify.models.reviving._layer_weights import LayerWeights
+from condensation.verify.models.reviving._run_loss import RunLoss
+from condensation.verify.models.tracing import Kind, Layer, Site, TracedModel, kind_of
 
-_MOST_DIFFERENTIATED = 2000  # weights of the readout, each of which costs a backward pass
+_MOST_DIFFERENTIATED = 200  # weights, each of which costs a backward pass. More are fitted by descent
 _FREE_BIAS = 1e3  # a bias's column is stretched so much that the limit on the change does not bind it
 _MOST_ROUNDS = 4  # of Gauss–Newton, for a loss that is not linear in the readout
 _MOST_HALVINGS = 5
-_ROUNDING = 1e-9
+_MOST_PASSES = 30  # of a descent
+_FLATNESS = 100.0  # a fitted softmax curves about this much less than a squared loss
 _AS_EXPECTED = 0.01  # of the loss before a round
+_LINEAR = 1e-3  # of the gain that was planned: errors that miss it by less are linear in the readout
+_ROUNDING = 1e-9
 
 
-@dataclass(frozen=True, eq=False)
-class Linearised:
-    """The outputs or errors change by columns·change. The change has a row for each column."""
+def last_layers(traced: TracedModel) -> list[Layer]:
+    """Return the layers that no other reads. Neurons that multiply the outputs of one, as a DeepONet's do, are hidden."""
+    ends = []
+    for name, layer in traced.layers.items():
+        own = layer.calls[-1].linear.output.layers
+        is_read = any(not own & ~use.input.layers for use in traced.traces[name].names)
+        if layer.use.output.live and not is_read:
+            ends.append(layer)
+    return [layer for layer in ends if not _is_basis(layer)] or ends
 
-    columns: Array  # (N, m)
-    values: Array  # (N, K), the errors of a sum of squares, or else the last layer's outputs
 
-
-def rows_at(traced: TracedModel, loss: ModelLoss, name: str, site: Site) -> Tensor:
-    """Return a layer's values on the data, with a row for each sample and position, in float64 on the CPU."""
-    return traced.rows(loss.batches, name, site).cpu().double()
+def _is_basis(layer: Layer) -> bool:
+    carried = layer.neurons.flow.carried
+    products = (op for value in carried for op in value.users if op.name == "mul" or kind_of(op) is Kind.PRODUCT)
+    is_multiplied = any(one.layers and one not in carried for op in products for one in op.inputs)
+    return layer.neurons.is_nonlinear and is_multiplied
 
 
 class Readout:
-    """The trainable weights of the model's last layers.
+    """A sum of squares is solved for, where its columns are cheap. Any other loss is descended on."""
 
-    If the last layer's outputs are the model's, its inputs are the columns. Otherwise autograd gives them.
-    """
+    def __init__(self, run: RunLoss) -> None:
+        self._run, self._loss = run, run.of_model
+        self.layers = last_layers(self._loss.traced)
+        self.weights: list[LayerWeights] = []
+        for layer in self.layers:
+            with contextlib.suppress(CannotCut):
+                self.weights.append(LayerWeights(layer))
+        self._parameters = [parameter for one in self.weights for parameter in one.parameters]
+        self._sizes = [math.prod(one.shape) for one in self.weights]
+        self.ends_plainly = self._loss.has_targets and len(self.layers) == 1 and self._loss.head() is no_head
+        self._is_squares = self._loss.objective is None and self._loss.is_sum_of_squares
+        self._is_direct = self._is_squares and self._inputs_are_the_columns()
+        self.can_be_solved = self._is_direct or (self._is_squares and 0 < sum(self._sizes) <= _MOST_DIFFERENTIATED)
+        self._outputs = [self._rows(one, "preactivation") for one in self.weights]
+        self.output_size = self._output_size()
+        self.was_linear = False  # in the last refit, which was then exact
+        self.optimism = 1.0  # the factor by which that has lowered the loss by fitting its own points
 
-    def __init__(self, traced: TracedModel, loss: ModelLoss) -> None:
-        self._traced, self._loss = traced, loss
-        self._layers = [layer for layer in traced.layers.values() if layer.is_last]
-        if not self._layers:
-            raise SettingError("No linear layer makes the model's output. `inspect_model` says what it finds.")
-        self.parameters = list(dict.fromkeys(p for layer in self._layers for p in layer.parameters if p.requires_grad))
-        outputs = rows_at(traced, loss, self._layers[-1].name, "preactivation")
-        self._head = self._direct_head(outputs)
-        self.is_direct = self._head is not None
-        if not (self.is_direct or loss.is_sum_of_squares):
-            raise SettingError(
-                f"For {loss.loss.title}, the outputs or logits must be those of one trainable linear layer. Unfreeze "
-                "it, take out any final softmax or scaling, or pass a `forward` that returns the logits."
-            )
-        self.output_size = self._output_size(outputs)
-        if not self.is_direct and sum(p.numel() for p in self.parameters) > _MOST_DIFFERENTIATED:
-            raise SettingError(
-                f"The last layer has over {_MOST_DIFFERENTIATED:,} weights, the limit for a `residual` or for outputs "
-                "that are changed after it. Use a narrower last hidden layer."
-            )
+    def _rows(self, weights: LayerWeights, site: Site) -> Tensor:
+        return self._loss.traced.rows(self._loss.batches, weights.layer.name, site).cpu().double()
 
-    def _direct_head(self, outputs: Tensor) -> Head | None:
-        """Return what follows the last layer, if the loss can be computed from that layer's outputs alone."""
-        layer = self._layers[0]
-        if self._loss.equation is not None or len(self._layers) > 1 or len(layer.calls) > 1:
-            return None
-        if [p.ndim for p in self.parameters] not in ([2], [2, 1]) or layer.use.is_convolution:
-            return None
-        if self._output_axis() is None or outputs.shape != self._loss.targets.y.shape:
-            return None
-        head = self._loss.head()
-        return head if head is no_head or not self._loss.is_sum_of_squares else None
+    def _inputs_are_the_columns(self) -> bool:
+        if not (self.ends_plainly and self.weights) or self._run.depends_on_mode:
+            return False
+        own = self.weights[0]
+        return own.is_dense and own.is_as_applied and own.shape[0] == self._loss.targets.y.shape[1]
 
-    def _output_axis(self) -> int | None:
-        """Return the axis of the stored weight that runs over the outputs, or None if the weight is computed."""
-        use = self._layers[0].use
-        found = stored_axis(use.weight, use.layout.neuron_axes[0])
-        return None if found is None else found[1]
-
-    def _output_size(self, outputs: Tensor) -> float:
-        """Return about how much the last layer's outputs have to vary."""
-        if self._head is None:
-            return max(1.0, float(outputs.var(dim=0, correction=0).sum().sqrt()))
+    def _output_size(self) -> float:
+        """Return about how much the last layers' outputs have to vary."""
+        variance = sum(float(one.var(dim=0, correction=0).sum()) for one in self._outputs)
+        if not self._loss.has_targets:
+            return max(1.0, math.sqrt(variance))
         targets = self._loss.targets
         y = targets.y.cpu().numpy()
-        at_targets, at_zero = (np.abs(targets.value_and_gradient(one, self._head)[1]).sum() for one in (y, 0 * y))
-        if at_targets > _ROUNDING * at_zero:  # the best outputs are not the targets, but their logits
-            return float(outputs.shape[1] ** 0.5)  # each by about 1
-        spread = y.var(axis=0) if len(self.parameters) == 2 else np.mean(y**2, axis=0)
-        return float(np.sqrt(spread.sum())) or 1.0
-
-    def size_for(self, problem: Linearised) -> float:
-        """Return the size of the outputs, or more if all the neurons of ``problem`` are too weak for the errors."""
-        gain = self.gain(problem)
-        needed = float(np.linalg.norm(problem.values)) / gain if gain else 0.0
-        if self.is_direct or needed <= self.output_size:
-            return self.output_size
-        return float(needed * problem.columns.shape[1] ** 0.5)  # what a typical one of them would need
-
-    def best(self, problem: Linearised, reach: float) -> ReadoutFit:
-        if self._loss.is_sum_of_squares:
-            return best_squares(problem.columns, problem.values, reach)
-        targets, head = self._loss.targets, self._head
-        assert head is not None
-
-        def loss_at(outputs: Array, samples: Indices | None) -> tuple[float, Array]:
-            return targets.value_and_gradient(outputs, head, samples)
-
-        size = self.output_size / problem.values.shape[1] ** 0.5
-        return best_by_descent(problem.columns, problem.values, loss_at, targets.n_samples, reach=reach, size=size)
-
-    def gain(self, problem: Linearised) -> float:
-        """Return how much the errors respond to the weights, without the biases: the norm of their columns."""
-        if self.is_direct:
-            return float(np.linalg.norm(problem.columns[:, : -1 if len(self.parameters) == 2 else None]))
-        is_weight = np.repeat([p.ndim > 1 for p in self.parameters], [p.numel() for p in self.parameters])
-        return float(np.linalg.norm(problem.columns[:, is_weight.astype(bool)]))
+        if not self._is_squares:
+            at_targets, at_zero = (np.abs(targets.value_and_gradient(one, no_head)[1]).sum() for one in (y, 0 * y))
+            if at_targets > _ROUNDING * at_zero or not self.ends_plainly:  # the best outputs are the targets' logits
+                return math.sqrt(y.shape[1])  # each by about 1
+        has_bias = all(one.has_bias for one in self.weights)
+        spread = float(np.sqrt(np.sum(y.var(axis=0) if has_bias else np.mean(y**2, axis=0))))
+        return (spread or 1.0) if self.ends_plainly else max(1.0, spread, math.sqrt(variance))
 
     def norm(self) -> float:
-        return float(sum(float(p.detach().cpu().double().square().sum()) for p in self.parameters if p.ndim > 1) ** 0.5)
+        return math.sqrt(sum(float(one.read()[:, : one.n_inputs].square().sum()) for one in self.weights))
 
-    def linearised(self) -> Linearised:
-        if not self.is_direct:
-            return self._by_autograd()
-        wanted: list[tuple[str, Site]] = [(self._layers[0].name, "input"), (self._layers[0].name, "preactivation")]
-        columns, outputs = (one.cpu().double().numpy() for one in self._traced.rows_of_each(self._loss.batches, wanted))
-        if len(self.parameters) == 2:
-            columns = np.column_stack([columns, np.full(len(columns), _FREE_BIAS)])
-        if self._loss.error_scales is None:
-            return Linearised(columns, outputs)
-        scales = self._loss.error_scales.cpu().numpy()
-        return Linearised(columns * scales, (outputs - self._loss.targets.y.cpu().numpy()) * scales)
+    def _read(self) -> Array:
+        return np.concatenate([one.read().numpy().ravel() for one in self.weights])
 
-    def _by_autograd(self) -> Linearised:
-        """Differentiate Jᵀv by v, which gives a column of the Jacobian J in each backward pass."""
-        with self._loss.quietly():
-            errors = self._loss.errors()
-            if not errors.requires_grad and self.parameters:
-                raise SettingError(
-                    "The residual does not depend on the model's weights. Compute it from the model that it is given, "
-                    "without `detach` or `no_grad`."
-                )
-            columns = errors.new_zeros(sum(p.numel() for p in self.parameters), len(errors), device="cpu")
-            v, place = torch.zeros_like(errors, requires_grad=True), 0
-            for parameter in self.parameters:
-                (pulled,) = torch.autograd.grad(errors, parameter, v, create_graph=True, allow_unused=True)
-                for k, entry in enumerate(pulled.flatten() if pulled is not None and pulled.requires_grad else ()):
-                    columns[place + k] = torch.autograd.grad(entry, v, retain_graph=True, materialize_grads=True)[0]
-                    columns[place + k] *= _FREE_BIAS if parameter.ndim == 1 else 1.0
-                place += parameter.numel()
-        return Linearised(columns.numpy().T, to_numpy("the residual", errors)[:, None])
+    def _write(self, flat: Array) -> None:
+        for one, part in zip(self.weights, torch.from_numpy(flat).split(self._sizes), strict=True):
+            one.write(part.reshape(one.shape))
 
-    def add(self, change: Array) -> None:
-        """Add a change of the shape that ``linearised`` has for it."""
-        if self.is_direct:
-            inputs = change[: self.parameters[0].numel() // change.shape[1]]
-            parts = [inputs.T if self._output_axis() == 0 else inputs, change[len(inputs) :]]
+    @property
+    def _is_bias(self) -> Array:
+        columns = (np.arange(one.shape[1]) == one.n_inputs for one in self.weights)
+        return np.concatenate([np.tile(own, one.shape[0]) for own, one in zip(columns, self.weights, strict=True)])
+
+    def make_constant(self, level: float | None = None) -> None:
+        """Let the last layers give one value everywhere: the mean of what they gave at first, or else ``level``."""
+        for one, outputs in zip(self.weights, self._outputs, strict=True):
+            rows = torch.zeros(one.shape, dtype=torch.float64, device="cpu")
+            if one.has_bias:
+                rows[:, -1] = outputs.mean(dim=0) if level is None else level
+            one.write(rows)
+
+    def refit(self, times: float, *, may_restart: bool = False) -> None:
+        """Change the weights by at most so many times the size of the outputs, and never for the worse."""
+        self.was_linear, self.optimism = False, 1.0
+        if not self.weights:
+            return
+        loss = self._best_start() if may_restart else self._run.to_fit()
+        if not math.isfinite(loss):
+            return
+        if self.can_be_solved:
+            self._solve(times, loss, may_grow=may_restart)
         else:
-            parts = np.split(change, np.cumsum([p.numel() for p in self.parameters]))
-        for parameter, part in zip(self.parameters, parts, strict=False):
-            stretch = _FREE_BIAS if parameter.ndim == 1 else 1.0
-            parameter.data += torch.from_numpy(stretch * part).reshape(parameter.shape).to(parameter)
+            self._descend(times, loss)
 
-    def refit(self, times: float, *, has_new_neurons: bool = False) -> ReadoutFit:
-        """Change the weights by at most so many times the size of the outputs, and never for the worse.
+    def _best_start(self) -> float:
+        """Outputs of the wrong size are better cleared than corrected. A final ReLU has no slope at 0, but at 1."""
+        starts = [(self._run.to_fit(), self._read())]
+        for level in (0.0,) if self.ends_plainly or not self._loss.has_targets else (0.0, 1.0):
+            self.make_constant(level)
+            starts.append((self._run.to_fit(), self._read()))
+        loss, weights = min(starts, key=lambda start: np.nan_to_num(start[0], nan=math.inf))
+        self._write(weights)
+        return loss
 
-        The result has the loss that was really reached.
-        """
-        loss, size = self._loss(), self.output_size
-        fit = ReadoutFit(np.zeros(0), loss, loss)
-        for _ in range(_MOST_ROUNDS if np.isfinite(loss) else 0):
-            problem = self.linearised()
-            if not np.isfinite(problem.columns).all():
-                break
-            if has_new_neurons:
-                size = max(size, self.size_for(problem))
-            planned = self.best(problem, times * size)
-            before, loss = loss, self._descend(planned.change, loss)
-            fit = ReadoutFit(planned.change, loss, loss * planned.fair_loss / planned.loss if planned.loss else loss)
-            if abs(loss - planned.loss) <= _AS_EXPECTED * before or loss >= (1 - _AS_EXPECTED) * before:
-                break
-        return fit
+    def _solve(self, times: float, loss: float, *, may_grow: bool) -> None:
+        """Take rounds of Gauss–Newton. If the errors are linear in the readout, the first is exact."""
+        size = self.output_size
+        for count in range(_MOST_ROUNDS):
+            columns, errors, is_bias = self._direct_columns() if self._is_direct else self._columns_by_autograd()
+            if not (np.isfinite(columns).all() and errors.any()):
+                self.was_linear = not count and not errors.any()
+                return
+            gain = float(np.linalg.norm(columns[:, ~is_bias]))
+            if may_grow and not self._is_direct and 0 < gain * size < np.linalg.norm(errors):
+                # All neurons together are too weak for the errors, so the outputs need more than their present size.
+                size = float(np.linalg.norm(errors) / gain * math.sqrt(len(is_bias)))
+            stretch = np.where(is_bias, _FREE_BIAS, 1.0)
+            planned = best_squares(columns * stretch, errors, times * size)
+            part = planned.loss / float(np.sum(errors**2))
+            before, loss = loss, self._step((planned.change.T * stretch).ravel(), loss)
+            self.optimism = planned.fair_loss / planned.loss if planned.loss else 1.0
+            miss = abs(loss / before - part)
+            self.was_linear = self._is_direct or (not count and miss <= _LINEAR * (1 - part) + _ROUNDING)
+            if miss <= _AS_EXPECTED or loss >= (1 - _AS_EXPECTED) * before:
+                return
 
-    def _descend(self, change: Array, before: float) -> float:
-        start = Saved(self.parameters)
+    def _step(self, change: Array, before: float) -> float:
+        start = self._read()
         for halvings in range(_MOST_HALVINGS):
-            self.add(change / 2**halvings)
-            if (loss := self._loss()) < before:
+            self._write(start + change / 2**halvings)
+            if (loss := self._run.to_fit()) < before:
                 return loss
-            start.restore()
+        self._write(start)
         return before
+
+    def _fitted_rows(self, rows: Tensor) -> Tensor:
+        if self._run.fitted is None:
+            return rows
+        return torch.unflatten(rows, 0, (self._loss.targets.n_samples, -1))[self._run.fitted].flatten(0, 1)
+
+    def _inputs(self, weights: LayerWeights) -> Tensor:
+        inputs = self._rows(weights, "input")
+        return torch.cat([inputs, inputs.new_ones(len(inputs), int(weights.has_bias))], dim=1)
+
+    def _direct_columns(self) -> tuple[Array, Array, Array]:
+        """Return the columns that all outputs share, their errors, and which column is the bias's."""
+        assert self._loss.error_scales is not None
+        columns = self._inputs(self.weights[0]) * self._loss.error_scales.cpu()
+        errors = self._loss.errors().detach().cpu().reshape(len(columns), -1)
+        return self._fitted_rows(columns).numpy(), self._fitted_rows(errors).numpy(), self._is_bias[: columns.shape[1]]
+
+    def _columns_by_autograd(self) -> tuple[Array, Array, Array]:
+        """Differentiate Jᵀv by v, which gives a column of the Jacobian J in each backward pass."""
+        with self._run.same_draws():
+            errors = self._fitted_rows(self._loss.errors())
+        columns = errors.new_zeros(sum(self._sizes), len(errors), device="cpu")
+        if errors.requires_grad:
+            v = torch.zeros_like(errors, requires_grad=True)
+            pulled = self._gradient(errors, v)
+            for k, unit in enumerate(torch.eye(len(pulled)).to(pulled) if pulled.requires_grad else ()):
+                columns[k] = torch.autograd.grad(pulled, v, unit, retain_graph=True, materialize_grads=True)[0]
+        return columns.numpy().T, errors.detach().cpu().numpy()[:, None], self._is_bias
+
+    def _gradient(self, value: Tensor, along: Tensor | None = None) -> Tensor:
+        has_graph = along is not None
+        found = torch.autograd.grad(value, self._parameters, along, create_graph=has_graph, materialize_grads=True)
+        of_parameters = dict(zip(self._parameters, found, strict=True))
+        return torch.cat([one.gradient(of_parameters).flatten() for one in self.weights])
+
+    def _descend(self, times: float, first: float) -> None:
+        """Run L-BFGS in coordinates in which the layers' inputs are uncorrelated, with a ridge on the change."""
+        from scipy.optimize import minimize
+
+        start, size = self._read(), self.output_size
+        bases = [self._whitening(one, times) * size / math.sqrt(one.shape[0]) for one in self.weights]
+        # An energy has no size that a ridge could be a part of. The few passes keep its change small.
+        ridge = np.where(self._is_bias, 0.0, max(first, 0) * (self._loss.objective is None) / (times * size) ** 2)
+        unit, best = abs(first) or 1.0, (first, start)
+
+        def through_bases(flat: Array) -> Array:
+            parts = zip(np.split(flat, np.cumsum(self._sizes)[:-1]), bases, strict=True)
+            return np.concatenate([(part.reshape(-1, len(basis)) @ basis).ravel() for part, basis in parts])
+
+        def objective(move: Array) -> tuple[float, Array]:
+            nonlocal best
+            change = through_bases(move)
+            self._write(start + change)
+            with self._run.same_draws():
+                loss = self._run.see().loss
+            if not (loss.requires_grad and loss.isfinite()):
+                return math.inf, np.zeros_like(move)
+            value = loss.item() + float(ridge @ change**2)
+            gradient = self._gradient(loss).cpu().double().numpy() + 2 * ridge * change
+            if value < best[0]:
+                best = value, start + change
+            return value / unit, through_bases(gradient) / unit
+
+        options = {"maxfun": _MOST_PASSES, "ftol": 1e-5, "gtol": 0, "maxcor": _MOST_PASSES}
+        minimize(objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options)
+        self._write(best[1])
+
+    def _whitening(self, weights: LayerWeights, times: float) -> Array:
+        """Return the symmetric matrix that evens out the curvature in a neuron's weights."""
+        if not weights.is_dense:
+            return np.eye(weights.shape[1])
+        inputs = np.nan_to_num(self._inputs(weights).numpy(), posinf=0, neginf=0)
+        values, vectors = np.linalg.eigh(inputs.T @ inputs / len(inputs))
+        flatness = 1.0 if self._is_squares or not self._loss.has_targets else _FLATNESS
+        return np.asarray(vectors / np.sqrt(values.clip(0) + flatness / (weights.shape[0] * times**2)) @ vectors.T)

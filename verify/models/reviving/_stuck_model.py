@@ -1,75 +1,139 @@
-"""What ``diagnose`` and ``revive_`` both need to know of a model, and the renewal that both try on it."""
+"""What ``diagnose`` and ``revive_`` both need to know of a model, and what both can do to it."""
 
+import contextlib
+import copy
 import itertools
 import math
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from condensation.core import DataError, Indices, SettingError
-from condensation.verify.models.loss import ModelLoss
-from condensation.verify.models.pruning import CannotCut, Group, group_of
-from condensation.verify.models.reviving._fresh_neurons import Slope, fold_redundant, redraw
-from condensation.verify.models.reviving._live_state import Saved
+from condensation.analysis.data import DataLike, Target
+from condensation.analysis.run import Loss
+from condensation.core import Indices, SettingError
+from condensation.verify.models.loss import ModelLoss, Residual, leaves_of
+from condensation.verify.models.pruning import CannotCut
+from condensation.verify.models.reviving._fresh_neurons import Renewable, Slope
+from condensation.verify.models.reviving._live_state import Mending, Saved, parameters_of, saved_weights, twin_of
 from condensation.verify.models.reviving._readout import Readout
-from condensation.verify.models.tracing import select
+from condensation.verify.models.reviving._run_loss import Arithmetic, RunLoss
+from condensation.verify.models.reviving._trial import Trial, run_trial, scale_rate_, usual_adam
+from condensation.verify.models.tracing import Forward
 
 MOST_SAMPLES = 10_000  # on which a model is studied
-_REPEATABLE = 1e-4  # sums on an accelerator may differ by less
-_REDUNDANT = 1e-5  # of a layer's largest eigenvalue. Folding such a neuron moves the layer's outputs by about 0.3%
 
 
-def saved_weights(model: nn.Module) -> Saved:
-    return Saved(itertools.chain(model.parameters(), model.buffers()))
+@dataclass(eq=False)
+class Task:
+    """The user's data and loss. It can be set to a model many times, even if the batches can be read only once."""
+
+    data: DataLike
+    loss: Loss
+    residual: Residual | None
+    objective: Residual | None
+    target: Target
+    forward: Forward | None
+
+    def read_data(self) -> DataLike:
+        if not isinstance(self.data, Iterator):
+            return self.data
+        self.data = itertools.tee(self.data, 1)[0]
+        return copy.copy(self.data)
+
+    def loss_of(self, model: nn.Module, most: float = MOST_SAMPLES) -> ModelLoss:
+        given: dict[str, Any] = {"objective": self.objective, "target": self.target, "forward": self.forward}
+        return ModelLoss(model, self.read_data(), self.loss, equation=self.residual, most=most, **given)
 
 
 class StuckModel:
-    """A model with its readout, and the groups of neurons that can be renewed."""
+    """A model with its readout, the layers that can be renewed, and the optimiser that will go on with it."""
 
-    def __init__(self, loss: ModelLoss) -> None:
-        self.loss = loss
-        self.first_loss = loss()
-        if not math.isfinite(self.first_loss):
-            raise DataError(f"The loss is {self.first_loss}. Go back to a checkpoint from before training diverged.")
-        if not math.isclose(self.first_loss, loss(), rel_tol=_REPEATABLE):
-            raise SettingError(
-                "The loss differs from call to call, so no two candidates can be compared. Draw random points once, "
-                "outside `residual`, or from the global generator of torch or numpy."
-            )
-        self.traced = loss.traced
-        last = [name for name, layer in self.traced.layers.items() if layer.is_last]
-        if len(last) == len(self.traced.layers):
-            raise SettingError("The model has no hidden layer that can be read. `inspect_model` says what it finds.")
-        self.layers, skipped = select(self.traced, None, only_understood=True)
-        self.skipped = {name: reason for name, reason in skipped.items() if name not in last}
-        self.readout = Readout(self.traced, loss)
-        self.groups: dict[str, Group] = {}  # by the name of a member, in the order in which they run
-        for name in self.layers:
+    def __init__(self, model: nn.Module, task: Task, arithmetic: Arithmetic, optimizer: Optimizer | None) -> None:
+        self.task, self.optimizer = task, optimizer
+        self.loss = task.loss_of(model)
+        self.model, self.traced = self.loss.model, self.loss.traced
+        self.run = RunLoss(self.loss, arithmetic)
+        self.readout = Readout(self.run)
+        last = {layer.name for layer in self.readout.layers}
+        self.hidden = {name: layer for name, layer in self.traced.layers.items() if name not in last}
+        self.skipped = dict(self.traced.skipped)
+        self.renewable: dict[str, Renewable] = {}  # in the order in which they run
+        for name, layer in self.hidden.items():
             try:
-                if not any(name in group.members for group in self.groups.values()):
-                    self.groups[name] = _renewable(group_of(self.traced.traces[name.partition(":head")[0]], name))
+                if layer.doubt:
+                    raise CannotCut(layer.doubt)
+                self.renewable[name] = Renewable(self.loss, layer)
             except CannotCut as reason:
                 self.skipped[name] = str(reason)
+        self._carried_on: dict[float, Trial] = {}
+
+    @contextlib.contextmanager
+    def studied(self) -> Iterator[None]:
+        """Within this anything may be tried. Afterwards the model is as it was."""
+        before = self.saved()
+        try:
+            self.loss.settle_batch_norms()
+            self.start = self.saved()
+            with self.run.running():
+                self.leaves = leaves_of(self.run.see().loss)
+                if not self.loss.has_targets and self.leaves.isdisjoint(self.model.parameters()):
+                    raise SettingError(
+                        "The loss does not depend on the model's weights. Compute it from the model that `residual` or "
+                        "`objective` is given, without `detach` or `no_grad`."
+                    )
+                self.start.restore()
+                self.first_loss, self.first_score = self.run.whole(), self.run.score()
+                yield
+        finally:
+            before.restore()
 
     def saved(self) -> Saved:
-        return saved_weights(self.loss.model)
+        return saved_weights(self.model, self.optimizer)
 
-    def fold(self) -> dict[str, Indices]:
-        """Free the redundant neurons of each group, and return their slots."""
-        return {name: fold_redundant(self.traced, self.loss, group, _REDUNDANT) for name, group in self.groups.items()}
+    @property
+    def trained(self) -> list[Tensor]:
+        return [one for one in parameters_of(self.optimizer) or self.model.parameters() if one.requires_grad]
 
-    def redraw(self, slots: dict[str, Indices], slope: Slope, rng: np.random.Generator) -> None:
+    def follower(self, factor: float = 1.0, *, is_changed: bool = False) -> Optimizer:
+        """Return an optimiser that steps as the user's will from the present weights, at a multiple of its rate."""
+        if self.optimizer is None:
+            return usual_adam(self.trained)
+        twin = scale_rate_(twin_of(self.optimizer), factor)
+        if is_changed:
+            Mending(twin, self.start, self.run).apply(twin)
+        return twin
+
+    def carried_on(self, factor: float = 1.0) -> Trial:
+        """Return the trial of changing nothing, but perhaps the rate. The run as it is goes on with all its samples."""
+        if factor not in self._carried_on:
+            self.start.restore()
+            with self.run.on_all_samples() if factor == 1 else contextlib.nullcontext():
+                self._carried_on[factor] = run_trial(self.run, self.follower(factor))
+        return self._carried_on[factor]
+
+    def free(self) -> dict[str, Indices]:
+        """Return the redundant neurons of each layer that can be renewed. Where it can be done, they are folded."""
+        folded: dict[str, Indices] = {}
+        return {name: one.free(folded) for name, one in self.renewable.items()}
+
+    def redraw(self, slots: dict[str, Indices], slope: float, rng: np.random.Generator) -> None:
         """Go from the first layer to the last, so that new neurons can read the new neurons before them."""
-        for name, group in self.groups.items():
+        new = 0  # a bit for each call of a layer with new neurons
+        for name, one in self.renewable.items():
             if len(slots[name]):
-                redraw(self.traced, self.loss, group, slots[name], slope, rng)
-                slope = replace(slope, leads=False)
+                use = one.layer.use
+                one.redraw(slots[name], Slope(slope, leads=not use.input.layers & new), rng)
+                new |= use.output.layers & ~use.input.layers
+        self.loss.settle_batch_norms()
 
-
-def _renewable(group: Group) -> Group:
-    parts = (part.stored for part in group.slices.values())
-    frozen = next((stored.name for stored in parts if stored.is_parameter and not stored.tensor.requires_grad), None)
-    if frozen is not None:
-        raise CannotCut(f"{frozen} is frozen")
-    return group
+    def constant_loss(self) -> float:
+        """Return the loss with constant outputs of the last layers, which is that of having learnt nothing."""
+        self.start.restore()
+        self.readout.make_constant()
+        loss = self.run.whole()
+        self.start.restore()
+        return loss if math.isfinite(loss) else self.first_loss

@@ -144,6 +144,10 @@ class Batches:
         parts = tuple(part.to_dense() if isinstance(part, Tensor) else to_numpy("the data", part) for part in parts)
         if parts[0].ndim == 3 and all(part.ndim for part in parts):
             return [parts]  # sequences may have their samples along the second axis, so they stay whole
+        if len(parts) > 2 and parts[-1].shape[: len(parts) - 1] == tuple(
+            part.shape[:1] and len(part) for part in parts[:-1]
+        ):
+            return [parts]  # a target for each pair of rows, as for a DeepONet's functions and points
         if any(part.ndim == 0 or len(part) != len(parts[0]) for part in parts):
             raise DataError(f"The parts of `data` need the same rows, not shapes {[tuple(p.shape) for p in parts]}.")
         count = len(parts[0])

@@ -1,0 +1,142 @@
+"""Whether a revival pays. ``diagnose`` reports this decision, and ``revive_`` carries it out."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from torch.optim import LBFGS
+
+from condensation.core import Indices, progress
+from condensation.verify.models.reviving._live_state import Saved
+from condensation.verify.models.reviving._run_loss import Score, part_of
+from condensation.verify.models.reviving._stuck_model import StuckModel
+from condensation.verify.models.reviving._trial import TRIAL_PASSES, Trial, rate_of, run_trial
+
+NOTHING, REFIT = "change nothing", "refit the last layer"
+# A refit may change the readout by so many times the size of the outputs. A large readout fits best, but can make the
+# loss too steep to train on, so the trial decides between the two.
+REACH, _LONG_REACH = 5.0, 25.0
+_WORTH_LARGER = 0.25  # the larger one is a candidate only if it lowers the loss to this part
+_MOST_SLOPES = 4
+_ON_TRIAL = 2  # candidates with the lowest losses
+_LOWER_RATES = 10.0 ** -np.arange(1, 8)
+_QUICK_PASSES = 10  # enough to see whether a rate throws the weights off
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    name: str
+    weights: Saved
+    loss: float  # on all samples
+    score: Score
+    slots: dict[str, Indices] = field(default_factory=dict)  # of its new neurons
+    optimism: float = 1.0  # where no points are left out, the factor by which its refit gains by fitting its own
+
+    def fair(self, score: Score) -> Score:
+        return replace(score, value=score.value * self.optimism)
+
+    @property
+    def fair_loss(self) -> float:
+        return self.fair(self.score).value
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    candidates: list[Candidate]  # the first changes nothing
+    redundant: dict[str, Indices]
+    trials: dict[str, Trial]
+    chosen: Candidate | None  # the one that pays
+    factor: float = 1.0  # of the optimiser's rate, at which it does
+
+    @property
+    def best(self) -> Candidate:
+        """The change with the lowest loss, whatever the trial says."""
+        return min(self.candidates[1:] or self.candidates, key=lambda one: one.fair_loss)
+
+
+def baseline(stuck: StuckModel, factor: float = 1.0) -> Score:
+    """Return what a change has to beat: the loss now, or after training on, whichever is lower."""
+    scores = stuck.first_score, stuck.carried_on().score, stuck.carried_on(factor).score
+    return min(scores, key=lambda score: score.value)
+
+
+def decide(stuck: StuckModel, rng: np.random.Generator) -> Decision:
+    found, redundant = candidates(stuck, rng)
+    lower = (one for one in found[1:] if one.fair_loss < stuck.first_score.value)
+    hopeful = sorted(lower, key=lambda one: one.fair_loss)[:_ON_TRIAL]
+    trials = {NOTHING: stuck.carried_on()} if hopeful else {}
+    trials |= {one.name: _trial_of(stuck, one) for one in hopeful}
+
+    def reached(one: Candidate) -> Score:
+        # Without the run's optimiser, a trial that goes badly may only show that the usual rate does not suit.
+        scores = [trials[one.name].score, *([one.score] if stuck.optimizer is None else [])]
+        return one.fair(min(scores, key=lambda score: score.value))
+
+    paying = [one for one in hopeful if reached(one).beats(baseline(stuck))]
+    decision = Decision(found, redundant, trials, min(paying, key=lambda one: reached(one).value, default=None))
+    if hopeful and not paying and (factor := _rate_that_keeps(stuck, hopeful[0])):
+        return replace(decision, chosen=hopeful[0], factor=factor)
+    return decision
+
+
+def _trial_of(stuck: StuckModel, candidate: Candidate, factor: float = 1.0, passes: int = TRIAL_PASSES) -> Trial:
+    candidate.weights.restore()
+    return run_trial(stuck.run, stuck.follower(factor, is_changed=True), passes)
+
+
+def _rate_that_keeps(stuck: StuckModel, candidate: Candidate) -> float | None:
+    """Return the highest part of the optimiser's rate at which it does not undo a candidate's gain."""
+    has_rate = rate_of(stuck.optimizer) is not None and not isinstance(stuck.optimizer, LBFGS)
+    if not (has_rate and candidate.fair(candidate.score).beats(baseline(stuck))):
+        return None
+    for factor in map(float, _LOWER_RATES):
+        if not candidate.fair(_trial_of(stuck, candidate, factor, _QUICK_PASSES).score).beats(baseline(stuck)):
+            continue
+        reached = candidate.fair(_trial_of(stuck, candidate, factor).score)
+        if reached.beats(baseline(stuck)):
+            return factor if reached.beats(baseline(stuck, factor)) else None
+    return None
+
+
+def candidates(stuck: StuckModel, rng: np.random.Generator) -> tuple[list[Candidate], dict[str, Indices]]:
+    """Return each candidate's weights, and the redundant neurons. The first candidate changes nothing."""
+    found = [Candidate(NOTHING, stuck.start, stuck.first_loss, stuck.first_score)]
+    if not stuck.readout.weights:
+        return found, {}
+    stuck.start.restore()
+    found.append(_refitted(stuck, REFIT, {}))
+    stuck.start.restore()
+    redundant = stuck.free()
+    folded = stuck.saved()
+    by_slope: dict[float, Candidate] = {}
+    for _ in progress(_MOST_SLOPES if any(map(len, redundant.values())) else 0, "trying new neurons", "try"):
+        slope = _next_slope(by_slope)
+        if slope is None:
+            break
+        folded.restore()
+        stuck.redraw(redundant, slope, rng)
+        by_slope[slope] = _refitted(stuck, f"new neurons of slope {slope:g}", redundant)
+    found += by_slope.values()
+    if by_slope:  # the neurons that stay may be of no use, and leave too few slots for the new ones to get through
+        slope = min(by_slope, key=lambda slope: by_slope[slope].fair_loss)
+        everything = {name: np.arange(one.width) for name, one in stuck.renewable.items()}
+        stuck.start.restore()
+        stuck.redraw(everything, slope, rng)
+        found.append(_refitted(stuck, f"all neurons new, of slope {slope:g}", everything))
+    best = min(found[1:], key=lambda one: one.fair_loss)
+    best.weights.restore()
+    larger = _refitted(stuck, f"{best.name}, with larger output weights", best.slots, _LONG_REACH)
+    return [*found, larger] if part_of(larger.fair_loss, best.fair_loss) < _WORTH_LARGER else found, redundant
+
+
+def _refitted(stuck: StuckModel, name: str, slots: dict[str, Indices], reach: float = REACH) -> Candidate:
+    stuck.readout.refit(reach, may_restart=True)
+    optimism = stuck.readout.optimism if stuck.loss.equation is not None else 1.0
+    return Candidate(name, stuck.saved(), stuck.run.whole(), stuck.run.score(), slots, optimism)
+
+
+def _next_slope(tried: dict[float, Candidate]) -> float | None:
+    """Halve or double the slope for as long as the best one is the least or the greatest that was tried."""
+    if not tried:
+        return 1.0
+    best = min(tried, key=lambda slope: tried[slope].fair_loss)
+    return best / 2 if best == min(tried) else best * 2 if best == max(tried) else None

@@ -1,0 +1,112 @@
+"""What no training gets under: the range of the model's outputs, and the noise in the targets."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from condensation.core import Array
+from condensation.verify.models.loss import no_head
+from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._run_loss import HALF, inputs_by_sample, part_of
+from condensation.verify.models.reviving._stuck_model import StuckModel
+from condensation.verify.models.tracing import Reading, Site
+
+_SIZES = (1.0, 30.0, 1e8)  # of the values that the last layer is made to give
+_MOST_ITERATIONS = 30
+_PRESSES = 0.1  # of the bound: what the loss would lose, to first order, if the range were three times as wide
+_NEIGHBOURS = 4
+_MOST_COMPARED = 1000  # samples whose neighbours are looked for
+_FEWEST_SAMPLES = 8
+
+
+def out_of_range(stuck: StuckModel) -> Finding | None:
+    """Set the last layer's outputs free, and see which values the model can then give at all."""
+    from scipy.optimize import Bounds, minimize
+
+    if not stuck.loss.has_targets or stuck.readout.ends_plainly or not stuck.readout.layers:
+        return None
+    stuck.start.restore()
+    targets = stuck.loss.targets
+    low, high = (np.broadcast_to(end, targets.y.shape).ravel() for end in _range_of_outputs(stuck))
+
+    def loss_at(flat: Array) -> tuple[float, Array]:
+        value, gradient = targets.value_and_gradient(flat.reshape(targets.y.shape), no_head)
+        return value * len(flat), gradient.ravel() * len(flat)  # so that each output has a curvature near 1
+
+    nearest = targets.y.cpu().numpy().ravel().clip(low, high)
+    bound, gradient = loss_at(nearest)
+    if part_of(bound / len(nearest), stuck.first_loss) > HALF and (low < high).any():
+        options = {"maxiter": _MOST_ITERATIONS}
+        found = minimize(loss_at, nearest, jac=True, method="L-BFGS-B", bounds=Bounds(low, high), options=options)
+        nearest, (bound, gradient) = found.x, loss_at(found.x)
+    is_pressed = ((nearest <= low) & (gradient > 0)) | ((nearest >= high) & (gradient < 0))
+    pressure = np.abs(gradient[is_pressed]) @ np.maximum(high - low, np.abs(gradient))[is_pressed]
+    if not (part_of(bound / len(nearest), stuck.first_loss) > HALF and pressure > _PRESSES * abs(bound)):
+        return None
+    ends = low[is_pressed].min(), high[is_pressed].max()
+    least, most = (f"{end:.3g}" if abs(end) < _SIZES[-1] / _SIZES[1] else f"{end * math.inf}" for end in ends)
+    y = targets.y.cpu().numpy().ravel()[is_pressed]
+    has_numbers = ((y < low[is_pressed]) | (y > high[is_pressed])).any()
+    wanted = (
+        f"the targets run from {targets.y.min():.3g} to {targets.y.max():.3g}" if has_numbers else "the loss needs more"
+    )
+    return Finding(
+        "out_of_range",
+        f"Whatever the last layer gives, the model's outputs stay in the range from {least} to {most}, but {wanted}. "
+        f"So {bound / len(nearest):.4g} is a lower bound on the loss, which is {stuck.first_loss:.4g}.",
+        "Take out the final activation" + (", or rescale the targets." if has_numbers else ": this loss takes logits."),
+    )
+
+
+def _range_of_outputs(stuck: StuckModel) -> tuple[Array, Array]:
+    """Return each output's least and greatest value. One large entry among small ones finds those of a softmax."""
+    loss, rng = stuck.loss, np.random.default_rng(0)
+    wanted: list[tuple[str, Site]] = [(layer.name, "preactivation") for layer in stuck.readout.layers]
+
+    def outputs_with(values: Callable[[tuple[int, ...]], Array]) -> Tensor:
+        def put(reading: Reading) -> None:
+            reading.tensor.data.copy_(torch.from_numpy(values(tuple(reading.tensor.shape))))
+
+        return loss.rows(loss.traced.run(batch, wanted, put) for batch in loss.batches).detach()
+
+    def at_random(size: float, shape: tuple[int, ...]) -> Array:
+        return size * rng.standard_normal(shape)
+
+    def one_large(shift: int, shape: tuple[int, ...]) -> Array:
+        is_large = (np.arange(math.prod(shape[:-1]))[:, None] + shift) % shape[-1] == np.arange(shape[-1])
+        return np.where(is_large, _SIZES[-1], -_SIZES[-1]).reshape(shape)
+
+    n_rows, n_outputs = loss.targets.y.shape
+    patterns = [functools.partial(at_random, size) for size in _SIZES]
+    patterns += [functools.partial(one_large, shift) for shift in range(0, n_outputs, n_rows)]
+    patterns += [functools.partial(np.full, fill_value=sign * _SIZES[-1]) for sign in (-1, 1)]
+    outputs = torch.cat([loss.output().detach(), *map(outputs_with, patterns)]).cpu().numpy()
+    outputs = outputs.clip(-np.finfo(np.float32).max, np.finfo(np.float32).max)
+    return np.nanmin(outputs, axis=0), np.nanmax(outputs, axis=0)
+
+
+def shared_with_neighbours(stuck: StuckModel) -> tuple[float, float] | None:
+    """Return the correlation of a sample's error with those of its nearest neighbours, and its standard error.
+
+    Noise has none, and a smooth function that is still to be learnt has nearly 1.
+    """
+    loss = stuck.loss
+    has_numbers = loss.has_targets and all(one.is_floating_point() for one in loss.batches[0].inputs)
+    inputs = inputs_by_sample(loss) if has_numbers and stuck.run.fitted is not None else None
+    if inputs is None or len(inputs) < _FEWEST_SAMPLES:
+        return None
+    stuck.start.restore()
+    errors = loss.targets.residual(loss.output()).cpu().reshape(len(inputs), -1)
+    inputs = inputs.nan_to_num(posinf=0, neginf=0)
+    inputs = (inputs - inputs.mean(dim=0)) / inputs.std(dim=0).clamp(min=torch.finfo(inputs.dtype).tiny)
+    some = torch.arange(0, len(inputs), -(-len(inputs) // _MOST_COMPARED), device="cpu")
+    distances = torch.cdist(inputs[some], inputs)
+    distances[torch.arange(len(some), device="cpu"), some] = math.inf
+    nearest = distances.topk(_NEIGHBOURS, largest=False).indices
+    size = float(errors.square().sum(dim=1).mean())
+    shared = float((errors[some] * errors[nearest].mean(dim=1)).sum(dim=1).mean())
+    return (shared / size, math.sqrt(2 / (_NEIGHBOURS * len(some)))) if size else None

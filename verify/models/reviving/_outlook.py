@@ -1,0 +1,109 @@
+"""Where a run is heading if it is left alone."""
+
+import math
+
+import numpy as np
+
+from condensation.analysis.run import passage, read_optimizer
+from condensation.core import CondensationError
+from condensation.verify.models.predicting import steps_to_level
+from condensation.verify.models.reviving._run_loss import HALF
+from condensation.verify.models.reviving._settings import fall_of
+from condensation.verify.models.reviving._stuck_model import StuckModel
+from condensation.verify.models.reviving._trial import TRIAL_PASSES, run_trial
+
+_WINDOWS = 4  # into which a trial is cut. The first may only show an optimiser settling
+_USUAL_AGE = 1000  # steps, of a run whose optimiser does not count them
+_FLAT = 0.02  # a loss that falls by less in the first window is on a plateau
+_SPEEDS_UP = 1.02  # from one window to the next
+_RESTLESS = 0.02  # a typical step changes the loss by more than this part, and up as well as down
+_LONG_TRIAL = 5 * TRIAL_PASSES
+_LONGEST_WAIT = 1_000_000  # steps
+_FORECAST_PASSES = 300
+_LEARNT_NOTHING = 0.9  # of the loss of a constant
+
+
+class Outlook:
+    """What the trial of changing nothing shows."""
+
+    def __init__(self, stuck: StuckModel) -> None:
+        self._stuck = stuck
+        self._trial = trial = stuck.carried_on()
+        losses = trial.losses
+        self._has_windows = len(losses) > 2 * _WINDOWS and not trial.diverged
+        self.falls = [0.0] * _WINDOWS  # from the start to the first window, and then from one to the next
+        if self._has_windows:
+            levels = [float(losses[0]), *(float(np.median(one)) for one in np.array_split(losses, _WINDOWS))]
+            self.falls = [fall_of(levels[k], levels[k + 1]) for k in range(_WINDOWS)]
+
+    @property
+    def is_restless(self) -> bool:
+        """Whether the optimiser throws the loss about, or up."""
+        losses = self._trial.losses[len(self._trial.losses) // 2 :]
+        rises = np.diff(losses).clip(0) / np.abs(losses).max(initial=np.finfo(float).tiny)
+        return self._trial.diverged or (self._has_windows and bool(2 * rises.mean() > _RESTLESS))
+
+    @property
+    def expected_fall(self) -> float:
+        """Return the logarithm of the factor by which the loss falls while the run's steps double, at this trend."""
+        stuck = self._stuck
+        if not self._has_windows:  # L-BFGS shows few losses, and gets far in a trial
+            return fall_of(stuck.first_score.value, self._trial.score.value)
+        earlier, latest = self.falls[-2:]
+        if earlier <= 0 or latest <= 0:
+            return 0.0
+        ages = (own["step"] for own in stuck.optimizer.state.values() if "step" in own) if stuck.optimizer else ()
+        n_windows = max(_USUAL_AGE, *map(int, ages), 0) * _WINDOWS // TRIAL_PASSES
+        return earlier + latest * float(np.sum(min(latest / earlier, 1.0) ** np.arange(n_windows)))
+
+    def steps_on_saddle(self, constant_loss: float) -> float | None:
+        """Return in how many steps the loss halves, if it is flat now and will speed up by itself."""
+        stuck = self._stuck
+        if not self._has_windows or abs(self.falls[1]) > _FLAT or self.is_restless:
+            return None
+        speeds_up = self.falls[-1] > _SPEEDS_UP * self.falls[-2] > 0
+        if self._has_flow:
+            has_learnt = stuck.first_loss < _LEARNT_NOTHING * constant_loss
+            is_slowing = 0 < _SPEEDS_UP * self.falls[-1] < self.falls[-2]
+            return None if has_learnt and is_slowing else self._forecast()
+        if not speeds_up:
+            return None
+        stuck.start.restore()
+        with stuck.run.on_all_samples():
+            losses = run_trial(stuck.run, stuck.follower(), _LONG_TRIAL).losses
+        steps = float(passage(np.arange(len(losses)), losses, self._level(float(losses[0]))))
+        return steps if math.isfinite(steps) else None
+
+    @staticmethod
+    def _level(loss: float) -> float:
+        return HALF * loss if loss > 0 else loss / HALF
+
+    @property
+    def _has_flow(self) -> bool:
+        """Plain descent can be followed in strides that are far longer than its steps."""
+        try:
+            return self._stuck.optimizer is not None and read_optimizer(self._stuck.optimizer).has_flow
+        except CondensationError:
+            return False
+
+    def _forecast(self) -> float | None:
+        stuck, task = self._stuck, self._stuck.task
+        if stuck.run.is_random:
+            return None
+        stuck.start.restore()
+        try:
+            return steps_to_level(
+                stuck.model,
+                task.read_data(),
+                self._level(stuck.first_loss),
+                optimizer=stuck.optimizer,
+                steps=_LONGEST_WAIT,
+                passes=_FORECAST_PASSES,
+                loss=task.loss,
+                residual=task.residual,
+                objective=task.objective,
+                target=task.target,
+                forward=task.forward,
+            )
+        except CondensationError:  # the model is not one that can be followed
+            return None

@@ -43,7 +43,7 @@ def revive(problem: Problem, model: nn.Sequential, optimizer: Any) -> Stepper:
     return adam(problem, model, optimizer)
 
 
-def lbfgs(problem: Problem, model: nn.Sequential, _: Any) -> Stepper:
+def lbfgs(problem: Problem, model: nn.Sequential, _: Any = None) -> Stepper:
     settings = {"history_size": 50, "tolerance_grad": 0, "tolerance_change": 0, "line_search_fn": "strong_wolfe"}
     optimizer = torch.optim.LBFGS(model.double().parameters(), **settings)
 

@@ -197,7 +197,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("plot", "strategies"):
+    if name in ("plot", "strategies", "deepxde"):
         return importlib.import_module(f"condensation.{name}")
     if name in __all__:
         return getattr(importlib.import_module("condensation.verify"), name)

@@ -100,7 +100,7 @@ class Mending:
             for name, value in optimizer.state.get(parameter, {}).items():
                 if isinstance(value, Tensor) and value.shape == parameter.shape:
                     mended = self._mended(parameter, name, value).to(value)
-                    value.copy_(torch.where(is_changed | (ALL and name in _SQUARES), mended, value))
+                    value.copy_(torch.where(is_changed, mended, value))
 
     def _mended(self, parameter: Tensor, name: str, value: Tensor) -> Tensor:
         if name in _DIRECTIONS:
@@ -116,8 +116,3 @@ def _gradients(run: RunLoss, parameters: list[Tensor]) -> dict[Tensor, Tensor]:
     with run.same_draws():
         found = torch.autograd.grad(run.see().loss, parameters, materialize_grads=True)
     return {one: own.to_dense().nan_to_num(posinf=0, neginf=0) for one, own in zip(parameters, found, strict=True)}
-
-
-import os
-
-ALL = bool(os.environ.get("ALL"))

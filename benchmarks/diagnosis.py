@@ -58,6 +58,8 @@ def follow(run: Run, found: c.Diagnosis) -> tuple[Recipe, nn.Module, Callable[[]
         changes = recipe.mend
     elif reason == "input_scale":
         changes = {"standardises": True}
+    elif found.advice.startswith("Start again"):
+        changes = {}
     elif "wider" in found.advice:
         changes = {"widths": tuple(max(width, WIDER) for width in recipe.widths)}
     if changes is not None:
@@ -67,7 +69,7 @@ def follow(run: Run, found: c.Diagnosis) -> tuple[Recipe, nn.Module, Callable[[]
     if reason == "term_scale":
         recipe = replace(recipe, factors=tuple(np.multiply(recipe.factors or 1, found.term_factors)))
         optimizer = recipe.new_optimizer(model)
-    if reason in ("rank", "readout", "rate") and found.lr:
+    if reason in ("rank", "readout", "rate", "saddle") and found.lr:
         factor = found.lr / optimizer.param_groups[0]["lr"]
         for group in optimizer.param_groups:
             group["lr"] *= factor

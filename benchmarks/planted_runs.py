@@ -123,6 +123,10 @@ def moved(
     return replace(problem, x=x(problem.x), y=y(problem.y), held_out=(x(problem.held_out[0]), y(problem.held_out[1])))
 
 
+def affine(factor: float, shift: float) -> Callable[[Tensor], Tensor]:
+    return lambda values: factor * values + shift
+
+
 def in_code(d: Draw, problem: Problem, fault: str, **fixed: Any) -> Recipe:
     return d.recipe(problem, **{"form": "plain", "fault": fault, "mend": {"fault": ""}} | fixed)
 
@@ -163,8 +167,8 @@ def ways(kind: str, d: Draw) -> tuple[list[Callable[[], Recipe]], list[Callable[
             [lambda: d.recipe(d.hard(), activation="silu"), lambda: in_code(d, d.labels(), "equal weights", **tanh)],
         ),
         "readout": (
-            [lambda: in_code(d, moved(d.easy(), y=lambda y, k=d.between(200, 2000): k * y), "new head", **tanh)],
-            [lambda: in_code(d, moved(d.easy(), y=lambda y, k=d.between(200, 900): 100 * y + k), "new head", **tanh)],
+            [lambda: in_code(d, moved(d.easy(), y=affine(d.between(200, 2000), 0)), "new head", **tanh)],
+            [lambda: in_code(d, moved(d.easy(), y=affine(100, d.between(200, 900))), "new head", **tanh)],
         ),
         "no_gradient": (
             [
@@ -201,9 +205,9 @@ def ways(kind: str, d: Draw) -> tuple[list[Callable[[], Recipe]], list[Callable[
         ),
         "input_scale": (
             [
-                lambda: d.recipe(moved(d.easy(), x=lambda x, k=d.between(500, 5000): k * (x + 1))),
-                lambda: d.recipe(moved(d.easy(), x=lambda x, k=d.between(1e-5, 1e-3): k * x)),
-                lambda: d.recipe(moved(d.easy(), x=lambda x, k=d.between(100, 2000): x + k)),
+                lambda: d.recipe(moved(d.easy(), x=affine(*[d.between(500, 5000)] * 2))),
+                lambda: d.recipe(moved(d.easy(), x=affine(d.between(1e-5, 1e-3), 0))),
+                lambda: d.recipe(moved(d.easy(), x=affine(1, d.between(100, 2000)))),
             ],
             [
                 lambda: d.recipe(moved(d.easy(3), x=lambda x: x * torch.tensor([1e-2, 1e3, 1]))),
@@ -239,14 +243,7 @@ def ways(kind: str, d: Draw) -> tuple[list[Callable[[], Recipe]], list[Callable[
                 lambda: d.recipe(d.equation(3, 5), optimizer="RMSprop", lr=d.between(0.01, 0.03)),
             ],
         ),
-        "saddle": (
-            [lambda: d.recipe(slanted(d), form="plain", optimizer="SGD", lr=0.1, std=d.between(0.003, 0.04), **tanh)],
-            [
-                lambda: d.recipe(
-                    slanted(d), form="plain", optimizer="SGD", lr=0.03, std=d.between(0.01, 0.1), activation="silu"
-                )
-            ],
-        ),
+        "saddle": ([lambda: small_start(d, "tanh", 1.0, 0.1)], [lambda: small_start(d, "silu", 0.5, 0.03)]),
         "noise": ([lambda: noisy(d)], [lambda: mislabelled(d)]),
         "shape": (
             [
@@ -265,9 +262,13 @@ def ways(kind: str, d: Draw) -> tuple[list[Callable[[], Recipe]], list[Callable[
     }[kind]
 
 
-def slanted(d: Draw) -> Problem:
-    """Most of it is linear, which small neurons learn first."""
-    return fit(lambda x, y: torch.tanh(2 * x - y) + (0.3 if d.is_held else 0), [(-1, 1)] * 2, 300)
+def small_start(d: Draw, activation: str, slope_at_0: float, lr: float) -> Recipe:
+    """The weights are about so small that the plateau lasts for 3,000 to 6,000 steps. Most of the target is linear."""
+    problem = fit(lambda x, y: torch.tanh(2 * x - y) + (0.3 if d.is_held else 0), [(-1, 1)] * 2, 300)
+    recipe = d.recipe(problem, form="plain", optimizer="SGD", lr=lr, activation=activation)
+    depth = len(recipe.widths)
+    row_length = (d.between(3000, 6000) * lr * slope_at_0**depth / 0.6) ** (-1 / (depth - 1))
+    return replace(recipe, std=row_length / recipe.widths[0] ** 0.5)
 
 
 @dataclass
@@ -310,7 +311,7 @@ def planted(number: int) -> Run | None:
             if steps > STEPS // 10:
                 return replace(run, steps_to_drop=steps)
         elif np.isfinite(last) and last > 0.7 * np.median(losses[STEPS * 4 // 10 : STEPS // 2]):
-            # The loss has fallen by under 30% in the second half, and the error is over 10%, or the loss cannot show it.
+            # The loss fell by under 30% in the second half. The error is over 10%, unless it cannot show the fault.
             if error > 0.1 or kind == "noise" or recipe.end in ("softmax", "sigmoid"):
                 return run
         elif kind == "term_scale" and error > 0.1 and np.isfinite(last):

@@ -1,5 +1,6 @@
 """A rough and cheap forecast of one number: when the loss of a model will be down to a level."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from condensation.analysis.run import OptimizerLike, passage
 from condensation.verify.models.predicting._model_objective import ModelObjective
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 
+_ABOUT = replace(ROUGH, tolerance=1e-2, kink_tolerance=3e-3, lags=10.0, resolves_seeds=False)  # times to about 10%
 _MOST_POINTS = 14  # whose weights are kept
 
 
@@ -23,7 +25,7 @@ def steps_to_level(
     copy = WorkingCopy(model, data, optimizer=optimizer, settings={}, **loss)
     objective = ModelObjective(copy)
     goal = Goal(
-        escape_level=level, level=level, steps=steps, most_passes=passes, accuracy=ROUGH, most_points=_MOST_POINTS
+        escape_level=level, level=level, steps=steps, most_passes=passes, accuracy=_ABOUT, most_points=_MOST_POINTS
     )
     with objective.running():
         course = follow(objective, copy.optimizer, objective.initial, goal)

@@ -5,16 +5,18 @@ import math
 
 import numpy as np
 
-from condensation.core import CondensationError
+from condensation.core import CondensationError, counted, some_of
 from condensation.verify.models.pruning import CannotCut, group_of, widen
 from condensation.verify.models.reviving._decision import Candidate, Decision, candidates
-from condensation.verify.models.reviving._run_loss import Score
+from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._inquiry import FAR_LOWER, Inquiry, best_renewal
+from condensation.verify.models.reviving._run_loss import Score, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
 from condensation.verify.models.reviving._trial import lbfgs, run_trial
 from condensation.verify.models.tracing import copy_of
 
 _ROOM = 0.2  # the part of a layer's neurons that must be redundant for a revival to matter
-WIDER = 48  # neurons, to which a narrower layer without room is widened
+_WIDER = 48  # neurons, to which a narrower layer without room is widened
 _REACH = 30.0  # times the size of the outputs: about as far as long training moves a readout
 
 
@@ -33,29 +35,79 @@ def floor_of(stuck: StuckModel, decision: Decision) -> tuple[float, bool, float]
     return floor if is_exact else min(floor, reached), is_exact, reach
 
 
-def best_renewal(found: list[Candidate]) -> Candidate | None:
-    return min((one for one in found if one.slots), key=lambda one: one.fair_loss, default=None)
+def _with_room(inquiry: Inquiry) -> list[str]:
+    redundant, renewable = inquiry.decision.redundant, inquiry.stuck.renewable
+    return [name for name, slots in redundant.items() if len(slots) >= _ROOM * renewable[name].width]
 
 
-def with_room(stuck: StuckModel, decision: Decision) -> list[str]:
-    return [name for name, slots in decision.redundant.items() if len(slots) >= _ROOM * stuck.renewable[name].width]
+def best_refit(decision: Decision) -> Candidate:
+    return min((one for one in decision.candidates if not one.slots), key=lambda one: one.fair_loss)
 
 
-def narrow_layers(stuck: StuckModel, decision: Decision) -> list[str]:
-    """Return the layers that have few neurons, and none to spare."""
-    roomy = with_room(stuck, decision)
-    return [name for name, one in stuck.renewable.items() if one.group and one.width < WIDER and name not in roomy]
+def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
+    """Return what the decision that ``revive_`` would take says of the rank and the readout."""
+    stuck, decision, renewal = inquiry.stuck, inquiry.decision, inquiry.renewal
+    if decision.chosen is None:
+        return []
+    refit = best_refit(decision)
+    settings = inquiry.rate_for_revival
+    refit_helps = refit.fair(refit.score).beats(inquiry.baseline)
+    refitted = refit.score if refit_helps else decision.reached
+    evidence = f"The last layer is not fitted to its neurons. A refit reached {inquiry.reached(refitted)}."
+    readout = Finding("readout", evidence, inquiry.call_revive(", which refits it"), settings)
+    if renewal is None or not (decision.chosen.slots or renewal.fair(renewal.score).beats(refit.score)):
+        return [readout]
+    renewed = (
+        min(renewal.score, decision.reached, key=lambda one: one.value) if decision.chosen.slots else renewal.score
+    )
+    if refit_helps and not renewal.fair(renewed).beats(refit.score):
+        return [readout]
+    layer = min(_with_room(inquiry) or stuck.renewable, key=inquiry.ranks.__getitem__)
+    evidence = (
+        f"Layer {layer!r} has {counted(inquiry.ranks[layer], 'independent neuron')} of {stuck.hidden[layer].width}. "
+        f"New ones reached {inquiry.reached(renewed)}, and a refit of the last layer alone {refit.score.value:.3g}."
+    )
+    remedy = inquiry.call_revive(", which turns redundant neurons into new ones")
+    rank = Finding("rank", evidence, remedy, settings | {"layer": layer})
+    if not refit_helps:
+        return [rank]
+    return [readout, rank] if part_of(refit.fair_loss, inquiry.baseline.value) < FAR_LOWER else [rank, readout]
 
 
-def when_wider(stuck: StuckModel, names: list[str], rng: np.random.Generator) -> tuple[Score, float] | None:
+def too_narrow(inquiry: Inquiry, to_beat: Score, rng: np.random.Generator) -> Finding | None:
+    """Try more neurons in the layers that have few, and none to spare."""
+    stuck, roomy = inquiry.stuck, _with_room(inquiry)
+    names = [name for name, one in stuck.renewable.items() if one.group and one.width < _WIDER and name not in roomy]
+    found = _when_wider(stuck, names, rng) if names else None
+    if found is None:
+        if inquiry.renewal is None:
+            inquiry.untested.setdefault("rank", "no layer has neurons to spare, and none was widened")
+        return None
+    score, loss = found
+    wider = f"{_WIDER} neurons in {some_of([*map(repr, names)], 4)}"
+    inquiry.tried[f"{wider}, and L-BFGS"] = score.value
+    inquiry.fresh_floor = float(np.fmin(inquiry.fresh_floor, max(loss, score.value)))
+    if not score.beats(to_beat):
+        return None
+    layer = min(names, key=inquiry.ranks.__getitem__)
+    evidence = (
+        f"Layer {layer!r} has only {counted(stuck.hidden[layer].width, 'neuron')}, and none to spare. A copy with "
+        f"{wider}, revived and trained by L-BFGS, reached {inquiry.reached(score)}."
+    )
+    remedy = "Make that layer wider." if len(names) == 1 else "Make those layers wider."
+    return Finding("rank", evidence, remedy, {"layer": layer})
+
+
+def _when_wider(stuck: StuckModel, names: list[str], rng: np.random.Generator) -> tuple[Score, float] | None:
     """Widen these layers in a copy, give it new neurons, and run L-BFGS. Return its score and its whole loss."""
     stuck.start.restore()
     with contextlib.suppress(CannotCut, CondensationError):  # its code may expect the present widths
         twin = copy_of(stuck.model)
-        traced, done = stuck.task.loss_of(twin).traced, set()
+        traced = stuck.task.loss_of(twin).traced
+        done: set[str] = set()
         for group in [group_of(traced.traces[name], name) for name in names]:
             if done.isdisjoint(group.members):
-                widen(group, WIDER)
+                widen(group, _WIDER)
                 done.update(group.members)
         wide = StuckModel(twin, stuck.task, stuck.run.arithmetic, None)
         with wide.studied():

@@ -1,5 +1,6 @@
 """Whether a revival pays. ``diagnose`` reports this decision, and ``revive_`` carries it out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -30,6 +31,7 @@ class Candidate:
     score: Score
     slots: dict[str, Indices] = field(default_factory=dict)  # of its new neurons
     optimism: float = 1.0  # where no points are left out, the factor by which its refit gains by fitting its own
+    slope: float = 1.0  # of its new neurons
 
     def fair(self, score: Score) -> Score:
         return replace(score, value=score.value * self.optimism)
@@ -45,6 +47,7 @@ class Decision:
     redundant: dict[str, Indices]
     trials: dict[str, Trial]
     chosen: Candidate | None  # the one that pays
+    reached: Score  # by that one, in its trial or before it
     factor: float = 1.0  # of the optimiser's rate, at which it does
 
     @property
@@ -69,13 +72,15 @@ def decide(stuck: StuckModel, rng: np.random.Generator) -> Decision:
     def reached(one: Candidate) -> Score:
         # Without the run's optimiser, a trial that goes badly may only show that the usual rate does not suit.
         scores = [trials[one.name].score, *([one.score] if stuck.optimizer is None else [])]
-        return one.fair(min(scores, key=lambda score: score.value))
+        return min(scores, key=lambda score: score.value)
 
-    paying = [one for one in hopeful if reached(one).beats(baseline(stuck))]
-    decision = Decision(found, redundant, trials, min(paying, key=lambda one: reached(one).value, default=None))
-    if hopeful and not paying and (factor := _rate_that_keeps(stuck, hopeful[0])):
-        return replace(decision, chosen=hopeful[0], factor=factor)
-    return decision
+    paying = [one for one in hopeful if one.fair(reached(one)).beats(baseline(stuck))]
+    if paying:
+        chosen = min(paying, key=lambda one: one.fair(reached(one)).value)
+        return Decision(found, redundant, trials, chosen, reached(chosen))
+    if hopeful and (factor := _rate_that_keeps(stuck, hopeful[0])):
+        return Decision(found, redundant, trials, hopeful[0], hopeful[0].score, factor)
+    return Decision(found, redundant, trials, None, stuck.first_score)
 
 
 def _trial_of(stuck: StuckModel, candidate: Candidate, factor: float = 1.0, passes: int = TRIAL_PASSES) -> Trial:
@@ -106,37 +111,44 @@ def candidates(stuck: StuckModel, rng: np.random.Generator) -> tuple[list[Candid
     found.append(_refitted(stuck, REFIT, {}))
     stuck.start.restore()
     redundant = stuck.free()
-    folded = stuck.saved()
-    by_slope: dict[float, Candidate] = {}
-    for _ in progress(_MOST_SLOPES if any(map(len, redundant.values())) else 0, "trying new neurons", "try"):
-        slope = _next_slope(by_slope)
-        if slope is None:
-            break
-        folded.restore()
-        stuck.redraw(redundant, slope, rng)
-        by_slope[slope] = _refitted(stuck, f"new neurons of slope {slope:g}", redundant)
-    found += by_slope.values()
-    if by_slope:  # the neurons that stay may be of no use, and leave too few slots for the new ones to get through
-        slope = min(by_slope, key=lambda slope: by_slope[slope].fair_loss)
+    if any(map(len, redundant.values())):
+        found += _renewals(stuck, "new neurons", redundant, rng, 1.0, lambda _: True)
+        # The neurons that stay may be of no use, and leave too few slots for the new ones to get through.
+        partial = min(found[2:], key=lambda one: one.fair_loss)
         everything = {name: np.arange(one.width) for name, one in stuck.renewable.items()}
         stuck.start.restore()
-        stuck.redraw(everything, slope, rng)
-        found.append(_refitted(stuck, f"all neurons new, of slope {slope:g}", everything))
+        found += _renewals(
+            stuck, "all neurons new,", everything, rng, partial.slope, lambda one: one.fair_loss < partial.fair_loss
+        )
     best = min(found[1:], key=lambda one: one.fair_loss)
     best.weights.restore()
     larger = _refitted(stuck, f"{best.name}, with larger output weights", best.slots, _LONG_REACH)
     return [*found, larger] if part_of(larger.fair_loss, best.fair_loss) < _WORTH_LARGER else found, redundant
 
 
+def _renewals(
+    stuck: StuckModel,
+    name: str,
+    slots: dict[str, Indices],
+    rng: np.random.Generator,
+    slope: float,
+    is_promising: Callable[[Candidate], bool],
+) -> list[Candidate]:
+    """Try a slope, and then halve or double it for as long as the best is the least or the greatest that was tried."""
+    start = stuck.saved()
+    tried: dict[float, Candidate] = {}
+    for _ in progress(_MOST_SLOPES, "trying new neurons", "try"):
+        start.restore()
+        stuck.redraw(slots, slope, rng)
+        tried[slope] = replace(_refitted(stuck, f"{name} of slope {slope:g}", slots), slope=slope)
+        best = min(tried, key=lambda slope: tried[slope].fair_loss)
+        if min(tried) < best < max(tried) or not is_promising(tried[best]):
+            break
+        slope = best / 2 if best == min(tried) else best * 2
+    return list(tried.values())
+
+
 def _refitted(stuck: StuckModel, name: str, slots: dict[str, Indices], reach: float = REACH) -> Candidate:
     stuck.readout.refit(reach, may_restart=True)
     optimism = stuck.readout.optimism if stuck.loss.equation is not None else 1.0
     return Candidate(name, stuck.saved(), stuck.run.whole(), stuck.run.score(), slots, optimism)
-
-
-def _next_slope(tried: dict[float, Candidate]) -> float | None:
-    """Halve or double the slope for as long as the best one is the least or the greatest that was tried."""
-    if not tried:
-        return 1.0
-    best = min(tried, key=lambda slope: tried[slope].fair_loss)
-    return best / 2 if best == min(tried) else best * 2 if best == max(tried) else None

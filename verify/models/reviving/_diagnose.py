@@ -16,10 +16,11 @@ from condensation.verify.models.loss import Residual
 from condensation.verify.models.reviving._capacity import floor_of
 from condensation.verify.models.reviving._decision import decide
 from condensation.verify.models.reviving._diagnosis import Diagnosis, Finding, Reason
-from condensation.verify.models.reviving._ladder import Ladder, unfrozen
+from condensation.verify.models.reviving._inquiry import Inquiry
+from condensation.verify.models.reviving._ladder import Ladder
 from condensation.verify.models.reviving._live_state import read_live_optimizer
 from condensation.verify.models.reviving._run_loss import without_autocast
-from condensation.verify.models.reviving._stuck_model import MOST_SAMPLES, StuckModel, Task
+from condensation.verify.models.reviving._stuck_model import MOST_SAMPLES, StuckModel, Task, unfrozen
 from condensation.verify.models.reviving._wiring import misread_residual
 from condensation.verify.models.tracing import Forward, unwrap
 from condensation.verify.models.watching import Meeting, read_spectra
@@ -82,7 +83,8 @@ def _diagnosis(stuck: StuckModel, eps: float, rng: np.random.Generator, notes: l
     notes = [*misread_residual(stuck), *stuck.loss.notes, *notes, *_sample_notes(stuck)]
     decision = decide(stuck, rng)
     floor, is_exact, reach = floor_of(stuck, decision)
-    ladder = Ladder(stuck, decision, ranks, rng)
+    inquiry = Inquiry(stuck, decision, ranks)
+    ladder = Ladder(inquiry, rng)
     findings = ladder.findings()
     evidence, remedies = _by_reason(findings, "evidence"), _by_reason(findings, "remedy")
     explanation, advice = ladder.without_cause
@@ -90,7 +92,7 @@ def _diagnosis(stuck: StuckModel, eps: float, rng: np.random.Generator, notes: l
         explanation, advice = evidence[findings[0].reason], remedies[findings[0].reason]
     if stuck.loss.equation is not None and not ladder.is_fitted and _has_kink(stuck):
         advice = f"{_KINK_IN_EQUATION} {advice}"
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {"layer": None}
     for finding in reversed(findings):
         settings |= finding.settings
     return Diagnosis(
@@ -101,18 +103,17 @@ def _diagnosis(stuck: StuckModel, eps: float, rng: np.random.Generator, notes: l
         floor=floor,
         floor_is_estimate=not is_exact,
         reach=reach,
-        fresh_floor=ladder.fresh_floor,
-        layer=ladder.layer,
+        fresh_floor=inquiry.fresh_floor,
         ranks=ranks,
         widths={name: layers[name].width for name in ranks},
         eps=eps,
         skipped=stuck.skipped,
-        notes=(*notes, *ladder.notes),
+        notes=(*notes, *inquiry.notes),
         reasons=tuple(evidence),
         evidence=evidence,
         remedies=remedies,
-        untested={reason: why for reason, why in ladder.untested.items() if reason not in evidence},
-        tried=ladder.tried,
+        untested={reason: why for reason, why in inquiry.untested.items() if reason not in evidence},
+        tried=inquiry.tried,
         **settings,
     )
 

@@ -107,7 +107,7 @@ class Renewable:
         self._pass_through_norms(slots, z)
 
     def _pass_through_norms(self, slots: Indices, z: Tensor) -> None:
-        """A batch norm would take the slope and the plane away again, so it is set to pass the new neurons unchanged."""
+        """A batch norm would take the slope and the plane away again, so it is set to pass new neurons unchanged."""
         if self.group is None:
             return
         mean, variance = z.mean(dim=0), z.var(dim=0, correction=0)

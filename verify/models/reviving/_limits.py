@@ -1,4 +1,4 @@
-"""What no training gets under: the range of the model's outputs, and the noise in the targets."""
+"""A loss that no training gets under, since the model's outputs cannot reach the targets."""
 
 import functools
 import math
@@ -11,16 +11,13 @@ from torch import Tensor
 from condensation.core import Array
 from condensation.verify.models.loss import no_head
 from condensation.verify.models.reviving._diagnosis import Finding
-from condensation.verify.models.reviving._run_loss import HALF, inputs_by_sample, part_of
+from condensation.verify.models.reviving._run_loss import HALF, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
 from condensation.verify.models.tracing import Reading, Site
 
 _SIZES = (1.0, 30.0, 1e8)  # of the values that the last layer is made to give
 _MOST_ITERATIONS = 30
 _PRESSES = 0.1  # of the bound: what the loss would lose, to first order, if the range were three times as wide
-_NEIGHBOURS = 4
-_MOST_COMPARED = 1000  # samples whose neighbours are looked for
-_FEWEST_SAMPLES = 8
 
 
 def out_of_range(stuck: StuckModel) -> Finding | None:
@@ -87,26 +84,3 @@ def _range_of_outputs(stuck: StuckModel) -> tuple[Array, Array]:
     outputs = torch.cat([loss.output().detach(), *map(outputs_with, patterns)]).cpu().numpy()
     outputs = outputs.clip(-np.finfo(np.float32).max, np.finfo(np.float32).max)
     return np.nanmin(outputs, axis=0), np.nanmax(outputs, axis=0)
-
-
-def shared_with_neighbours(stuck: StuckModel) -> tuple[float, float] | None:
-    """Return the correlation of a sample's error with those of its nearest neighbours, and its standard error.
-
-    Noise has none, and a smooth function that is still to be learnt has nearly 1.
-    """
-    loss = stuck.loss
-    has_numbers = loss.has_targets and all(one.is_floating_point() for one in loss.batches[0].inputs)
-    inputs = inputs_by_sample(loss) if has_numbers and stuck.run.fitted is not None else None
-    if inputs is None or len(inputs) < _FEWEST_SAMPLES:
-        return None
-    stuck.start.restore()
-    errors = loss.targets.residual(loss.output()).cpu().reshape(len(inputs), -1)
-    inputs = inputs.nan_to_num(posinf=0, neginf=0)
-    inputs = (inputs - inputs.mean(dim=0)) / inputs.std(dim=0).clamp(min=torch.finfo(inputs.dtype).tiny)
-    some = torch.arange(0, len(inputs), -(-len(inputs) // _MOST_COMPARED), device="cpu")
-    distances = torch.cdist(inputs[some], inputs)
-    distances[torch.arange(len(some), device="cpu"), some] = math.inf
-    nearest = distances.topk(_NEIGHBOURS, largest=False).indices
-    size = float(errors.square().sum(dim=1).mean())
-    shared = float((errors[some] * errors[nearest].mean(dim=1)).sum(dim=1).mean())
-    return (shared / size, math.sqrt(2 / (_NEIGHBOURS * len(some)))) if size else None

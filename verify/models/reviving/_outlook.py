@@ -7,20 +7,23 @@ import numpy as np
 from condensation.analysis.run import passage, read_optimizer
 from condensation.core import CondensationError
 from condensation.verify.models.predicting import steps_to_level
-from condensation.verify.models.reviving._run_loss import HALF
-from condensation.verify.models.reviving._settings import fall_of
+from condensation.verify.models.reviving._run_loss import HALF, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
-from condensation.verify.models.reviving._trial import TRIAL_PASSES, run_trial
+from condensation.verify.models.reviving._trial import LONG_TRIAL, TRIAL_PASSES, run_trial
 
 _WINDOWS = 4  # into which a trial is cut. The first may only show an optimiser settling
 _USUAL_AGE = 1000  # steps, of a run whose optimiser does not count them
 _FLAT = 0.02  # a loss that falls by less in the first window is on a plateau
 _SPEEDS_UP = 1.02  # from one window to the next
 _RESTLESS = 0.02  # a typical step changes the loss by more than this part, and up as well as down
-_LONG_TRIAL = 5 * TRIAL_PASSES
 _LONGEST_WAIT = 1_000_000  # steps
 _FORECAST_PASSES = 300
 _LEARNT_NOTHING = 0.9  # of the loss of a constant
+
+
+def _fall_of(before: float, after: float) -> float:
+    """Return the logarithm of the factor by which a loss fell."""
+    return -math.log(min(max(part_of(after, before), np.finfo(float).tiny), np.finfo(float).max))
 
 
 class Outlook:
@@ -34,7 +37,7 @@ class Outlook:
         self.falls = [0.0] * _WINDOWS  # from the start to the first window, and then from one to the next
         if self._has_windows:
             levels = [float(losses[0]), *(float(np.median(one)) for one in np.array_split(losses, _WINDOWS))]
-            self.falls = [fall_of(levels[k], levels[k + 1]) for k in range(_WINDOWS)]
+            self.falls = [_fall_of(levels[k], levels[k + 1]) for k in range(_WINDOWS)]
 
     @property
     def is_restless(self) -> bool:
@@ -48,7 +51,7 @@ class Outlook:
         """Return the logarithm of the factor by which the loss falls while the run's steps double, at this trend."""
         stuck = self._stuck
         if not self._has_windows:  # L-BFGS shows few losses, and gets far in a trial
-            return fall_of(stuck.first_score.value, self._trial.score.value)
+            return _fall_of(stuck.first_score.value, self._trial.score.value)
         earlier, latest = self.falls[-2:]
         if earlier <= 0 or latest <= 0:
             return 0.0
@@ -70,8 +73,8 @@ class Outlook:
             return None
         stuck.start.restore()
         with stuck.run.on_all_samples():
-            losses = run_trial(stuck.run, stuck.follower(), _LONG_TRIAL).losses
-        steps = float(passage(np.arange(len(losses)), losses, self._level(float(losses[0]))))
+            losses = run_trial(stuck.run, stuck.follower(), LONG_TRIAL).losses
+        steps = float(passage(np.arange(len(losses), dtype=float), losses, self._level(float(losses[0]))))
         return steps if math.isfinite(steps) else None
 
     @staticmethod

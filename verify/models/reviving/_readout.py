@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from condensation.analysis.rank import best_squares
-from condensation.core import Array
+from condensation.core import Array, Mask
 from condensation.verify.models.loss import no_head
 from condensation.verify.models.pruning import CannotCut
 from condensation.verify.models.reviving._layer_weights import LayerWeights
@@ -27,7 +27,7 @@ _ROUNDING = 1e-9
 
 
 def last_layers(traced: TracedModel) -> list[Layer]:
-    """Return the layers that no other reads. Neurons that multiply the outputs of one, as a DeepONet's do, are hidden."""
+    """Return the layers that no other reads. Neurons that multiply one's outputs, as in a DeepONet, are hidden."""
     ends = []
     for name, layer in traced.layers.items():
         own = layer.calls[-1].linear.output.layers
@@ -96,11 +96,11 @@ class Readout:
         return np.concatenate([one.read().numpy().ravel() for one in self.weights])
 
     def _write(self, flat: Array) -> None:
-        for one, part in zip(self.weights, torch.from_numpy(flat).split(self._sizes), strict=True):
+        for one, part in zip(self.weights, torch.split(torch.from_numpy(flat), self._sizes), strict=True):
             one.write(part.reshape(one.shape))
 
     @property
-    def _is_bias(self) -> Array:
+    def _is_bias(self) -> Mask:
         columns = (np.arange(one.shape[1]) == one.n_inputs for one in self.weights)
         return np.concatenate([np.tile(own, one.shape[0]) for own, one in zip(columns, self.weights, strict=True)])
 
@@ -175,14 +175,14 @@ class Readout:
         inputs = self._rows(weights, "input")
         return torch.cat([inputs, inputs.new_ones(len(inputs), int(weights.has_bias))], dim=1)
 
-    def _direct_columns(self) -> tuple[Array, Array, Array]:
+    def _direct_columns(self) -> tuple[Array, Array, Mask]:
         """Return the columns that all outputs share, their errors, and which column is the bias's."""
         assert self._loss.error_scales is not None
         columns = self._inputs(self.weights[0]) * self._loss.error_scales.cpu()
         errors = self._loss.errors().detach().cpu().reshape(len(columns), -1)
         return self._fitted_rows(columns).numpy(), self._fitted_rows(errors).numpy(), self._is_bias[: columns.shape[1]]
 
-    def _columns_by_autograd(self) -> tuple[Array, Array, Array]:
+    def _columns_by_autograd(self) -> tuple[Array, Array, Mask]:
         """Differentiate Jᵀv by v, which gives a column of the Jacobian J in each backward pass."""
         with self._run.same_draws():
             errors = self._fitted_rows(self._loss.errors())

@@ -49,7 +49,7 @@ class Score:
     def beats(self, other: "Score") -> bool:
         part = part_of(self.value, other.value)
         has_groups = len(self.groups) == len(other.groups) == _GROUPS
-        return part <= HALF or (part <= _SMALLER_GAIN and has_groups and np.sum(self.groups >= other.groups) <= 1)
+        return part <= HALF or (part <= _SMALLER_GAIN and has_groups and sum(self.groups >= other.groups) <= 1)
 
 
 class Seen(NamedTuple):
@@ -181,4 +181,6 @@ def _left_out(loss: ModelLoss) -> Indices:
 def _is_truth_table(inputs: Tensor | None) -> bool:
     if inputs is None or len(inputs) != 2 ** inputs.shape[1]:
         return False
-    return all(len(column.unique()) == 2 for column in inputs.T) and len(inputs.unique(dim=0)) == len(inputs)
+    return all(len(torch.unique(column)) == 2 for column in inputs.T) and len(torch.unique(inputs, dim=0)) == len(
+        inputs
+    )

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from condensation.verify.models.reviving._fresh_neurons import Renewable, Slope
 from condensation.verify.models.reviving._live_state import Mending, Saved, parameters_of, saved_weights, twin_of
 from condensation.verify.models.reviving._readout import Readout
 from condensation.verify.models.reviving._run_loss import Arithmetic, RunLoss
-from condensation.verify.models.reviving._trial import Trial, run_trial, scale_rate_, usual_adam
+from condensation.verify.models.reviving._trial import TRIAL_PASSES, Trial, run_trial, scale_rate_, usual_adam
 from condensation.verify.models.tracing import Forward
 
 MOST_SAMPLES = 10_000  # on which a model is studied
@@ -69,7 +69,7 @@ class StuckModel:
                 self.renewable[name] = Renewable(self.loss, layer)
             except CannotCut as reason:
                 self.skipped[name] = str(reason)
-        self._carried_on: dict[float, Trial] = {}
+        self._carried_on: dict[tuple[float, int], Trial] = {}
 
     @contextlib.contextmanager
     def studied(self) -> Iterator[None]:
@@ -107,13 +107,13 @@ class StuckModel:
             Mending(twin, self.start, self.run).apply(twin)
         return twin
 
-    def carried_on(self, factor: float = 1.0) -> Trial:
-        """Return the trial of changing nothing, but perhaps the rate. The run as it is goes on with all its samples."""
-        if factor not in self._carried_on:
+    def carried_on(self, factor: float = 1.0, passes: int = TRIAL_PASSES) -> Trial:
+        """Return the trial of changing nothing, but perhaps the rate. At its own, the run keeps all its samples."""
+        if (factor, passes) not in self._carried_on:
             self.start.restore()
             with self.run.on_all_samples() if factor == 1 else contextlib.nullcontext():
-                self._carried_on[factor] = run_trial(self.run, self.follower(factor))
-        return self._carried_on[factor]
+                self._carried_on[factor, passes] = run_trial(self.run, self.follower(factor), passes)
+        return self._carried_on[factor, passes]
 
     def free(self) -> dict[str, Indices]:
         """Return the redundant neurons of each layer that can be renewed. Where it can be done, they are folded."""
@@ -135,5 +135,19 @@ class StuckModel:
         self.start.restore()
         self.readout.make_constant()
         loss = self.run.whole()
+        if self.loss.has_targets:  # a classifier's mean logit can be far from the best one
+            self.readout.make_constant(0.0)
+            loss = min(loss, self.run.whole())
         self.start.restore()
         return loss if math.isfinite(loss) else self.first_loss
+
+
+@contextlib.contextmanager
+def unfrozen(parameters: Sequence[Tensor]) -> Iterator[None]:
+    try:
+        for parameter in parameters:
+            parameter.requires_grad_()
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(False)

@@ -96,8 +96,9 @@ def dead_layers(stuck: StuckModel) -> Finding | None:
     return Finding(
         "no_gradient",
         f"The gradient of {names} is exactly 0, so training cannot move it.",
-        f"Look at what follows layer {dead[-1]!r}: a ReLU that is off at every point, a saturated function, a rounding, "
-        "a softmax of one output, or weights of 0. Change it, or start again with other weights or a lower rate.",
+        f"Look at what follows layer {dead[-1]!r}: a ReLU that is off at every point, a saturated function, a "
+        "rounding, a softmax of one output, or weights of 0. Change it, or start again with other weights or a lower "
+        "rate.",
     )
 
 

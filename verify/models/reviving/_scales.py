@@ -1,4 +1,4 @@
-"""Short runs with one setting changed: the rate, the optimiser, or the scale of the inputs or of the loss's terms."""
+"""Inputs, and terms of an equation, whose sizes keep a run from getting on."""
 
 import contextlib
 import functools
@@ -11,37 +11,42 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from condensation.core import some_of
 from condensation.verify.models.loss import leaves_of
-from condensation.verify.models.reviving._run_loss import Score, part_of
+from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._inquiry import Inquiry
+from condensation.verify.models.reviving._run_loss import HALF, Score
 from condensation.verify.models.reviving._stuck_model import StuckModel
-from condensation.verify.models.reviving._trial import TRIAL_PASSES, lbfgs, run_trial
 from condensation.verify.models.tracing import tensors_in
 
-_HIGHER_RATES = 10.0 ** np.arange(1, 7)
-_STAGE = 10  # steps at each of them
-_THROWN_OFF = 2.0  # times the loss before a stage
+_LARGE_INPUT, _SMALL_INPUT = 20.0, 0.03  # usual starts and rates are made for inputs near 1
+_UNEVEN_TERMS = 30.0  # times as much as another, one term responds to the weights
 _PROBES = 6  # random directions along which a term's response to the weights is measured
 
 
-def after_lbfgs(stuck: StuckModel, parameters: list[Tensor] | None = None) -> Score:
-    stuck.start.restore()
-    return run_trial(stuck.run, lbfgs(parameters or stuck.trained), passes=TRIAL_PASSES).score
+def input_scale(inquiry: Inquiry) -> Finding | None:
+    scales = _InputScales(inquiry.stuck)
+    if not len(scales.sizes) or (scales.sizes.max() < _LARGE_INPUT and scales.spreads.min() > _SMALL_INPUT):
+        return None
+    with scales.standardised():
+        score = inquiry.after_lbfgs()
+    inquiry.tried["L-BFGS on standardised inputs"] = score.value
+    how = "On standardised inputs, L-BFGS"
+    # Among usual inputs, one that hardly varies may simply not matter. It has to be shown that it does.
+    is_plain = scales.sizes.max() >= _LARGE_INPUT or scales.spreads.max() <= _SMALL_INPUT
+    if is_plain and inquiry.renewal is not None and not score.beats(inquiry.baseline):
+        score, how = inquiry.renewal.score, "New neurons that were scaled to the inputs"
+    if not (score.beats(inquiry.baseline) and (is_plain or score.beats(inquiry.plain_lbfgs))):
+        return None
+    return Finding(
+        "input_scale",
+        f"The inputs have sizes up to {scales.sizes.max():.2g} and spreads down to {scales.spreads.min():.2g}, "
+        f"where starts and rates are made for 1. {how} reached {inquiry.reached(score)}.",
+        "Standardise each input to a mean of 0 and a spread of 1, and start again.",
+    )
 
 
-def headroom(stuck: StuckModel) -> float:
-    """Return by what factor the rate can be raised before the loss stops falling. It goes up tenfold in stages."""
-    stuck.start.restore()
-    found = 1.0
-    for factor in map(float, _HIGHER_RATES):
-        trial = run_trial(stuck.run, stuck.follower(factor), _STAGE)
-        first, highest, last = trial.losses[0], trial.losses.max(), trial.losses[-1]
-        if trial.diverged or last > first or highest - first > (_THROWN_OFF - 1) * abs(first):
-            break
-        found = factor
-    return found
-
-
-class InputScales:
+class _InputScales:
     """The mean and the spread of each input, where it enters a layer."""
 
     def __init__(self, stuck: StuckModel) -> None:
@@ -88,7 +93,35 @@ def _hooked(modules: list[nn.Module], hook: Any) -> Iterator[None]:
         yield
 
 
-def term_responses(stuck: StuckModel) -> list[float]:
+def term_scale(inquiry: Inquiry) -> Finding | None:
+    stuck = inquiry.stuck
+    responses = np.array(_term_responses(stuck) if stuck.loss.equation is not None else [0.0])
+    responds = np.isfinite(responses) & (responses > 0)
+    is_weak = responds & (responses * _UNEVEN_TERMS < responses[responds].max(initial=0))
+    if not is_weak.any():
+        return None
+    middle = np.exp(np.log(responses[responds]).mean())
+    factors = tuple(float(f"{middle / one:.0e}") if own else 1.0 for one, own in zip(responses, responds, strict=True))
+    with _terms_multiplied(stuck, factors):
+        squares = np.array([term.detach().double().square().mean().item() for term in stuck.loss.terms()])
+        if squares[is_weak].sum() < HALF * squares.sum() or inquiry.is_fitted(squares.sum(), stuck.constant_loss()):
+            return None
+        score = inquiry.after_lbfgs()
+    if not score.beats(Score(float(squares.sum()))):
+        return None
+    weak = int(np.argmax(squares * is_weak))
+    return Finding(
+        "term_scale",
+        f"Term {weak + 1} of the residual is neglected: term {np.argmax(responses * responds) + 1} responds to the "
+        f"weights {responses[responds].max() / responses[weak]:,.0f} times as strongly. With the terms evened out, "
+        f"L-BFGS took their loss from {squares.sum():.3g} to {score.value:.3g}.",
+        f"Multiply the terms by {some_of([f'{one:g}' for one in factors], len(factors))}, which weights their mean "
+        "squares by the squares of these. Then train on with a new optimiser, and diagnose again.",
+        {"term_factors": factors},
+    )
+
+
+def _term_responses(stuck: StuckModel) -> list[float]:
     """Return how much each term of a residual changes with the weights: the typical length of a point's gradient."""
     stuck.start.restore()
     rng, trained = np.random.default_rng(0), stuck.trained
@@ -104,7 +137,7 @@ def term_responses(stuck: StuckModel) -> list[float]:
 
 
 @contextlib.contextmanager
-def terms_multiplied(stuck: StuckModel, factors: tuple[float, ...]) -> Iterator[None]:
+def _terms_multiplied(stuck: StuckModel, factors: tuple[float, ...]) -> Iterator[None]:
     def multiplied(equation: Any, model: nn.Module) -> list[Tensor]:
         terms = (term for term in tensors_in(equation(model)) if term.numel())
         return [factor * term for factor, term in zip(factors, terms, strict=True)]
@@ -115,8 +148,3 @@ def terms_multiplied(stuck: StuckModel, factors: tuple[float, ...]) -> Iterator[
         yield
     finally:
         stuck.loss.equation = equation
-
-
-def fall_of(before: float, after: float) -> float:
-    """Return the logarithm of the factor by which a loss fell."""
-    return -math.log(min(max(part_of(after, before), np.finfo(float).tiny), np.finfo(float).max))

@@ -1,0 +1,111 @@
+"""Short runs at other rates than the optimiser's own."""
+
+import numpy as np
+from torch.optim import LBFGS
+
+from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._inquiry import Inquiry
+from condensation.verify.models.reviving._run_loss import Score
+from condensation.verify.models.reviving._stuck_model import StuckModel
+from condensation.verify.models.reviving._trial import LONG_TRIAL, TRIAL_PASSES, Trial, run_trial
+from condensation.verify.models.tracing import device_of, random_state_kept
+
+FAR_TOO_LOW = 100.0  # a rate could be so many times higher
+_LOWER_RATES, _HIGHER_RATES = (0.1, 0.01), 10.0 ** np.arange(1, 7)
+_STAGE = 10  # steps, which show whether a rate throws the weights off
+
+
+def _at_rate(inquiry: Inquiry, factor: float, passes: int = TRIAL_PASSES) -> Score:
+    assert inquiry.rate is not None
+    score = inquiry.stuck.carried_on(factor, passes).score
+    inquiry.tried[f"train on at a rate of {inquiry.rate * factor:.2g}"] = score.value
+    return score
+
+
+def _is_thrown_off(trial: Trial) -> bool:
+    """Whether the loss ends higher than it began, or doubles on the way."""
+    first = trial.losses[0]
+    return trial.diverged or trial.losses[-1] > first or trial.losses.max() - first > abs(first)
+
+
+def rate_too_high(inquiry: Inquiry) -> Finding | None:
+    """For a loss that jumps about. A lower rate has to beat where that is on average, and also where it is now."""
+    trial, decision = inquiry.stuck.carried_on(), inquiry.decision
+    if inquiry.rate is None:
+        return None
+    thrown = f"At a rate of {inquiry.rate:.2g} the loss jumps about."
+    usual = Score(float(trial.losses[len(trial.losses) // 2 :].mean()))
+    for factor in _LOWER_RATES:
+        score = _at_rate(inquiry, factor)
+        if (score.beats(trial.score) or score.beats(usual)) and score.value < inquiry.baseline.value:
+            rate = inquiry.rate * factor
+            evidence = f"{thrown} At {rate:.2g} it fell to {inquiry.reached(score)}."
+            return Finding("rate", evidence, f"Lower the rate to {rate:.2g}.", {"lr": rate})
+    if decision.chosen is None or decision.factor == 1:
+        return None
+    evidence = f"{thrown} It also undoes a revival, which reached {inquiry.reached(decision.chosen.score)}."
+    return Finding("rate", evidence, inquiry.call_revive(), inquiry.rate_for_revival)
+
+
+def rate_did_damage(inquiry: Inquiry) -> Finding | None:
+    """A rate can kill or saturate the neurons, and leave a loss that is calm. Only a new start still shows that."""
+    stuck = inquiry.stuck
+    if inquiry.rate is None or isinstance(stuck.optimizer, LBFGS):
+        return None
+    if not _is_thrown_off(_from_new_start(stuck, 1.0, _STAGE)):
+        return None
+    factor = next((one for one in _LOWER_RATES if not _is_thrown_off(_from_new_start(stuck, one, _STAGE))), None)
+    factor = factor or _LOWER_RATES[-1]
+    own, lower = (_from_new_start(stuck, one, TRIAL_PASSES).score for one in (1.0, factor))
+    if not lower.beats(own):
+        return None
+    reached = lower if lower.beats(inquiry.baseline) else _from_new_start(stuck, factor, LONG_TRIAL).score
+    rate = inquiry.rate * factor
+    inquiry.tried[f"start again at a rate of {rate:.2g}"] = reached.value
+    if not reached.beats(inquiry.baseline):
+        return None
+    evidence = (
+        f"A rate of {inquiry.rate:.2g} throws off even a new start, and has probably done so to this run. From torch's "
+        f"default start, a rate of {rate:.2g} reached {inquiry.reached(reached)}."
+    )
+    return Finding("rate", evidence, f"Start again, at a rate of {rate:.2g}.", {"lr": rate})
+
+
+def _from_new_start(stuck: StuckModel, factor: float, passes: int) -> Trial:
+    stuck.start.restore()
+    with random_state_kept(device_of(stuck.model)):
+        for part in stuck.model.modules():
+            if hasattr(part, "reset_parameters") and all(one.requires_grad for one in part.parameters()):
+                part.reset_parameters()  # type: ignore[operator]
+    optimizer = stuck.follower(factor)
+    optimizer.state.clear()
+    return run_trial(stuck.run, optimizer, passes)
+
+
+def rate_too_low(inquiry: Inquiry) -> tuple[Finding, Score] | None:
+    """Return the finding, and what the higher rate reached."""
+    if inquiry.rate is None or isinstance(inquiry.stuck.optimizer, LBFGS):
+        return None
+    most = _headroom(inquiry.stuck)
+    trials = [(factor, TRIAL_PASSES) for factor in (most, most / 10) if factor > 1]
+    if most >= FAR_TOO_LOW * 10:  # so much room is worth a longer look: a usual start can have a plateau of its own
+        trials.append((most, LONG_TRIAL))
+    for factor, passes in trials:
+        if (score := _at_rate(inquiry, factor, passes)).beats(inquiry.baseline):
+            rate = inquiry.rate * factor
+            evidence = (
+                f"At a rate of {rate:.2g}, and not {inquiry.rate:.2g}, training reached {inquiry.reached(score)}."
+            )
+            return Finding("rate", evidence, f"Raise the rate to {rate:.2g}.", {"lr": rate}), score
+    return None
+
+
+def _headroom(stuck: StuckModel) -> float:
+    """Return by what factor the rate can be raised before the loss stops falling. It goes up tenfold in stages."""
+    stuck.start.restore()
+    found = 1.0
+    for factor in map(float, _HIGHER_RATES):
+        if _is_thrown_off(run_trial(stuck.run, stuck.follower(factor), _STAGE)):
+            break
+        found = factor
+    return found

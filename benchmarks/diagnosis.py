@@ -51,13 +51,13 @@ def stuck_run(number: int) -> Run | None:
 def follow(run: Run, found: c.Diagnosis) -> tuple[Recipe, nn.Module, Callable[[], object]]:
     """Do what the first remedy says. A fault in the code is only found if the reason points to it."""
     recipe, reason, (model, optimizer) = run.recipe, found.reasons[0], copy.deepcopy((run.model, run.optimizer))
-    if reason == "conditioning":
+    if "LBFGS" in found.advice:
         return recipe, model, lbfgs(recipe, model)
     changes = None
     if reason in IN_CODE and reason == run.kind:
         changes = recipe.mend
-    elif reason == "input_scale":
-        changes = {"standardises": True}
+    elif reason in ("input_scale", "conditioning"):
+        changes = {"inputs": "standardised" if reason == "input_scale" else "whitened"}
     elif found.advice.startswith("Start again"):
         changes = {}
     elif "wider" in found.advice:

@@ -28,7 +28,7 @@ class Recipe:
     lr: float = 1e-3
     steps: int = STEPS
     factors: tuple[float, ...] | None = None  # of an equation's terms
-    standardises: bool = False
+    inputs: str = "raw"  # or "standardised", "whitened"
     mend: dict[str, Any] = field(default_factory=dict)  # what takes a fault in the code out again
 
     @property
@@ -80,7 +80,11 @@ class Network(nn.Module):
             recipe.form,
             recipe.fault,
         )
-        self.moments = (x.mean(dim=0), x.std(dim=0)) if recipe.standardises else None
+        self.mean, self.matrix = x.mean(dim=0), None
+        if recipe.inputs != "raw":
+            covariance = torch.atleast_2d(x.T.double().cov())
+            values, axes = torch.linalg.eigh(covariance if recipe.inputs == "whitened" else covariance.diag().diag())
+            self.matrix = (axes / values.sqrt()).float()
         for parameter in self.parameters() if recipe.std else ():
             nn.init.normal_(parameter, std=recipe.std)
         for parameter in self.parameters() if recipe.fault == "equal weights" else ():
@@ -89,7 +93,7 @@ class Network(nn.Module):
             nn.init.constant_((layers[1] if recipe.fault == "dead layer" else self.last).bias, -3)
 
     def forward(self, x: Tensor) -> Tensor:
-        h = x = x if self.moments is None else (x - self.moments[0]) / self.moments[1]
+        h = x = x if self.matrix is None else (x - self.mean) @ self.matrix
         gates = [self.act(gate(x)) for gate in self.gates]
         for k, layer in enumerate(self.hidden):
             z = self.act(layer(h))

@@ -3,6 +3,7 @@
 A fault that would explain the others is looked for first, so the findings come with the likeliest at their head.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -17,9 +18,9 @@ from condensation.verify.models.reviving._limits import out_of_range
 from condensation.verify.models.reviving._outlook import Outlook
 from condensation.verify.models.reviving._rates import FAR_TOO_LOW, rate_did_damage, rate_too_high, rate_too_low
 from condensation.verify.models.reviving._run_loss import HALF, part_of
-from condensation.verify.models.reviving._scales import input_scale, term_scale
+from condensation.verify.models.reviving._scales import alike_inputs, input_scale, term_scale
 from condensation.verify.models.reviving._stuck_model import unfrozen
-from condensation.verify.models.reviving._trial import LONG_TRIAL, TRIAL_PASSES
+from condensation.verify.models.reviving._trial import TRIAL_PASSES
 from condensation.verify.models.reviving._wiring import broadcast, dead_layers, is_linear, unseen_weights
 
 _FALLING = 0.5  # the logarithm of a fall, while the steps double, at which a run is not stuck
@@ -47,33 +48,34 @@ class Ladder:
             return [linear]
         if scales := _found(input_scale(inquiry), drowned):
             return scales + rank_or_readout(inquiry)
-        saddle = self._saddle()
-        is_falling = saddle is None and self._outlook.expected_fall >= _FALLING
+        is_falling = self._outlook.expected_fall >= _FALLING and self._saddle is None
         if is_falling and (shape := errors.of_broadcast_targets()):
             return [shape]
         if is_falling and self._decision.chosen is None and errors.are_at_noise_level():
             return _found(errors.noise())
         if is_falling and part_of(stuck.carried_on().loss, inquiry.constant) <= HALF:
             return self._still_falling()
-        found = self._in_training(saddle)
+        found = self._in_training()
         return found or (self._still_falling() if is_falling else self._last_resorts())
 
-    def _in_training(self, saddle: Finding | None) -> list[Finding]:
+    def _in_training(self) -> list[Finding]:
         """Return the reasons for which a model that is put together rightly does not get on."""
         inquiry = self._inquiry
         self._note_what_cannot_be_tried()
         revival = rank_or_readout(inquiry)
         too_high = rate_too_high(inquiry) if self._outlook.is_restless else None
-        if too_high := too_high or (None if saddle else rate_did_damage(inquiry)):
+        if too_high := too_high or rate_did_damage(inquiry):
             return [too_high, *revival]
+        if alike := alike_inputs(inquiry):
+            return [alike, *revival]
         too_low, higher = rate_too_low(inquiry) or (None, inquiry.baseline)
         if too_low and inquiry.rate and too_low.settings["lr"] / inquiry.rate > FAR_TOO_LOW / 2:
             is_refit_better = revival[:1] and best_refit(self._decision).fair_loss < higher.value
             if is_refit_better and revival[0].reason == "readout":
                 return [*revival, too_low]
-            return _found(too_low, saddle, *revival)
-        if saddle:
-            return [saddle, *revival]
+            return [too_low, *revival]
+        if self._saddle:
+            return [self._saddle, *revival]
         return _found(self._frozen(), *self._neurons_or_optimizer(revival), too_low)
 
     def _note_what_cannot_be_tried(self) -> None:
@@ -102,13 +104,14 @@ class Ladder:
 
     def _conditioning(self, passes: int) -> Finding | None:
         inquiry, stuck = self._inquiry, self._stuck
-        if isinstance(stuck.optimizer, LBFGS):
+        if isinstance(stuck.optimizer, LBFGS) or not passes:
             return None
         score = inquiry.plain_lbfgs if passes == TRIAL_PASSES else inquiry.after_lbfgs(passes=passes)
         inquiry.tried["L-BFGS"] = score.value
         if not score.beats(inquiry.baseline):
             return None
-        if stuck.run.fitted is not None:  # leaving samples out can by itself shake a run out of a local minimum
+        # Leaving samples out can by itself shake a run out of a local minimum, though seldom into a good fit.
+        if stuck.run.fitted is not None and part_of(score.value, inquiry.baseline.value) > FAR_LOWER:
             with stuck.run.on_all_samples():
                 if not inquiry.after_lbfgs(passes=passes).beats(inquiry.baseline):
                     return None
@@ -119,7 +122,7 @@ class Ladder:
         )
 
     def _last_resorts(self) -> list[Finding]:
-        if found := self._errors.noise() or self._conditioning(LONG_TRIAL):
+        if found := self._errors.noise() or self._conditioning(self._stuck.long_trial):
             return [found]
         self.without_cause = (
             "The loss falls slowly or not at all, and no change that was tried lowered it by "
@@ -146,6 +149,7 @@ class Ladder:
             f"Train on. {doubt}",
         )
 
+    @functools.cached_property
     def _saddle(self) -> Finding | None:
         steps = self._outlook.steps_on_saddle(self._inquiry.constant)
         if steps is None or self._outlook.falls[1] * steps > HALF * math.log(2) * TRIAL_PASSES / 4:

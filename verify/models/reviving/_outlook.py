@@ -9,13 +9,14 @@ from condensation.core import CondensationError
 from condensation.verify.models.predicting import steps_to_level
 from condensation.verify.models.reviving._run_loss import HALF, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
-from condensation.verify.models.reviving._trial import LONG_TRIAL, TRIAL_PASSES, run_trial
+from condensation.verify.models.reviving._trial import TRIAL_PASSES, run_trial
 
 _WINDOWS = 4  # into which a trial is cut. The first may only show an optimiser settling
 _USUAL_AGE = 1000  # steps, of a run whose optimiser does not count them
 _FLAT = 0.02  # a loss that falls by less in the first window is on a plateau
 _SPEEDS_UP = 1.02  # from one window to the next
 _RESTLESS = 0.02  # a typical step changes the loss by more than this part, and up as well as down
+_BURST = 0.2  # or the loss rises by this part from one window to the next
 _LONGEST_WAIT = 1_000_000  # steps
 _FORECAST_PASSES = 300
 _LEARNT_NOTHING = 0.9  # of the loss of a constant
@@ -44,7 +45,8 @@ class Outlook:
         """Whether the optimiser throws the loss about, or up."""
         losses = self._trial.losses[len(self._trial.losses) // 2 :]
         rises = np.diff(losses).clip(0) / np.abs(losses).max(initial=np.finfo(float).tiny)
-        return self._trial.diverged or (self._has_windows and bool(2 * rises.mean() > _RESTLESS))
+        comes_in_bursts = min(self.falls[1:]) < -_BURST
+        return self._trial.diverged or comes_in_bursts or (self._has_windows and bool(2 * rises.mean() > _RESTLESS))
 
     @property
     def expected_fall(self) -> float:
@@ -64,16 +66,17 @@ class Outlook:
         stuck = self._stuck
         if not self._has_windows or abs(self.falls[1]) > _FLAT or self.is_restless:
             return None
-        speeds_up = self.falls[-1] > _SPEEDS_UP * self.falls[-2] > 0
         if self._has_flow:
             has_learnt = stuck.first_loss < _LEARNT_NOTHING * constant_loss
             is_slowing = 0 < _SPEEDS_UP * self.falls[-1] < self.falls[-2]
             return None if has_learnt and is_slowing else self._forecast()
-        if not speeds_up:
-            return None
+        earlier, latest = self.falls[-2:]
+        n_windows = stuck.long_trial * _WINDOWS // TRIAL_PASSES
+        if not (latest > _SPEEDS_UP * earlier > 0 and latest * min(latest / earlier, 2.0) ** n_windows > _FLAT):
+            return None  # it does not speed up, or too slowly for a trial to see the end
         stuck.start.restore()
         with stuck.run.on_all_samples():
-            losses = run_trial(stuck.run, stuck.follower(), LONG_TRIAL).losses
+            losses = run_trial(stuck.run, stuck.follower(), stuck.long_trial).losses
         steps = float(passage(np.arange(len(losses), dtype=float), losses, self._level(float(losses[0]))))
         return steps if math.isfinite(steps) else None
 
@@ -94,6 +97,7 @@ class Outlook:
         if stuck.run.is_random:
             return None
         stuck.start.restore()
+        stuck.run.n_passes += _FORECAST_PASSES
         try:
             return steps_to_level(
                 stuck.model,

@@ -1,5 +1,7 @@
 """Short runs at other rates than the optimiser's own."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from torch.optim import LBFGS
 
@@ -7,7 +9,7 @@ from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._inquiry import Inquiry
 from condensation.verify.models.reviving._run_loss import Score
 from condensation.verify.models.reviving._stuck_model import StuckModel
-from condensation.verify.models.reviving._trial import LONG_TRIAL, TRIAL_PASSES, Trial, run_trial
+from condensation.verify.models.reviving._trial import TRIAL_PASSES, Trial, run_trial
 from condensation.verify.models.tracing import device_of, random_state_kept
 
 FAR_TOO_LOW = 100.0  # a rate could be so many times higher
@@ -29,12 +31,12 @@ def _is_thrown_off(trial: Trial) -> bool:
 
 
 def rate_too_high(inquiry: Inquiry) -> Finding | None:
-    """For a loss that jumps about. A lower rate has to beat where that is on average, and also where it is now."""
+    """For a loss that jumps about. A lower rate has to beat where that usually is, and also where it is now."""
     trial, decision = inquiry.stuck.carried_on(), inquiry.decision
     if inquiry.rate is None:
         return None
     thrown = f"At a rate of {inquiry.rate:.2g} the loss jumps about."
-    usual = Score(float(trial.losses[len(trial.losses) // 2 :].mean()))
+    usual = Score(float(np.median(trial.losses)))
     for factor in _LOWER_RATES:
         score = _at_rate(inquiry, factor)
         if (score.beats(trial.score) or score.beats(usual)) and score.value < inquiry.baseline.value:
@@ -59,7 +61,8 @@ def rate_did_damage(inquiry: Inquiry) -> Finding | None:
     own, lower = (_from_new_start(stuck, one, TRIAL_PASSES).score for one in (1.0, factor))
     if not lower.beats(own):
         return None
-    reached = lower if lower.beats(inquiry.baseline) else _from_new_start(stuck, factor, LONG_TRIAL).score
+    is_enough = lower.beats(inquiry.baseline) or not stuck.long_trial
+    reached = lower if is_enough else _from_new_start(stuck, factor, stuck.long_trial).score
     rate = inquiry.rate * factor
     inquiry.tried[f"start again at a rate of {rate:.2g}"] = reached.value
     if not reached.beats(inquiry.baseline):
@@ -87,10 +90,7 @@ def rate_too_low(inquiry: Inquiry) -> tuple[Finding, Score] | None:
     if inquiry.rate is None or isinstance(inquiry.stuck.optimizer, LBFGS):
         return None
     most = _headroom(inquiry.stuck)
-    trials = [(factor, TRIAL_PASSES) for factor in (most, most / 10) if factor > 1]
-    if most >= FAR_TOO_LOW * 10:  # so much room is worth a longer look: a usual start can have a plateau of its own
-        trials.append((most, LONG_TRIAL))
-    for factor, passes in trials:
+    for factor, passes in _higher_trials(inquiry.stuck, most):
         if (score := _at_rate(inquiry, factor, passes)).beats(inquiry.baseline):
             rate = inquiry.rate * factor
             evidence = (
@@ -98,6 +98,12 @@ def rate_too_low(inquiry: Inquiry) -> tuple[Finding, Score] | None:
             )
             return Finding("rate", evidence, f"Raise the rate to {rate:.2g}.", {"lr": rate}), score
     return None
+
+
+def _higher_trials(stuck: StuckModel, most: float) -> Iterator[tuple[float, int]]:
+    yield from ((factor, TRIAL_PASSES) for factor in (most, most / 10) if factor > 1)
+    if most > FAR_TOO_LOW and stuck.long_trial:  # a usual start can have a plateau of its own
+        yield most, stuck.long_trial
 
 
 def _headroom(stuck: StuckModel) -> float:

@@ -87,6 +87,7 @@ class RunLoss:
         self.fitted: Indices | None = None  # None for all samples
         if len(self.left_out):
             self.fitted = np.setdiff1d(np.arange(loss.targets.n_samples), self.left_out)
+        self.n_passes = 0
         self.is_random = True  # until that is known
         in_evaluation = loss()
         with self.running():
@@ -123,6 +124,7 @@ class RunLoss:
 
     def see(self) -> Seen:
         loss = self.of_model
+        self.n_passes += 1
         if not loss.has_targets:
             return Seen(loss.tensor(), None)
         output = loss.output()

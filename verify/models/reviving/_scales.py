@@ -20,6 +20,7 @@ from condensation.verify.models.reviving._stuck_model import StuckModel
 from condensation.verify.models.tracing import tensors_in
 
 _LARGE_INPUT, _SMALL_INPUT = 20.0, 0.03  # usual starts and rates are made for inputs near 1
+_ABOVE_ROUNDING = 100.0  # a direction that varies by fewer units in the last place is an exact relation
 _UNEVEN_TERMS = 30.0  # times as much as another, one term responds to the weights
 _PROBES = 6  # random directions along which a term's response to the weights is measured
 
@@ -46,11 +47,31 @@ def input_scale(inquiry: Inquiry) -> Finding | None:
     )
 
 
+def alike_inputs(inquiry: Inquiry) -> Finding | None:
+    """Inputs that nearly repeat each other hide their differences from every optimiser."""
+    scales = _InputScales(inquiry.stuck)
+    if scales.thinnest > _SMALL_INPUT:
+        return None
+    with scales.standardised(whitens=True):
+        score = inquiry.after_lbfgs()
+    inquiry.tried["L-BFGS on whitened inputs"] = score.value
+    if not (score.beats(inquiry.baseline) and score.beats(inquiry.plain_lbfgs)):
+        return None
+    return Finding(
+        "conditioning",
+        f"The inputs nearly repeat each other: once standardised, they vary by only {scales.thinnest:.2g} in one "
+        f"direction. On whitened inputs, L-BFGS reached {inquiry.reached(score)}.",
+        "Whiten the inputs, as scikit-learn's `PCA(whiten=True)` does, and start again.",
+    )
+
+
 class _InputScales:
     """The mean and the spread of each input, where it enters a layer."""
 
     def __init__(self, stuck: StuckModel) -> None:
         self._moments: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._whitening: dict[nn.Module, Tensor] = {}  # of the standardised inputs
+        self.thinnest = math.inf  # the least spread that these have in any direction, beyond rounding
         self._weights = set(stuck.model.parameters())
         readers = [part for part in stuck.model.modules() if _has_own_matrix(part)]
         stuck.start.restore()
@@ -70,14 +91,23 @@ class _InputScales:
             others = [axis for axis in range(x.ndim) if axis != features]
             spread, mean = torch.std_mean(x.detach(), dim=others, correction=0, keepdim=True)
             self._moments.setdefault(module, (mean.squeeze(0), spread.squeeze(0)))
+            if x.ndim == 2 and 1 < x.shape[1] < len(x) and module not in self._whitening:
+                self._find_whitening(module, self._standardise(False, module, (x.detach(),))[0])
 
-    def standardised(self) -> contextlib.AbstractContextManager[None]:
+    def _find_whitening(self, module: nn.Module, x: Tensor) -> None:
+        _, sizes, axes = torch.linalg.svd(x.cpu().double().nan_to_num() / math.sqrt(len(x)), full_matrices=False)
+        varies = sizes > _ABOVE_ROUNDING * torch.finfo(x.dtype).eps * sizes[0]
+        self.thinnest = min([self.thinnest, *sizes[varies].tolist()])
+        self._whitening[module] = (axes[varies].T / sizes[varies] @ axes[varies]).to(x)
+
+    def standardised(self, *, whitens: bool = False) -> contextlib.AbstractContextManager[None]:
         """What the model does with its inputs elsewhere, as for a hard constraint, stays as it is."""
-        return _hooked(list(self._moments), self._standardise)
+        return _hooked(list(self._moments), functools.partial(self._standardise, whitens))
 
-    def _standardise(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _standardise(self, whitens: bool, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         mean, spread = self._moments[module]
-        return (args[0] - mean) / torch.where(spread > 0, spread, 1), *args[1:]
+        x = (args[0] - mean) / torch.where(spread > 0, spread, 1)
+        return x @ self._whitening[module] if whitens and module in self._whitening else x, *args[1:]
 
 
 def _has_own_matrix(module: nn.Module) -> bool:

@@ -25,6 +25,8 @@ from condensation.verify.models.reviving._trial import TRIAL_PASSES, Trial, run_
 from condensation.verify.models.tracing import Forward
 
 MOST_SAMPLES = 10_000  # on which a model is studied
+_LONG_TRIAL = 5 * TRIAL_PASSES
+_MOST_PASSES = 620  # of a diagnosis, which then costs less than 1,000 steps of training
 
 
 @dataclass(eq=False)
@@ -114,6 +116,12 @@ class StuckModel:
             with self.run.on_all_samples() if factor == 1 else contextlib.nullcontext():
                 self._carried_on[factor, passes] = run_trial(self.run, self.follower(factor), passes)
         return self._carried_on[factor, passes]
+
+    @property
+    def long_trial(self) -> int:
+        """The passes for a change that is likely, but has not shown in a short trial. It is 0 if too few are left."""
+        passes = min(_LONG_TRIAL, _MOST_PASSES - self.run.n_passes)
+        return passes if passes >= 2 * TRIAL_PASSES else 0
 
     def free(self) -> dict[str, Indices]:
         """Return the redundant neurons of each layer that can be renewed. Where it can be done, they are folded."""

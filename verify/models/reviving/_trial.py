@@ -14,7 +14,6 @@ from condensation.verify.models.reviving._run_loss import RunLoss, Score, Seen
 from condensation.verify.training import RunSoFar, train
 
 TRIAL_PASSES = 60  # over the data, forward and back
-LONG_TRIAL = 5 * TRIAL_PASSES  # for a change that is likely, but has not shown in a short one
 USUAL_RATE = 1e-3  # of Adam, for a user who names no optimiser
 _WARM_UP = 15  # steps, in which a new Adam learns how steep the loss is
 _JUDGED = 0.25  # the last part of a trial

@@ -2,27 +2,29 @@
 
 Usage: python benchmarks/revival.py {settled,held} [--seeds N] [--steps N] [--methods NAME ...] [--problems NAME ...]
 
-Each network takes 500 steps of Adam at 1e-3, in float32. Each method then gets the processor time of --steps more, and
-is judged on held-out points. "swim" needs `pip install swimnetworks`.
+Each network takes 2,000 steps of Adam at 1e-3, in float32. Each method then gets the processor time of --steps more,
+and is judged on held-out points. "swim" needs `pip install swimnetworks`. Each run is kept in out/revival as it ends.
 """
 
 import argparse
 import copy
+import functools
 import json
-import sys
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from levenberg_marquardt import levenberg_marquardt
 from stuck_problems import HELD_BACK, SETTLED_ON, Problem
 from torch import nn
 
 import condensation
 
-STUCK_AT, RATE, HELPS = 500, 1e-3, 2.0
+STUCK_AT, RATE, FOLDER = 2000, 1e-3, Path("out/revival")
 Stepper = Callable[[], object]
 
 
@@ -38,14 +40,21 @@ def adam(problem: Problem, model: nn.Module, optimizer: Any = None) -> Stepper:
 
 
 def revive(problem: Problem, model: nn.Sequential, optimizer: Any) -> Stepper:
+    """If a revival pays only at a lower rate, take that."""
     revival = condensation.revive_(model, optimizer=optimizer, rng=torch.initial_seed(), **problem.arguments)
-    model.chosen = revival.chosen
+    if revival.lr is not None:
+        optimizer.param_groups[0]["lr"] = revival.lr
+        condensation.revive_(model, optimizer=optimizer, rng=torch.initial_seed(), **problem.arguments)
     return adam(problem, model, optimizer)
 
 
-def lbfgs(problem: Problem, model: nn.Sequential, _: Any = None) -> Stepper:
+def lbfgs(problem: Problem, model: nn.Sequential, _: Any = None, *, revives: bool = False) -> Stepper:
     settings = {"history_size": 50, "tolerance_grad": 0, "tolerance_change": 0, "line_search_fn": "strong_wolfe"}
     optimizer = torch.optim.LBFGS(model.double().parameters(), **settings)
+    if revives:
+        model.chosen = condensation.revive_(
+            model, optimizer=optimizer, rng=torch.initial_seed(), **problem.arguments
+        ).chosen
 
     def closure() -> torch.Tensor:
         optimizer.zero_grad()
@@ -99,8 +108,9 @@ def swim(problem: Problem, model: nn.Sequential, _: Any) -> Stepper:
 METHODS: dict[str, Callable[[Problem, nn.Sequential, Any], Stepper]] = {
     "carry on": adam,
     "revive": revive,
-    "fresh Adam": lambda problem, model, _: adam(problem, model),
     "L-BFGS": lbfgs,
+    "revive, L-BFGS": functools.partial(lbfgs, revives=True),
+    "LM": levenberg_marquardt,
     "restart": restart,
     "ReDo": redo,
     "swim": swim,
@@ -114,17 +124,16 @@ def run(problem: Problem, seed: int, steps: int, methods: list[str]) -> dict[str
     step = adam(problem, stuck, stuck_optimizer)
     for _ in range(STUCK_AT):
         step()
-    diagnosis = condensation.diagnose(stuck, **problem.arguments)
-    row: dict[str, Any] = {"seed": seed, "cause": diagnosis.cause, "stuck": problem.error(stuck)}
-    row["floors"] = [float(f"{one:.3g}") for one in (diagnosis.loss, diagnosis.floor, diagnosis.fresh_floor)]
+    reasons = condensation.diagnose(stuck, optimizer=stuck_optimizer, **problem.arguments).reasons
+    row: dict[str, Any] = {"reason": [*reasons, "none"][0], "stuck": problem.error(stuck)}
     budget = None
     for name in ["carry on", *(name for name in methods if name != "carry on")]:
-        if name == "swim" and problem.residual:
+        if (name == "swim" and problem.residual) or (name == "LM" and problem.classifies):
             continue
         model, optimizer = copy.deepcopy((stuck, stuck_optimizer))
         start, count = time.process_time(), 0
         step = METHODS[name](problem, model, optimizer)
-        if name == "revive":
+        if name == "revive, L-BFGS":
             row |= {"chosen": model.chosen, "cost": (time.process_time() - start) / budget}
         while name != "swim" and (count < steps if budget is None else time.process_time() - start < budget):
             step()
@@ -135,42 +144,41 @@ def run(problem: Problem, seed: int, steps: int, methods: list[str]) -> dict[str
 
 
 def table(rows: dict[str, list[dict[str, Any]]], methods: list[str]) -> str:
-    lines = [f"| Problem | Cause | {' | '.join(methods)} |", "|---" * (len(methods) + 2) + "|"]
+    lines = [f"| Problem | First reason | {' | '.join(methods)} |", "|---" * (len(methods) + 2) + "|"]
     for name, runs in rows.items():
-        named = ", ".join(dict.fromkeys(one["cause"] for one in runs))
+        named = ", ".join(dict.fromkeys(one["reason"] for one in runs))
         medians = [
             f"{np.median([one[method] for one in runs]):.2g}" if method in runs[0] else "-" for method in methods
         ]
         lines.append(f"| {name} | {named} | {' | '.join(medians)} |")
-    runs = [one for problem in rows.values() for one in problem if "revive" in one]
-    gains = np.array([one["carry on"] / one["revive"] for one in runs])
-    causes = np.array([one["cause"] for one in runs])
-    is_rank, is_hopeful = causes == "rank", causes != "other"
-    if is_rank.any():
-        lines.append(
-            f'\nIn the {is_rank.sum()} runs said to be "rank", the median gain is {np.median(gains[is_rank]):.1f}.'
-        )
-    if runs:
-        right = np.sum(is_hopeful == (gains >= HELPS))
-        lines.append(f"The cause foretold whether the gain reached {HELPS:g} in {right} of {len(runs)} runs.")
-        lines.append(f"In the worst single run, revival multiplied the error by {1 / gains.min():.2f}.")
-        lines.append(f"A revival took a median {np.median([one['cost'] for one in runs]):.0%} of the time.")
+    runs = [one for problem in rows.values() for one in problem]
+    for alone, revived in ("carry on", "revive"), ("L-BFGS", "revive, L-BFGS"):
+        if {alone, revived} <= set(methods):
+            gains = np.array([one[alone] / one[revived] for one in runs])
+            of_rank = gains[[one["reason"] == "rank" for one in runs]]
+            lines.append(
+                f"\nAgainst {alone!r}, {revived!r} gains a median {np.median(of_rank):.1f} in the {len(of_rank)} runs "
+                f"whose first reason is rank. In the worst run of all it multiplies the error by {1 / gains.min():.2f}."
+            )
     return "\n".join(lines)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("half", choices=("settled", "held"))
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--problems", nargs="+", choices=[*SETTLED_ON, *HELD_BACK])
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", condensation.CondensationWarning)
+    FOLDER.mkdir(parents=True, exist_ok=True)
     results: dict[str, list[dict[str, Any]]] = {}
     for title, make in (SETTLED_ON if options.half == "settled" else HELD_BACK).items():
         for number in range(options.seeds if title in (options.problems or [title]) else 0):
-            results.setdefault(title, []).append(run(make(), number, options.steps, options.methods))
-            print(json.dumps({"problem": title} | results[title][-1]), file=sys.stderr, flush=True)
+            path = FOLDER / f"{title}, {number}, {options.steps} steps, {len(options.methods)} methods.json"
+            if not path.exists():
+                path.write_text(json.dumps(run(make(), number, options.steps, options.methods)))
+            results.setdefault(title, []).append(json.loads(path.read_text()))
     print(table(results, options.methods))

@@ -21,7 +21,7 @@ class Problem:
     held_out: tuple[Tensor, Tensor]
     residual: Callable[[nn.Module], list[Tensor]] | None = None
     init_std: float | None = None  # torch's own start if None
-    sizes: tuple[int, ...] = (50, 50)
+    sizes: tuple[int, ...] = (32, 32, 32)
 
     @property
     def classifies(self) -> bool:
@@ -118,7 +118,7 @@ def diabetes() -> Problem:
 
 def digits() -> Problem:
     x, y = load_digits(return_X_y=True)
-    return split(x, torch.tensor(y), init_std=1e-4, sizes=(32, 32, 32))
+    return split(x, torch.tensor(y), init_std=1e-4)
 
 
 def spirals() -> Problem:
@@ -184,12 +184,32 @@ def convection() -> Problem:
     return equation(operator, lambda x, t: sin(x - 30 * t), [(0, 2 * PI), (0, 1)], 512, given=((1, 0),), periodic=True)
 
 
+def oscillator(frequency: float, damping: float) -> Problem:
+    def operator(u: Tensor, t: Tensor) -> Tensor:
+        speed = slope(u, t)
+        return (slope(speed, t) + 2 * damping * speed) / frequency**2 + (1 + (damping / frequency) ** 2) * u[:, None]
+
+    def exact(t: Tensor) -> Tensor:
+        return torch.exp(-damping * t) * cos(frequency * t)
+
+    return equation(lambda u, t: 10 * operator(u, t), exact, [(0, 1)], 256, given=((0, 0), (0, 1)))
+
+
+def boundary_layer() -> Problem:
+    def operator(u: Tensor, x: Tensor) -> Tensor:
+        first = slope(u, x)
+        return 0.02 * slope(first, x) + first - 1
+
+    return equation(operator, lambda x: x + torch.exp(-50 * x), [(0, 1)], 256, given=((0, 0), (0, 1)))
+
+
 # The method was settled on the first half. The second half was run only afterwards.
 SETTLED_ON: dict[str, Callable[[], Problem]] = {
     "Example 2.1": lambda: fit(lambda x: cos(x) + cos(2 * x) + cos(30 * x), [(-1, 1)], 256),
     "ripples in 2-D": lambda: fit(lambda x, y: cos(x) * cos(y) + cos(8 * x) * cos(8 * y), [(-1, 1)] * 2, 1024),
     "digits": digits,
     "multiscale Poisson": poisson,
+    "oscillator": lambda: oscillator(42, 2),
     "Burgers": burgers,
     "convection": convection,
 }
@@ -198,6 +218,7 @@ HELD_BACK: dict[str, Callable[[], Problem]] = {
     "rings in 2-D": lambda: fit(lambda x, y: cos(9 * torch.hypot(x, y)), [(-1, 1)] * 2, 1024, init_std=0.01),
     "diabetes": diabetes,
     "spirals": spirals,
+    "boundary layer": boundary_layer,
     "Helmholtz": helmholtz,
     "reaction": reaction,
 }

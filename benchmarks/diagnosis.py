@@ -52,7 +52,7 @@ def follow(run: Run, found: c.Diagnosis) -> tuple[Recipe, nn.Module, Callable[[]
     """Do what the first remedy says. A fault in the code is only found if the reason points to it."""
     recipe, reason, (model, optimizer) = run.recipe, found.reasons[0], copy.deepcopy((run.model, run.optimizer))
     if "LBFGS" in found.advice:
-        return recipe, model, lbfgs(recipe, model)
+        return recipe, model, lbfgs(recipe, model, revives="`revive_`" in found.advice)
     changes = None
     if reason in IN_CODE and reason == run.kind:
         changes = recipe.mend
@@ -74,7 +74,7 @@ def follow(run: Run, found: c.Diagnosis) -> tuple[Recipe, nn.Module, Callable[[]
         for group in optimizer.param_groups:
             group["lr"] *= factor
     if "`revive_`" in found.advice:
-        model.is_revived = c.revive_(model, optimizer=optimizer, **recipe.arguments).changed
+        model.chosen = c.revive_(model, optimizer=optimizer, **recipe.arguments).chosen
     return recipe, model, lambda: recipe.step(model, optimizer)
 
 
@@ -102,7 +102,7 @@ def measured(run: Run, *, follows_advice: bool) -> dict[str, Any]:
     if follows_advice and found.reasons and found.reasons[0] != "noise":
         until = time.process_time() + STEPS * step_time - cost
         changed, model, step = follow(run, found)
-        row |= {"advised": error_after(changed, model, step, until), "revived": getattr(model, "is_revived", None)}
+        row |= {"advised": error_after(changed, model, step, until), "chosen": getattr(model, "chosen", None)}
         until = time.process_time() + (STEPS - n_timed) * step_time
         row["carried on"] = error_after(recipe, twin[0], lambda: recipe.step(*twin), until)
     return row
@@ -120,7 +120,7 @@ def table(rows: list[dict[str, Any]]) -> str:
     for kind in dict.fromkeys(KINDS):
         lines += [cells(kind, own)] if (own := [one for one in rows if one["kind"] == kind]) else []
     lines.append(cells("all but healthy", [one for one in rows if one["kind"] != "healthy"]))
-    revived = [one["revived"] for one in rows if one.get("revived") is not None]
+    revived = [one["chosen"] != "change nothing" for one in rows if one.get("chosen")]
     return "\n".join([*lines, f"\n`revive_` was advised {len(revived)} times, and declined {revived.count(False)}."])
 
 

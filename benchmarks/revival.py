@@ -41,10 +41,10 @@ def adam(problem: Problem, model: nn.Module, optimizer: Any = None) -> Stepper:
 
 def revive(problem: Problem, model: nn.Sequential, optimizer: Any) -> Stepper:
     """If a revival pays only at a lower rate, take that."""
-    revival = condensation.revive_(model, optimizer=optimizer, rng=torch.initial_seed(), **problem.arguments)
+    revival = condensation.revive_(model, optimizer=optimizer, **problem.arguments)
     if revival.lr is not None:
         optimizer.param_groups[0]["lr"] = revival.lr
-        condensation.revive_(model, optimizer=optimizer, rng=torch.initial_seed(), **problem.arguments)
+        condensation.revive_(model, optimizer=optimizer, **problem.arguments)
     return adam(problem, model, optimizer)
 
 
@@ -52,9 +52,7 @@ def lbfgs(problem: Problem, model: nn.Sequential, _: Any = None, *, revives: boo
     settings = {"history_size": 50, "tolerance_grad": 0, "tolerance_change": 0, "line_search_fn": "strong_wolfe"}
     optimizer = torch.optim.LBFGS(model.double().parameters(), **settings)
     if revives:
-        model.chosen = condensation.revive_(
-            model, optimizer=optimizer, rng=torch.initial_seed(), **problem.arguments
-        ).chosen
+        model.chosen = condensation.revive_(model, optimizer=optimizer, **problem.arguments).chosen
 
     def closure() -> torch.Tensor:
         optimizer.zero_grad()

@@ -4,12 +4,13 @@ import contextlib
 import math
 
 import numpy as np
+from torch.optim import LBFGS
 
 from condensation.core import CondensationError, counted, some_of
 from condensation.verify.models.pruning import CannotCut, group_of, widen
-from condensation.verify.models.reviving._decision import Candidate, Decision, candidates
+from condensation.verify.models.reviving._decision import Candidate, Decision, candidates, judge
 from condensation.verify.models.reviving._diagnosis import Finding
-from condensation.verify.models.reviving._inquiry import FAR_LOWER, Inquiry, best_renewal
+from condensation.verify.models.reviving._inquiry import FAR_LOWER, USE_LBFGS, Inquiry, best_renewal
 from condensation.verify.models.reviving._run_loss import Score, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
 from condensation.verify.models.reviving._trial import lbfgs, run_trial
@@ -46,7 +47,7 @@ def best_refit(decision: Decision) -> Candidate:
 
 def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
     """Return what the decision that ``revive_`` would take says of the rank and the readout."""
-    stuck, decision, renewal = inquiry.stuck, inquiry.decision, inquiry.renewal
+    decision, renewal = inquiry.decision, inquiry.renewal
     if decision.chosen is None:
         return []
     refit = best_refit(decision)
@@ -62,16 +63,42 @@ def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
     )
     if refit_helps and not renewal.fair(renewed).beats(refit.score):
         return [readout]
-    layer = min(_with_room(inquiry) or stuck.renewable, key=inquiry.ranks.__getitem__)
+    layer, counts = _poorest_layer(inquiry)
     evidence = (
-        f"Layer {layer!r} has {counted(inquiry.ranks[layer], 'independent neuron')} of {stuck.hidden[layer].width}. "
-        f"New ones reached {inquiry.reached(renewed)}, and a refit of the last layer alone {refit.score.value:.3g}."
+        f"{counts} New ones reached {inquiry.reached(renewed)}, and a refit of the last layer alone "
+        f"{refit.score.value:.3g}."
     )
     remedy = inquiry.call_revive(", which turns redundant neurons into new ones")
     rank = Finding("rank", evidence, remedy, settings | {"layer": layer})
     if not refit_helps:
         return [rank]
     return [readout, rank] if part_of(refit.fair_loss, inquiry.baseline.value) < FAR_LOWER else [rank, readout]
+
+
+def revived_for_lbfgs(inquiry: Inquiry) -> tuple[Finding, Score] | None:
+    """New neurons that the run's optimiser makes little of can be just what L-BFGS lacks."""
+    stuck, decision = inquiry.stuck, inquiry.decision
+    if isinstance(stuck.optimizer, LBFGS) or inquiry.renewal is None:
+        return None
+    with_lbfgs = stuck.followed_by(lbfgs(stuck.trained))
+    found = judge(with_lbfgs, decision.candidates, decision.redundant, 2 if stuck.long_trial else 1)
+    if found.chosen is None or not found.chosen.slots or not found.chosen.fair(found.reached).beats(inquiry.baseline):
+        return None
+    inquiry.tried[f"{found.chosen.name}, and L-BFGS"] = found.reached.value
+    layer, counts = _poorest_layer(inquiry)
+    evidence = (
+        f"{counts} With new ones, L-BFGS reached {inquiry.reached(found.reached)}, and with the present ones only "
+        f"{with_lbfgs.carried_on().score.value:.3g}."
+    )
+    remedy = f"{USE_LBFGS} First call `revive_`, with that optimiser."
+    return Finding("rank", evidence, remedy, {"layer": layer}), found.reached
+
+
+def _poorest_layer(inquiry: Inquiry) -> tuple[str, str]:
+    """Return the layer with the lowest ε-rank among those with neurons to spare, and a sentence on it."""
+    layer = min(_with_room(inquiry) or inquiry.stuck.renewable, key=inquiry.ranks.__getitem__)
+    neurons = counted(inquiry.ranks[layer], "independent neuron")
+    return layer, f"Layer {layer!r} has {neurons} of {inquiry.stuck.hidden[layer].width}."
 
 
 def too_narrow(inquiry: Inquiry, to_beat: Score, rng: np.random.Generator) -> Finding | None:

@@ -18,7 +18,7 @@ NOTHING, REFIT = "change nothing", "refit the last layer"
 REACH, _LONG_REACH = 5.0, 25.0
 _WORTH_LARGER = 0.25  # the larger one is a candidate only if it lowers the loss to this part
 _MOST_SLOPES = 4
-_ON_TRIAL = 2  # candidates with the lowest losses
+_MOST_TRIALS = 3
 _LOWER_RATES = 10.0 ** -np.arange(1, 8)
 _QUICK_PASSES = 10  # enough to see whether a rate throws the weights off
 
@@ -31,7 +31,8 @@ class Candidate:
     score: Score
     slots: dict[str, Indices] = field(default_factory=dict)  # of its new neurons
     optimism: float = 1.0  # where no points are left out, the factor by which its refit gains by fitting its own
-    slope: float = 1.0  # of its new neurons
+    slope: float = 0.0  # of its new neurons
+    reach: float = REACH  # of its refit
 
     def fair(self, score: Score) -> Score:
         return replace(score, value=score.value * self.optimism)
@@ -63,11 +64,17 @@ def baseline(stuck: StuckModel, factor: float = 1.0) -> Score:
 
 
 def decide(stuck: StuckModel, rng: np.random.Generator) -> Decision:
-    found, redundant = candidates(stuck, rng)
-    lower = (one for one in found[1:] if one.fair_loss < stuck.first_score.value)
-    hopeful = sorted(lower, key=lambda one: one.fair_loss)[:_ON_TRIAL]
+    return judge(stuck, *candidates(stuck, rng))
+
+
+def judge(
+    stuck: StuckModel, found: list[Candidate], redundant: dict[str, Indices], most_trials: int = _MOST_TRIALS
+) -> Decision:
+    """Put candidates on trial with the optimiser that will follow."""
+    on_trial = _trials(stuck, [one for one in found[1:] if one.fair_loss < stuck.first_score.value], most_trials)
+    hopeful = list(on_trial)
     trials = {NOTHING: stuck.carried_on()} if hopeful else {}
-    trials |= {one.name: _trial_of(stuck, one) for one in hopeful}
+    trials |= {one.name: trial for one, trial in on_trial.items()}
 
     def reached(one: Candidate) -> Score:
         # Without the run's optimiser, a trial that goes badly may only show that the usual rate does not suit.
@@ -81,6 +88,21 @@ def decide(stuck: StuckModel, rng: np.random.Generator) -> Decision:
     if hopeful and (factor := _rate_that_keeps(stuck, hopeful[0])):
         return Decision(found, redundant, trials, hopeful[0], hopeful[0].score, factor)
     return Decision(found, redundant, trials, None, stuck.first_score)
+
+
+def _trials(stuck: StuckModel, waiting: list[Candidate], most: int) -> dict[Candidate, Trial]:
+    """Begin with the lowest loss. Steep weights fit best but train badly, so go on to gentler ones while that helps."""
+    waiting = sorted(waiting, key=lambda one: one.fair_loss)
+    trials: dict[Candidate, Trial] = {}
+    gentler = waiting
+    while waiting and len(trials) < most:
+        last = (gentler or waiting)[0]
+        trials[last] = _trial_of(stuck, last)
+        waiting = [one for one in waiting if one is not last]
+        gentler = [one for one in waiting if (one.slope, one.reach) < (last.slope, last.reach)]
+        if len(trials) > 1 and not (gentler and last is min(trials, key=lambda one: trials[one].score.value)):
+            break
+    return trials
 
 
 def _trial_of(stuck: StuckModel, candidate: Candidate, factor: float = 1.0, passes: int = TRIAL_PASSES) -> Trial:
@@ -123,6 +145,7 @@ def candidates(stuck: StuckModel, rng: np.random.Generator) -> tuple[list[Candid
     best = min(found[1:], key=lambda one: one.fair_loss)
     best.weights.restore()
     larger = _refitted(stuck, f"{best.name}, with larger output weights", best.slots, _LONG_REACH)
+    larger = replace(larger, slope=best.slope, reach=_LONG_REACH)
     return [*found, larger] if part_of(larger.fair_loss, best.fair_loss) < _WORTH_LARGER else found, redundant
 
 

@@ -12,6 +12,7 @@ from condensation.verify.models.reviving._stuck_model import StuckModel
 from condensation.verify.models.reviving._trial import TRIAL_PASSES, USUAL_RATE, lbfgs, rate_of, run_trial
 
 FAR_LOWER = 0.1  # of a loss
+USE_LBFGS = "Go on with `torch.optim.LBFGS`, in float64 and with `line_search_fn='strong_wolfe'`."
 _ROUNDING = 1e-12  # of the loss with outputs of 0
 
 

@@ -10,14 +10,14 @@ import numpy as np
 from torch.optim import LBFGS
 
 from condensation.core import some_of
-from condensation.verify.models.reviving._capacity import best_refit, rank_or_readout, too_narrow
+from condensation.verify.models.reviving._capacity import best_refit, rank_or_readout, revived_for_lbfgs, too_narrow
 from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._errors import Errors
-from condensation.verify.models.reviving._inquiry import FAR_LOWER, Inquiry
+from condensation.verify.models.reviving._inquiry import FAR_LOWER, USE_LBFGS, Inquiry
 from condensation.verify.models.reviving._limits import out_of_range
 from condensation.verify.models.reviving._outlook import Outlook
 from condensation.verify.models.reviving._rates import FAR_TOO_LOW, rate_did_damage, rate_too_high, rate_too_low
-from condensation.verify.models.reviving._run_loss import HALF, part_of
+from condensation.verify.models.reviving._run_loss import HALF, Score, part_of
 from condensation.verify.models.reviving._scales import alike_inputs, input_scale, term_scale
 from condensation.verify.models.reviving._stuck_model import unfrozen
 from condensation.verify.models.reviving._trial import TRIAL_PASSES
@@ -88,19 +88,25 @@ class Ladder:
             untested["rank"] = untested["readout"] = "no last layer can be refitted"
 
     def _neurons_or_optimizer(self, revival: list[Finding]) -> list[Finding]:
-        """Put first whichever gets lowest: a revival, L-BFGS, or, if neither gets far, more neurons."""
-        inquiry, best = self._inquiry, self._decision.best
-        revived = best.fair(best.score) if revival else inquiry.baseline
+        """Put first whichever gets lowest: a revival, L-BFGS, both, or, if none gets far, more neurons."""
+        inquiry = self._inquiry
         conditioning = self._conditioning(TRIAL_PASSES)
-        if conditioning and not (revival and revived.beats(inquiry.plain_lbfgs)):
+        found, lowest = _found(*revival, conditioning), inquiry.baseline
+        if revival:
+            best = self._decision.best
+            lowest = min(best.fair(best.score), self._decision.reached, key=lambda one: one.value)
+        is_revival_first = revival and not (conditioning and not lowest.beats(inquiry.plain_lbfgs))
+        if conditioning and not is_revival_first:
             found, lowest = [conditioning, *revival], inquiry.plain_lbfgs
-        else:
-            found, lowest = _found(*revival, conditioning), min(revived, inquiry.baseline, key=lambda one: one.value)
-        if part_of(lowest.value, inquiry.baseline.value) > FAR_LOWER and (
-            narrow := too_narrow(inquiry, lowest, self._rng)
-        ):
-            return [narrow, *(one for one in found if one.reason != "rank")]
+        both = None if is_revival_first and self._is_far_lower(lowest) else revived_for_lbfgs(inquiry)
+        if both and both[1].beats(lowest):
+            found, lowest = [both[0], *(one for one in found if one.reason != "rank")], both[1]
+        if not self._is_far_lower(lowest) and (narrow := too_narrow(inquiry, lowest, self._rng)):
+            found = [narrow, *(one for one in found if one.reason != "rank")]
         return found
+
+    def _is_far_lower(self, score: Score) -> bool:
+        return part_of(score.value, self._inquiry.baseline.value) <= FAR_LOWER
 
     def _conditioning(self, passes: int) -> Finding | None:
         inquiry, stuck = self._inquiry, self._stuck
@@ -111,14 +117,14 @@ class Ladder:
         if not score.beats(inquiry.baseline):
             return None
         # Leaving samples out can by itself shake a run out of a local minimum, though seldom into a good fit.
-        if stuck.run.fitted is not None and part_of(score.value, inquiry.baseline.value) > FAR_LOWER:
+        if stuck.run.fitted is not None and not self._is_far_lower(score):
             with stuck.run.on_all_samples():
                 if not inquiry.after_lbfgs(passes=passes).beats(inquiry.baseline):
                     return None
         return Finding(
             "conditioning",
             f"From the same weights, in {passes} passes, L-BFGS reached {inquiry.reached(score)}.",
-            "Go on with `torch.optim.LBFGS`, in float64 and with `line_search_fn='strong_wolfe'`.",
+            USE_LBFGS,
         )
 
     def _last_resorts(self) -> list[Finding]:

@@ -100,6 +100,11 @@ class StuckModel:
     def trained(self) -> list[Tensor]:
         return [one for one in parameters_of(self.optimizer) or self.model.parameters() if one.requires_grad]
 
+    def followed_by(self, optimizer: Optimizer) -> "StuckModel":
+        other = copy.copy(self)
+        other.optimizer, other._carried_on = optimizer, {}
+        return other
+
     def follower(self, factor: float = 1.0, *, is_changed: bool = False) -> Optimizer:
         """Return an optimiser that steps as the user's will from the present weights, at a multiple of its rate."""
         if self.optimizer is None:

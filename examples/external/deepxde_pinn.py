@@ -9,14 +9,7 @@ import numpy as np
 import torch
 
 import condensation
-
-
-class RankMonitor(dde.callbacks.Callback):
-    def on_train_begin(self) -> None:
-        self.monitor = condensation.Monitor(self.model.net, self.model.data.train_x_all, every=100)
-
-    def on_epoch_end(self) -> None:
-        self.monitor.step(sum(self.model.train_state.loss_train))
+from condensation.deepxde import MonitorCallback
 
 
 def poisson(x: torch.Tensor, u: torch.Tensor) -> torch.Tensor:
@@ -30,9 +23,8 @@ boundary = dde.icbc.DirichletBC(interval, lambda x: 0, lambda x, on_boundary: on
 problem = dde.data.PDE(interval, poisson, boundary, num_domain=200, num_boundary=2)
 model = dde.Model(problem, dde.nn.FNN([1, 50, 50, 1], "tanh", "Glorot uniform"))
 model.compile("adam", lr=1e-3, verbose=0)
-callback = RankMonitor()
-# DeepXDE refreshes its loss every `display_every` steps, so that is set to the monitor's `every`.
-model.train(iterations=5000, display_every=100, callbacks=[callback], verbose=0)
+callback = MonitorCallback(every=100)
+model.train(iterations=5000, callbacks=[callback], verbose=0)
 history = callback.monitor.history
 print(history, f"\nloss {history.loss[1]:.3g} at step 100, {history.loss[-1]:.3g} at the end")
 condensation.write_report(history, "out/deepxde_pinn.html")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 import condensation
+from condensation.deepxde import arguments_of
 
 WEIGHTS = [1, 1000]  # of the equation and of the boundary
 
@@ -25,16 +26,8 @@ def poisson(x: torch.Tensor, u: torch.Tensor) -> torch.Tensor:
     return dde.grad.hessian(u, x) + source
 
 
-def residual(net: torch.nn.Module) -> list[torch.Tensor]:
-    """Return the terms whose mean squares DeepXDE adds up: the equation's, and then the boundary's."""
-    x = torch.tensor(problem.train_x, requires_grad=True)
-    u = net(x)
-    on_boundary = sum(problem.num_bcs)  # those points come first
-    terms = [poisson(x, u)[on_boundary:], boundary.error(problem.train_x, x, u, 0, on_boundary)]
-    dde.grad.clear()  # DeepXDE remembers each derivative that it has taken
-    return [weight**0.5 * term for weight, term in zip(WEIGHTS, terms, strict=True)]
-
-
+dde.config.set_default_float("float64")
+dde.optimizers.set_LBFGS_options(maxiter=1000)
 dde.config.set_random_seed(0)
 interval = dde.geometry.Interval(0, 1)
 boundary = dde.icbc.DirichletBC(interval, solution, lambda x, on_boundary: on_boundary)
@@ -43,21 +36,21 @@ model = dde.Model(problem, dde.nn.FNN([1, 50, 50, 1], "tanh", "Glorot uniform"))
 model.compile("adam", lr=1e-3, loss_weights=WEIGHTS, verbose=0)
 model.train(iterations=500, verbose=0)
 
-left_alone = dde.Model(problem, copy.deepcopy(model.net))
-left_alone.compile("adam", lr=1e-3, loss_weights=WEIGHTS, verbose=0)
-left_alone.opt.load_state_dict(copy.deepcopy(model.opt.state_dict()))
+print(condensation.diagnose(**arguments_of(model)))
 
-print(condensation.diagnose(model.net, problem.train_x_all, residual=residual))
-print(condensation.revive_(model.net, problem.train_x_all, residual=residual, optimizer=model.opt))
+left_alone = dde.Model(problem, copy.deepcopy(model.net))
+for run in left_alone, model:
+    run.compile("L-BFGS", loss_weights=WEIGHTS, verbose=0)
+print(condensation.revive_(**arguments_of(model)))
 
 grid = np.linspace(0, 1, 1000)[:, None]
 figure, panels = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
-for ax, run, title in zip(panels, (left_alone, model), ("Left alone", "Revived at step 500"), strict=True):
-    run.train(iterations=1000, verbose=0)
+for ax, run, title in zip(panels, (left_alone, model), ("L-BFGS alone", "Revived first"), strict=True):
+    run.train(verbose=0)
     found = run.predict(grid)
     error = dde.metrics.l2_relative_error(solution(grid), found)
     ax.plot(grid, solution(grid), color="#E69F00", linewidth=4, alpha=0.6, label="solution")
-    ax.plot(grid, found, color="black", linewidth=1, label="network at step 1,500")
+    ax.plot(grid, found, color="black", linewidth=1, label="network after 500 steps of Adam and 1,000 of L-BFGS")
     ax.set(title=f"{title}: relative error {error:.2g}", xlabel="x", ylabel="u")
 figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
 Path("out").mkdir(exist_ok=True)

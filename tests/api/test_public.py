@@ -20,7 +20,8 @@ def arguments(name, function):
 
 
 def promises():
-    for module, prefix in ((condensation, ""), (condensation.plot, "plot."), (condensation.strategies, "strategies.")):
+    parts = [(getattr(condensation, name), f"{name}.") for name in ("plot", "strategies", "deepxde")]
+    for module, prefix in ((condensation, ""), *parts):
         for name in module.__all__:
             item = getattr(module, name)
             is_result = hasattr(item, "to_dict") or (inspect.isclass(item) and issubclass(item, BaseException))

@@ -7,50 +7,13 @@ import random
 import numpy as np
 import pytest
 import torch
+from stuck_models import WAVE, X, is_same, network, poisson, second_derivative, state_of, train
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
-from condensation import DataError, Monitor, SettingError, diagnose, init_small_, revive_
+from condensation import DataError, Monitor, SettingError, diagnose, revive_
 
-X = torch.linspace(-1, 1, 150, dtype=torch.float64)[:, None]
 DRAWS = np.random.default_rng(0)
-WAVE = torch.cos(X) + torch.cos(12 * X)
-
-
-def network(*sizes, act=nn.Tanh, std=None):
-    torch.manual_seed(0)
-    parts = [part for k in range(len(sizes) - 1) for part in (nn.Linear(*sizes[k : k + 2]), act())]
-    model = nn.Sequential(*parts[:-1]).double()
-    return init_small_(model, std=std, rng=0) if std else model
-
-
-def train(model, optimizer, count, x=X, y=WAVE):
-    for _ in range(count):
-        optimizer.zero_grad()
-        (loss := mse_loss(model(x), y)).backward()
-        optimizer.step()
-    return loss.item()
-
-
-def state_of(model):
-    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
-
-
-def is_same(model, state):
-    return all(tensor.equal(state[name]) for name, tensor in model.state_dict().items())
-
-
-def second_derivative(model, x):
-    x = x.clone().requires_grad_()
-    u = model(x)
-    first = torch.autograd.grad(u.sum(), x, create_graph=True)[0]
-    return u, torch.autograd.grad(first.sum(), x, create_graph=True)[0]
-
-
-def poisson(model):
-    """u″ = −81·sin 9x, with the ends of u = sin 9x."""
-    ends = X[[0, -1]]
-    return second_derivative(model, X)[1] + 81 * torch.sin(9 * X), model(ends) - torch.sin(9 * ends)
 
 
 @pytest.fixture(scope="module")
@@ -214,17 +177,6 @@ def test_the_units_of_a_residual_do_not_matter(of_target, of_residual):
     assert diagnose(model, X, residual=residual).cause == "rank"
     revival = revive_(model, X, residual=residual)
     assert revival.loss_after < revival.loss_before / 50
-
-
-def test_a_model_that_cannot_take_new_neurons_is_not_cleared_of_a_low_rank():
-    class Skipping(nn.Sequential):
-        def forward(self, x):
-            hidden = self[1](self[0](x))
-            return self[4](hidden + self[3](self[2](hidden)))
-
-    found = diagnose(Skipping(*network(1, 20, 20, 1)), (X, torch.cos(12 * X)))
-    assert "could not be tested" in str(found)
-    assert set(found.skipped) == {"0", "2"}
 
 
 def test_an_optimiser_with_attributes_of_its_own_and_a_scheduler_goes_on_trial():

@@ -72,7 +72,11 @@ def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
     rank = Finding("rank", evidence, remedy, settings | {"layer": layer})
     if not refit_helps:
         return [rank]
-    return [readout, rank] if part_of(refit.fair_loss, inquiry.baseline.value) < FAR_LOWER else [rank, readout]
+    return (
+        [readout, rank]
+        if part_of(refit.fair_loss, inquiry.baseline.value, renewed.value) < FAR_LOWER
+        else [rank, readout]
+    )
 
 
 def revived_for_lbfgs(inquiry: Inquiry) -> tuple[Finding, Score] | None:

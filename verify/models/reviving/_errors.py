@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from condensation.verify.models.reviving._capacity import best_refit
 from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._inquiry import Inquiry
 from condensation.verify.models.reviving._run_loss import FITTED, HALF, inputs_by_sample
@@ -58,13 +59,9 @@ class Errors:
     def _by_chance(self) -> float:
         return math.sqrt(2 / (_NEIGHBOURS * len(self._neighbours[0][0]))) if self._neighbours else math.nan
 
-    @property
-    def are_uncorrelated(self) -> bool:
-        return self._shared < _SURE * self._by_chance
-
     def are_at_noise_level(self) -> bool:
         """Tell whether the errors are uncorrelated, and about as large as the targets' own scatter among neighbours."""
-        if not self.are_uncorrelated:
+        if not self._shared < _SURE * self._by_chance:
             return False
         self._stuck.readout.make_constant()
         scatter = 1 - self._correlation()
@@ -101,12 +98,14 @@ class Errors:
 
     def of_linear_model(self) -> Finding | None:
         """A linear model is right for some data. Its errors are then noise, or the readout can remove them."""
-        inquiry = self._inquiry
-        if self.are_uncorrelated or any(one.loss <= FITTED * inquiry.constant for one in inquiry.decision.candidates):
+        refit = best_refit(self._inquiry.decision)
+        refit.weights.restore()
+        shared = self._correlation() if self._neighbours else math.nan
+        if shared < _SURE * self._by_chance or refit.loss <= FITTED * self._inquiry.constant:
             return None
         evidence = "No activation lies between the model's layers, so together they are one linear map."
-        if not math.isnan(self._shared):
-            evidence += f" The errors are no noise: neighbours' have a correlation of {self._shared:.2f}."
+        if not math.isnan(shared):
+            evidence += f" What a refit leaves is no noise: neighbours' errors have a correlation of {shared:.2f}."
         return Finding("linear", evidence, "Put an activation, such as `nn.Tanh()`, after each hidden layer.")
 
     def of_broadcast_targets(self) -> Finding | None:
@@ -115,10 +114,11 @@ class Errors:
         if not (loss.has_targets and loss.is_sum_of_squares and loss.targets.y.shape[1] == 1):
             return None
         stuck.start.restore()
-        batch, y = loss.batches[0], loss.targets.y
-        shapes = {getattr(one, "shape", None) for one in (batch.fresh(stuck.model).call(stuck.model), batch.target)}
-        n = len(batch)
-        if shapes != {(n, 1), (n,)} or (loss.output() - y.mean()).square().mean() > FITTED * y.var():
+        batch, y, data = loss.batches[0], loss.targets.y, stuck.task.data
+        given = data[-1] if isinstance(data, tuple) else batch.target  # a batch may have made a column of a vector
+        n_axes = {getattr(one, "ndim", None) for one in (batch.fresh(stuck.model).call(stuck.model), given)}
+        n = len(y)
+        if n_axes != {1, 2} or (loss.output() - y.mean()).square().mean() > FITTED * y.var():
             return None
         return Finding(
             "shape",

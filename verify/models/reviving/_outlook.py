@@ -54,7 +54,8 @@ class Outlook:
         stuck = self._stuck
         if not self._has_windows:  # L-BFGS shows few losses, and gets far in a trial
             return _fall_of(stuck.first_score.value, self._trial.score.value)
-        earlier, latest = self.falls[-2:]
+        lowest = np.maximum.accumulate(np.cumsum([0.0, *self.falls]))  # to recover from a burst is no progress
+        earlier, latest = np.diff(lowest)[-2:].tolist()
         if earlier <= 0 or latest <= 0:
             return 0.0
         ages = (own["step"] for own in stuck.optimizer.state.values() if "step" in own) if stuck.optimizer else ()

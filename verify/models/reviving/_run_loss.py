@@ -26,14 +26,14 @@ _DRAWS = 4  # over which a loss with dropout or random points is averaged
 _REPEATABLE = 1e-4  # sums on an accelerator may differ by less
 
 
-def part_of(loss: float, other: float) -> float:
+def part_of(loss: float, other: float, least: float = math.inf) -> float:
     """Return the part of ``other`` that is left at ``loss``.
 
-    An energy is not 0 at its best. Once one is negative, its best is taken to lie just below the lower of the two.
+    An energy is not 0 at its best. Once one is negative, its best is taken to lie just below the lowest of the three.
     """
     if not math.isfinite(loss) or not math.isfinite(other):
         return 0.0 if math.isfinite(loss) else math.inf
-    best = min(0.0, (1 + FITTED) * min(loss, other))
+    best = min(0.0, (1 + FITTED) * min(loss, other, least))
     if other == best:
         return 1.0 if loss == best else math.inf
     return (loss - best) / (other - best)

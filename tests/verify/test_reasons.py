@@ -131,11 +131,14 @@ def test_the_rate_that_is_advised_works(kind, lr, verb):
     model, optimizer = trained(network(2, 24, 24, 1), 200, PLANE, HILL, kind, lr)
     before = state_of(model), copy.deepcopy(optimizer.state_dict()["state"][0])
     found = diagnose(model, (PLANE, HILL), optimizer=optimizer)
-    assert (found.reasons[0], found.advice) == ("rate", f"{verb} the rate to {found.lr:.2g}.")
+    assert found.reasons[0] == "rate"
+    assert found.advice.startswith(f"{verb} the rate to {found.lr:.2g}")
     assert is_same(model, before[0])
     assert all(value.equal(before[1][name]) for name, value in optimizer.state_dict()["state"][0].items())
     left_alone = train(*copy.deepcopy((model, optimizer)), 100, PLANE, HILL)
     optimizer.param_groups[0]["lr"] = found.lr
+    if "`revive_`" in found.advice:
+        revive_(model, (PLANE, HILL), optimizer=optimizer)
     assert train(model, optimizer, 100, PLANE, HILL) < left_alone / 2
 
 

@@ -64,7 +64,12 @@ def arguments_of(model: Any) -> dict[str, Any]:
     >>> revive_(**arguments_of(model)).changed
     True
     """
-    return {"residual": residual_of(model), "optimizer": model.opt, **_network_and_points(model)}
+    found = {"residual": residual_of(model), "optimizer": model.opt, **_network_and_points(model)}
+    inputs, targets, _ = _batch_of(model)
+    if targets is not None and not hasattr(model.data, "pde") and model.loss_weights is None:
+        del found["residual"]  # it is a fit to data, which can be judged on samples that are left out
+        found["data"] = [(found["data"][0], targets)] if isinstance(inputs, tuple) else (inputs, targets)
+    return found
 
 
 class MonitorCallback(dde.callbacks.Callback):  # type: ignore[misc]
@@ -134,7 +139,12 @@ def _network_and_points(model: Any) -> dict[str, Any]:
         return {"model": model.net, "data": inputs}
     # An operator network takes its branch's and its trunk's inputs as one argument, and neither is a target.
     batch = {str(k): torch.as_tensor(one) for k, one in enumerate(inputs)}
-    return {"model": model.net, "data": [batch], "forward": lambda net, batch: net(tuple(batch.values()))}
+    return {"model": model.net, "data": [batch], "forward": _call_operator}
+
+
+def _call_operator(net: nn.Module, batch: Any) -> Any:
+    inputs = batch if isinstance(batch, dict) else batch[0]
+    return net(tuple(inputs.values()))
 
 
 @contextlib.contextmanager
@@ -160,7 +170,7 @@ def _terms(model: Any, net: nn.Module) -> list[Tensor]:
     tokens: list[Tensor] = []
 
     def note(wanted: Tensor, found: Tensor) -> Tensor:
-        errors.append((found - wanted).flatten())
+        errors.append(found - wanted)
         tokens.append(found.new_zeros((), requires_grad=True))
         return tokens[-1]
 
@@ -189,5 +199,6 @@ def _term(loss: Tensor, tokens: list[Tensor], errors: list[Tensor]) -> Tensor:
     """Join the errors that one loss averages, as over an operator's functions. Its slope in a token is their weight."""
     slopes = torch.autograd.grad(loss, tokens, allow_unused=True, retain_graph=True)
     parts = [(slope, own) for slope, own in zip(slopes, errors, strict=True) if slope is not None]
-    count = sum(len(own) for _, own in parts)
-    return torch.cat([(slope * count / max(len(own), 1)).sqrt() * own for slope, own in parts])
+    count = sum(own.numel() for _, own in parts)
+    scaled = [(slope * count / max(own.numel(), 1)).sqrt() * own for slope, own in parts]
+    return scaled[0] if len(scaled) == 1 else torch.cat([one.flatten() for one in scaled])

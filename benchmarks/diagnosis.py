@@ -51,12 +51,10 @@ def stuck_run(number: int) -> Run | None:
 def follow(run: Run, found: c.Diagnosis) -> tuple[Recipe, nn.Module, Callable[[], object]]:
     """Do what the first remedy says. A fault in the code is only found if the reason points to it."""
     recipe, reason, (model, optimizer) = run.recipe, found.reasons[0], copy.deepcopy((run.model, run.optimizer))
-    if "LBFGS" in found.advice:
-        return recipe, model, lbfgs(recipe, model, revives="`revive_`" in found.advice)
     changes = None
     if reason in IN_CODE and reason == run.kind:
         changes = recipe.mend
-    elif reason in ("input_scale", "conditioning"):
+    elif reason == "input_scale" or "Whiten" in found.advice:
         changes = {"inputs": "standardised" if reason == "input_scale" else "whitened"}
     elif found.advice.startswith("Start again"):
         changes = {}
@@ -66,6 +64,8 @@ def follow(run: Run, found: c.Diagnosis) -> tuple[Recipe, nn.Module, Callable[[]
         recipe = replace(recipe, **changes)
         model = Network(recipe)
         optimizer = recipe.new_optimizer(model)
+    if "LBFGS" in found.advice or "for L-BFGS" in found.advice:
+        return recipe, model, lbfgs(recipe, model, revives="`revive_`" in found.advice)
     if reason == "term_scale":
         recipe = replace(recipe, factors=tuple(np.multiply(recipe.factors or 1, found.term_factors)))
         optimizer = recipe.new_optimizer(model)

@@ -97,7 +97,7 @@ def test_the_residual_follows_new_points_and_takes_another_network():
     terms = residual(other)
     assert [len(term) for term in terms] == [105, 2]
     ends = torch.tensor(model.data.train_x[:2]).double()
-    assert terms[1].detach() == pytest.approx(other(ends).detach()[:, 0], abs=1e-5)
+    assert terms[1].detach() == pytest.approx(other(ends).detach(), abs=1e-5)
 
 
 def test_the_callback_changes_no_step_and_revives_if_asked():
@@ -116,6 +116,19 @@ def test_the_callback_changes_no_step_and_revives_if_asked():
     assert history.steps.tolist() == list(range(0, 121, 20))
     assert history.loss[-1] == pytest.approx(sum(model.train_state.loss_train), rel=1e-4)
     assert callbacks[2][0].revivals[60].changed
+
+
+def test_a_fit_to_noise_is_judged_on_samples_that_are_left_out():
+    x, y = np.random.default_rng(0).standard_normal((2, 120, 1), dtype=np.float32)
+    model = compiled(dde.data.DataSet(x, y, x, y), fnn(1, 16, 1))
+    model.train(iterations=100, verbose=0)
+    assert c.diagnose(**arguments_of(model)).reasons == ("noise",)
+
+
+def test_a_slice_that_is_broadcast_is_named():
+    ends = dde.icbc.DirichletBC(INTERVAL, wave, lambda _, on_boundary: on_boundary)
+    slip = dde.data.PDE(INTERVAL, lambda x, u: dde.grad.jacobian(u, x) - torch.sin(9 * x[:, 0]), ends, 30, 2)
+    assert c.diagnose(**arguments_of(compiled(slip, fnn(1, 8, 1)))).reasons[0] == "shape"
 
 
 def test_a_stuck_model_is_diagnosed():

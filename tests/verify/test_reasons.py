@@ -174,11 +174,50 @@ def test_a_residual_that_is_broadcast_to_a_square_is_named():
 
 
 def test_a_loop_that_has_broadcast_its_targets_is_named():
-    model = network(1, 16, 1)
-    with torch.no_grad():
-        model[2].weight.zero_()
-        model[2].bias[:] = X.mean()
-    assert diagnose(model, (X, X[:, 0])).reasons == ("shape",)
+    model, y = network(1, 16, 1), X[:, 0] + 0.5
+    with pytest.warns(UserWarning, match="broadcasting"):
+        _, optimizer = trained(model, 150, X, y, lr=1e-2)
+    assert diagnose(model, (X, y), optimizer=optimizer).reasons == ("shape",)
+    nn.init.zeros_(model[2].weight)  # a start, and not the end of a loop
+    assert "shape" not in diagnose(model, (X, y)).reasons
+
+
+def test_a_derivative_without_its_graph_is_named():
+    def residual(model):
+        x = X.clone().requires_grad_()
+        return model(X[:1]), torch.autograd.grad(model(x).sum(), x)[0] - 5
+
+    found = diagnose(network(1, 8, 1), X, residual=residual)
+    assert found.explanation.startswith("Term 2 of the residual has no gradient")
+    assert "create_graph=True" in found.advice
+
+
+@pytest.mark.parametrize("factor", [0, 1e-30])
+def test_a_schedule_that_has_run_out_is_named(factor):
+    model, optimizer = trained(network(1, 16, 1), 5, lr=1e-2)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: factor)
+    found = diagnose(model, (X, SMOOTH), optimizer=optimizer)
+    assert (found.reasons[0], found.lr) == ("rate", 1e-2)
+
+
+def test_trials_do_not_drive_what_follows_a_step():
+    model, optimizer = trained(network(1, 16, 1), 5)
+    before, after = [], []
+    optimizer.register_step_pre_hook(lambda *_: before.append(1))
+    optimizer.register_step_post_hook(lambda *_: after.append(1))
+    diagnose(model, (X, WAVE), optimizer=optimizer)
+    assert (bool(before), after) == (True, [])
+
+
+def test_sparse_and_channels_last_gradients_go_on_trial():
+    torch.manual_seed(0)
+    tokens = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Flatten(), nn.Linear(8, 6), nn.Tanh(), nn.Linear(6, 1))
+    images = nn.Sequential(nn.Conv2d(2, 4, 2), nn.Tanh(), nn.Flatten(), nn.Linear(16, 1))
+    for model, x in (
+        (tokens, torch.randint(9, (40, 2))),
+        (images.to(memory_format=torch.channels_last), torch.randn(40, 2, 3, 3)),
+    ):
+        assert np.isfinite(diagnose(model, (x, 5 * torch.randn(40, 1))).tried["L-BFGS"])
 
 
 def test_losses_in_place_of_errors_are_warned_of():

@@ -13,7 +13,7 @@ from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._inquiry import FAR_LOWER, USE_LBFGS, Inquiry, best_renewal
 from condensation.verify.models.reviving._run_loss import Score, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
-from condensation.verify.models.reviving._trial import lbfgs, run_trial
+from condensation.verify.models.reviving._trial import TRIAL_PASSES, lbfgs, run_trial
 from condensation.verify.models.tracing import copy_of
 
 _ROOM = 0.2  # the part of a layer's neurons that must be redundant for a revival to matter
@@ -47,25 +47,23 @@ def best_refit(decision: Decision) -> Candidate:
 
 def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
     """Return what the decision that ``revive_`` would take says of the rank and the readout."""
-    decision, renewal = inquiry.decision, inquiry.renewal
+    decision = inquiry.decision
     if decision.chosen is None:
         return []
-    refit = best_refit(decision)
-    settings = inquiry.rate_for_revival
+    # Only the chosen candidate's loss is promised, since that is the one that ``revive_`` will take.
+    chosen, settings = decision.chosen, inquiry.rate_for_revival
+    promised = min(chosen.score, decision.reached, key=lambda one: one.value)
+    refit = best_refit(decision) if chosen.slots else chosen
     refit_helps = refit.fair(refit.score).beats(inquiry.baseline)
-    refitted = refit.score if refit_helps else decision.reached
-    evidence = f"The last layer is not fitted to its neurons. A refit reached {inquiry.reached(refitted)}."
-    readout = Finding("readout", evidence, inquiry.call_revive(", which refits it"), settings)
-    if renewal is None or not (decision.chosen.slots or renewal.fair(renewal.score).beats(refit.score)):
-        return [readout]
-    renewed = (
-        min(renewal.score, decision.reached, key=lambda one: one.value) if decision.chosen.slots else renewal.score
-    )
-    if refit_helps and not renewal.fair(renewed).beats(refit.score):
+    refitted = min(refit.score.value, promised.value) if chosen is refit else refit.score.value
+    evidence = f"The last layer is not fitted to its neurons. A refit reached {inquiry.reached(Score(refitted))}."
+    which = ", which refits it" + (f", renews some neurons, and reached {promised.value:.3g}" if chosen.slots else "")
+    readout = Finding("readout", evidence, inquiry.call_revive(which), settings)
+    if not chosen.slots or (refit_helps and not chosen.fair(promised).beats(refit.score)):
         return [readout]
     layer, counts = _poorest_layer(inquiry)
     evidence = (
-        f"{counts} New ones reached {inquiry.reached(renewed)}, and a refit of the last layer alone "
+        f"{counts} New ones reached {inquiry.reached(promised)}, and a refit of the last layer alone "
         f"{refit.score.value:.3g}."
     )
     remedy = inquiry.call_revive(", which turns redundant neurons into new ones")
@@ -74,7 +72,7 @@ def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
         return [rank]
     return (
         [readout, rank]
-        if part_of(refit.fair_loss, inquiry.baseline.value, renewed.value) < FAR_LOWER
+        if part_of(refit.fair_loss, inquiry.baseline.value, promised.value) < FAR_LOWER
         else [rank, readout]
     )
 
@@ -82,7 +80,7 @@ def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
 def revived_for_lbfgs(inquiry: Inquiry) -> tuple[Finding, Score] | None:
     """New neurons that the run's optimiser makes little of can be just what L-BFGS lacks."""
     stuck, decision = inquiry.stuck, inquiry.decision
-    if isinstance(stuck.optimizer, LBFGS) or inquiry.renewal is None:
+    if isinstance(stuck.optimizer, LBFGS) or inquiry.renewal is None or stuck.run.is_random:
         return None
     with_lbfgs = stuck.followed_by(lbfgs(stuck.trained))
     found = judge(with_lbfgs, decision.candidates, decision.redundant, 2 if stuck.long_trial else 1)
@@ -106,9 +104,11 @@ def _poorest_layer(inquiry: Inquiry) -> tuple[str, str]:
 
 
 def too_narrow(inquiry: Inquiry, to_beat: Score, rng: np.random.Generator) -> Finding | None:
-    """Try more neurons in the layers that have few, and none to spare."""
+    """Try more neurons in the layers that have few and none to spare, or else in all that have few."""
     stuck, roomy = inquiry.stuck, _with_room(inquiry)
-    names = [name for name, one in stuck.renewable.items() if one.group and one.width < _WIDER and name not in roomy]
+    narrow = [name for name, one in stuck.renewable.items() if one.group and one.width < _WIDER]
+    full = [name for name in narrow if name not in roomy]
+    names = full or (narrow if to_beat is inquiry.baseline else [])
     found = _when_wider(stuck, names, rng) if names else None
     if found is None:
         if inquiry.renewal is None:
@@ -118,15 +118,16 @@ def too_narrow(inquiry: Inquiry, to_beat: Score, rng: np.random.Generator) -> Fi
     wider = f"{_WIDER} neurons in {some_of([*map(repr, names)], 4)}"
     inquiry.tried[f"{wider}, and L-BFGS"] = score.value
     inquiry.fresh_floor = float(np.fmin(inquiry.fresh_floor, max(loss, score.value)))
-    if not score.beats(to_beat):
+    if not (score.beats(to_beat) and score.beats(inquiry.plain_lbfgs)):  # L-BFGS alone may do as much
         return None
     layer = min(names, key=inquiry.ranks.__getitem__)
     evidence = (
-        f"Layer {layer!r} has only {counted(stuck.hidden[layer].width, 'neuron')}, and none to spare. A copy with "
-        f"{wider}, revived and trained by L-BFGS, reached {inquiry.reached(score)}."
+        f"Layer {layer!r} has only {counted(stuck.hidden[layer].width, 'neuron')}{', and none to spare' * bool(full)}. "
+        f"A copy with {wider}, revived and trained by L-BFGS, reached {inquiry.reached(score)}."
     )
     remedy = "Make that layer wider." if len(names) == 1 else "Make those layers wider."
-    return Finding("rank", evidence, remedy, {"layer": layer})
+    then = "" if full else " As their neurons will again be alike, have `revive_` start them for L-BFGS."
+    return Finding("rank", evidence, remedy + then, {"layer": layer})
 
 
 def _when_wider(stuck: StuckModel, names: list[str], rng: np.random.Generator) -> tuple[Score, float] | None:
@@ -146,7 +147,9 @@ def _when_wider(stuck: StuckModel, names: list[str], rng: np.random.Generator) -
             if best is None:
                 return None
             best.weights.restore()
-            score = run_trial(wide.run, lbfgs(wide.trained)).score
+            passes = 2 * TRIAL_PASSES if stuck.long_trial else TRIAL_PASSES
+            score = run_trial(wide.run, lbfgs(wide.trained, passes), passes).score
+            stuck.run.n_passes += wide.run.n_passes
             if math.isfinite(score.value) and score.value < best.score.value:
                 return best.fair(score), wide.run.whole()
             return best.fair(best.score), best.loss

@@ -1,5 +1,6 @@
 """Whether a revival pays. ``diagnose`` reports this decision, and ``revive_`` carries it out."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -17,7 +18,8 @@ NOTHING, REFIT = "change nothing", "refit the last layer"
 # loss too steep to train on, so the trial decides between the two.
 REACH, _LONG_REACH = 5.0, 25.0
 _WORTH_LARGER = 0.25  # the larger one is a candidate only if it lowers the loss to this part
-_MOST_SLOPES = 4
+_MOST_SLOPES, _STEEPEST = 5, 8.0
+_NO_WORSE = 1.1  # a steeper slope that loses less may be on its way to a frequency that none has reached yet
 _MOST_TRIALS = 3
 _LOWER_RATES = 10.0 ** -np.arange(1, 8)
 _QUICK_PASSES = 10  # enough to see whether a rate throws the weights off
@@ -137,10 +139,11 @@ def candidates(stuck: StuckModel, rng: np.random.Generator) -> tuple[list[Candid
         found += _renewals(stuck, "new neurons", redundant, rng, 1.0, lambda _: True)
         # The neurons that stay may be of no use, and leave too few slots for the new ones to get through.
         partial = min(found[2:], key=lambda one: one.fair_loss)
+        to_beat = partial.fair_loss if partial.fair(partial.score).beats(stuck.first_score) else math.inf
         everything = {name: np.arange(one.width) for name, one in stuck.renewable.items()}
         stuck.start.restore()
         found += _renewals(
-            stuck, "all neurons new,", everything, rng, partial.slope, lambda one: one.fair_loss < partial.fair_loss
+            stuck, "all neurons new,", everything, rng, partial.slope, lambda one: one.fair_loss < to_beat
         )
     best = min(found[1:], key=lambda one: one.fair_loss)
     best.weights.restore()
@@ -165,9 +168,18 @@ def _renewals(
         stuck.redraw(slots, slope, rng)
         tried[slope] = replace(_refitted(stuck, f"{name} of slope {slope:g}", slots), slope=slope)
         best = min(tried, key=lambda slope: tried[slope].fair_loss)
+        has_gained = tried[best].fair(tried[best].score).beats(stuck.first_score)
+        if (
+            not has_gained
+            and len(tried) > 1
+            and part_of(tried[max(tried)].fair_loss, tried[best].fair_loss) < _NO_WORSE
+        ):
+            best = max(tried)
         if min(tried) < best < max(tried) or not is_promising(tried[best]):
             break
         slope = best / 2 if best == min(tried) else best * 2
+        if slope > _STEEPEST:
+            break
     return list(tried.values())
 
 

@@ -87,7 +87,10 @@ class Diagnosis(Result):
             **{f"also {reason}": f"{self.evidence[reason]} {self.remedies[reason]}" for reason in self.reasons[1:]},
         }
         table = {"tried": list(self.tried), "loss reached": list(self.tried.values())}
-        untested = [f"{reason.capitalize()} could not be tested: {why}." for reason, why in self.untested.items()]
+        untested = [
+            f"{reason.replace('_', ' ').capitalize()} could not be tested: {why}."
+            for reason, why in self.untested.items()
+        ]
         title = _TITLES[self.reasons[0]] if self.reasons else "no cause was found"
         notes = *untested, *skipped_notes(self.skipped), *self.notes
         return Summary(f"{self.explanation} {self.advice}", f"Diagnosis: {title}", facts, table, notes)

@@ -5,6 +5,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.optim import Adam
 
 from condensation.verify.models.reviving._capacity import best_refit
 from condensation.verify.models.reviving._diagnosis import Finding
@@ -14,6 +15,8 @@ from condensation.verify.models.reviving._run_loss import FITTED, HALF, inputs_b
 _NEIGHBOURS = 4
 _MOST_COMPARED = 1000  # samples whose neighbours are looked for
 _MOSTLY_NOISE = 0.3  # a correlation between neighbours' errors
+_NEARLY_CONSTANT = 0.03  # of the targets' variance; minibatches keep an output from resting at their mean
+_LEARNS_AT_ONCE = 0.9  # of the loss is left after a trial
 _SURE = 3.0  # standard errors
 _NO_DIRECTION = 1e-12  # of the inputs' largest variance
 
@@ -103,22 +106,27 @@ class Errors:
         shared = self._correlation() if self._neighbours else math.nan
         if shared < _SURE * self._by_chance or refit.loss <= FITTED * self._inquiry.constant:
             return None
-        evidence = "No activation lies between the model's layers, so together they are one linear map."
+        evidence = "The model has no activation before its last layer, so it is one linear map."
         if not math.isnan(shared):
             evidence += f" What a refit leaves is no noise: neighbours' errors have a correlation of {shared:.2f}."
-        return Finding("linear", evidence, "Put an activation, such as `nn.Tanh()`, after each hidden layer.")
+        return Finding("linear", evidence, "Give it hidden layers with an activation, such as `nn.Tanh()`, after each.")
 
     def of_broadcast_targets(self) -> Finding | None:
         """We match the shapes of outputs and targets. A loop that does not is fitted best by the targets' mean."""
         stuck, loss = self._stuck, self._stuck.loss
         if not (loss.has_targets and loss.is_sum_of_squares and loss.targets.y.shape[1] == 1):
             return None
+        is_new = isinstance(stuck.optimizer, Adam) and not stuck.optimizer.state  # it has run no loop yet
+        if is_new or stuck.carried_on().loss > _LEARNS_AT_ONCE * stuck.first_loss:
+            return None
         stuck.start.restore()
+        if not stuck.readout.norm():  # a last layer that starts at 0 gives a constant too
+            return None
         batch, y, data = loss.batches[0], loss.targets.y, stuck.task.data
         given = data[-1] if isinstance(data, tuple) else batch.target  # a batch may have made a column of a vector
         n_axes = {getattr(one, "ndim", None) for one in (batch.fresh(stuck.model).call(stuck.model), given)}
         n = len(y)
-        if n_axes != {1, 2} or (loss.output() - y.mean()).square().mean() > FITTED * y.var():
+        if n_axes != {1, 2} or (loss.output() - y.mean()).square().mean() > _NEARLY_CONSTANT * y.var():
             return None
         return Finding(
             "shape",

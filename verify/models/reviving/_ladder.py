@@ -15,15 +15,22 @@ from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._errors import Errors
 from condensation.verify.models.reviving._inquiry import FAR_LOWER, USE_LBFGS, Inquiry
 from condensation.verify.models.reviving._limits import out_of_range
-from condensation.verify.models.reviving._outlook import Outlook
-from condensation.verify.models.reviving._rates import FAR_TOO_LOW, rate_did_damage, rate_too_high, rate_too_low
+from condensation.verify.models.reviving._outlook import LEARNT_NOTHING, Outlook
+from condensation.verify.models.reviving._rates import (
+    FAR_TOO_LOW,
+    rate_did_damage,
+    rate_has_run_out,
+    rate_too_high,
+    rate_too_low,
+)
 from condensation.verify.models.reviving._run_loss import HALF, Score, part_of
 from condensation.verify.models.reviving._scales import alike_inputs, input_scale, term_scale
 from condensation.verify.models.reviving._stuck_model import unfrozen
 from condensation.verify.models.reviving._trial import TRIAL_PASSES
-from condensation.verify.models.reviving._wiring import broadcast, dead_layers, is_linear, unseen_weights
+from condensation.verify.models.reviving._wiring import broadcast, cut_term, dead_layers, is_linear, unseen_weights
 
 _FALLING = 0.5  # the logarithm of a fall, while the steps double, at which a run is not stuck
+_FALLING_QUICKLY = 1.0
 
 
 class Ladder:
@@ -34,29 +41,50 @@ class Ladder:
         self.without_cause = "", ""  # the explanation and the advice, if nothing is found
 
     def findings(self) -> list[Finding]:
-        inquiry, stuck, errors = self._inquiry, self._stuck, self._errors
+        """A run is first cleared if it has nothing left to learn, and later if it is still learning."""
+        inquiry, stuck = self._inquiry, self._stuck
         drowned = term_scale(inquiry)
         self.is_fitted = drowned is None and inquiry.is_fitted(stuck.first_loss, inquiry.constant)
         if self.is_fitted:
             return self._not_stuck("The loss is under a thousandth of what a constant output gives.")
-        faults = _found(broadcast(stuck), dead_layers(stuck), unseen_weights(stuck), out_of_range(stuck))
-        if faults:
+        if faults := self._in_the_code():
             return faults + rank_or_readout(inquiry)
-        if errors.are_few_wrong_classes():
+        if self._errors.are_few_wrong_classes():
             return self._not_stuck("The model gives nearly every sample its right class.")
-        if is_linear(stuck) and (linear := errors.of_linear_model()):
+        if found := self._against_the_data(drowned):
+            return found
+        if self._outlook.expected_fall < _FALLING or self._saddle:
+            return self._in_training() or self._last_resorts()
+        if self._decision.chosen is None and self._errors.are_at_noise_level():
+            return _found(self._errors.noise())
+        return ([] if self._is_learning() else self._in_training()) or self._still_falling()
+
+    def _in_the_code(self) -> list[Finding]:
+        inquiry, stuck = self._inquiry, self._stuck
+        dead = cut_term(stuck) or dead_layers(stuck)
+        causes = (input_scale(inquiry), rate_did_damage(inquiry)) if dead else ()  # which kill neurons
+        return _found(broadcast(stuck), dead, unseen_weights(stuck), out_of_range(stuck), *causes)
+
+    def _against_the_data(self, drowned: Finding | None) -> list[Finding]:
+        """Return the ways in which the model or the loss does not suit the data."""
+        if is_linear(self._stuck) and (linear := self._errors.of_linear_model()):
             return [linear]
-        if scales := _found(input_scale(inquiry), drowned):
-            return scales + rank_or_readout(inquiry)
-        is_falling = self._outlook.expected_fall >= _FALLING and self._saddle is None
-        if is_falling and (shape := errors.of_broadcast_targets()):
-            return [shape]
-        if is_falling and self._decision.chosen is None and errors.are_at_noise_level():
-            return _found(errors.noise())
-        if is_falling and part_of(stuck.carried_on().loss, inquiry.constant) <= HALF:
-            return self._still_falling()
-        found = self._in_training()
-        return found or (self._still_falling() if is_falling else self._last_resorts())
+        if scales := _found(input_scale(self._inquiry), drowned):
+            return scales + rank_or_readout(self._inquiry)
+        return _found(self._errors.of_broadcast_targets())
+
+    def _is_learning(self) -> bool:
+        """Tell whether a falling loss gets well below a constant's. A run that has begun is given longer for that."""
+        stuck, constant = self._stuck, self._inquiry.constant
+        if part_of(stuck.carried_on().loss, constant) <= HALF:
+            return True
+        has_begun = stuck.optimizer is not None or part_of(stuck.first_loss, constant) < LEARNT_NOTHING
+        is_quick = self._outlook.expected_fall >= _FALLING_QUICKLY
+        return (
+            has_begun
+            and is_quick
+            and part_of(stuck.carried_on(1.0, stuck.long_trial or TRIAL_PASSES).loss, constant) <= HALF
+        )
 
     def _in_training(self) -> list[Finding]:
         """Return the reasons for which a model that is put together rightly does not get on."""
@@ -64,8 +92,8 @@ class Ladder:
         self._note_what_cannot_be_tried()
         revival = rank_or_readout(inquiry)
         too_high = rate_too_high(inquiry) if self._outlook.is_restless else None
-        if too_high := too_high or rate_did_damage(inquiry):
-            return [too_high, *revival]
+        if rate := too_high or rate_has_run_out(inquiry) or rate_did_damage(inquiry):
+            return [rate, *revival]
         if alike := alike_inputs(inquiry):
             return [alike, *revival]
         too_low, higher = rate_too_low(inquiry) or (None, inquiry.baseline)
@@ -82,6 +110,12 @@ class Ladder:
         stuck, untested = self._stuck, self._inquiry.untested
         if stuck.optimizer is None:
             untested["rate"] = "no `optimizer` was passed"
+        elif not self._inquiry.rate and not isinstance(stuck.optimizer, LBFGS):
+            untested["rate"] = "the optimiser's is 0, or it has none"
+        if stuck.run.is_random:
+            untested["conditioning"] = "L-BFGS needs a loss without dropout or random points"
+        if not stuck.loss.has_targets and any(layer.neurons.is_nonlinear for layer in stuck.readout.layers):
+            untested["out_of_range"] = "the model ends in an activation, and there are no targets to hold its range to"
         if not stuck.renewable:
             untested["rank"] = "no layer can take new neurons"
         if not stuck.readout.weights:
@@ -110,7 +144,7 @@ class Ladder:
 
     def _conditioning(self, passes: int) -> Finding | None:
         inquiry, stuck = self._inquiry, self._stuck
-        if isinstance(stuck.optimizer, LBFGS) or not passes:
+        if isinstance(stuck.optimizer, LBFGS) or stuck.run.is_random or not passes:
             return None
         score = inquiry.plain_lbfgs if passes == TRIAL_PASSES else inquiry.after_lbfgs(passes=passes)
         inquiry.tried["L-BFGS"] = score.value
@@ -130,12 +164,15 @@ class Ladder:
     def _last_resorts(self) -> list[Finding]:
         if found := self._errors.noise() or self._conditioning(self._stuck.long_trial):
             return [found]
-        self.without_cause = (
-            "The loss falls slowly or not at all, and no change that was tried lowered it by "
-            f"much{self._inquiry.where}.",
-            "It may be as low as this loss gets. If not, try L-BFGS in float64 for longer, or for an equation in time "
-            "a shorter interval first.",
-        )
+        stuck = self._stuck
+        explanation = "The loss falls slowly or not at all, and no change that was tried lowered it by much."
+        advice = "It may be as low as this loss gets, or the trials were too short: try L-BFGS in float64 for longer."
+        if part_of(stuck.first_loss, self._inquiry.constant) > LEARNT_NOTHING:
+            explanation = f"The model has learnt hardly more than a constant, and no reason was found. {explanation}"
+            advice = "Check the loss and the data, or start again with a wider model."
+        if not stuck.loss.has_targets:
+            advice += " For an equation in time, try a shorter interval first."
+        self.without_cause = explanation, advice
         return []
 
     def _not_stuck(self, evidence: str, advice: str = "") -> list[Finding]:
@@ -158,8 +195,8 @@ class Ladder:
     @functools.cached_property
     def _saddle(self) -> Finding | None:
         steps = self._outlook.steps_on_saddle(self._inquiry.constant)
-        if steps is None or self._outlook.falls[1] * steps > HALF * math.log(2) * TRIAL_PASSES / 4:
-            return None  # or it falls steadily, and is only slow
+        if steps is None:
+            return None
         wait = int(float(f"{math.ceil(steps):.2g}"))
         sooner = f" Or leave it now. {self._inquiry.call_revive()}" if self._decision.chosen else ""
         return Finding(

@@ -53,16 +53,19 @@ def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:
 
 
 def twin_of(optimizer: Optimizer, copies: dict[int, Any] | None = None) -> Optimizer:
-    """Return an optimiser of the same weights that steps as this one does, with its hooks, but has its own state.
+    """Return an optimiser of the same weights that steps as this one does, but has its own state.
 
-    Torch's own copy drops the hooks, and every attribute that a subclass or a wrapper has added.
+    It keeps the hooks before a step, as for clipping. Those after one may drive the user's schedule or average. Torch's
+    own copy drops all hooks, and every attribute that a subclass or a wrapper has added.
     """
     copies = {id(parameter): parameter for parameter in parameters_of(optimizer)} if copies is None else copies
     twin = copies[id(optimizer)] = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name == "step":  # a scheduler's wrapper, which would drive the original
             continue
-        if isinstance(value, Optimizer):
+        if name.endswith("_post_hooks"):
+            value = type(value)()
+        elif isinstance(value, Optimizer):
             value = copies.get(id(value)) or twin_of(value, copies)
         elif isinstance(value, dict | list | Tensor):
             value = copy.copy(value) if name.endswith("_hooks") else copy.deepcopy(value, copies)

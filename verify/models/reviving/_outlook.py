@@ -19,7 +19,7 @@ _RESTLESS = 0.02  # a typical step changes the loss by more than this part, and 
 _BURST = 0.2  # or the loss rises by this part from one window to the next
 _LONGEST_WAIT = 1_000_000  # steps
 _FORECAST_PASSES = 300
-_LEARNT_NOTHING = 0.9  # of the loss of a constant
+LEARNT_NOTHING = 0.9  # of the loss of a constant
 
 
 def _fall_of(before: float, after: float) -> float:
@@ -64,11 +64,18 @@ class Outlook:
 
     def steps_on_saddle(self, constant_loss: float) -> float | None:
         """Return in how many steps the loss halves, if it is flat now and will speed up by itself."""
+        steps = self._steps_to_half(constant_loss)
+        if steps is None:
+            return None
+        at_present_pace = self.falls[1] * steps / (TRIAL_PASSES / _WINDOWS)
+        return steps if at_present_pace <= HALF * math.log(2) else None  # or it falls steadily, and is only slow
+
+    def _steps_to_half(self, constant_loss: float) -> float | None:
         stuck = self._stuck
         if not self._has_windows or abs(self.falls[1]) > _FLAT or self.is_restless:
             return None
         if self._has_flow:
-            has_learnt = stuck.first_loss < _LEARNT_NOTHING * constant_loss
+            has_learnt = stuck.first_loss < LEARNT_NOTHING * constant_loss
             is_slowing = 0 < _SPEEDS_UP * self.falls[-1] < self.falls[-2]
             return None if has_learnt and is_slowing else self._forecast()
         earlier, latest = self.falls[-2:]

@@ -1,5 +1,6 @@
 """Short runs at other rates than the optimiser's own."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,11 +10,12 @@ from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._inquiry import Inquiry
 from condensation.verify.models.reviving._run_loss import Score
 from condensation.verify.models.reviving._stuck_model import StuckModel
-from condensation.verify.models.reviving._trial import TRIAL_PASSES, Trial, run_trial
+from condensation.verify.models.reviving._trial import TRIAL_PASSES, Trial, rate_of, run_trial
 from condensation.verify.models.tracing import device_of, random_state_kept
 
 FAR_TOO_LOW = 100.0  # a rate could be so many times higher
-_LOWER_RATES, _HIGHER_RATES = (0.1, 0.01), 10.0 ** np.arange(1, 7)
+_LOWER_RATES = (0.1, 0.01)
+_LEAST_USEFUL_RATE, _N_HIGHER_RATES = 1e-6, 7
 _STAGE = 10  # steps, which show whether a rate throws the weights off
 
 
@@ -85,6 +87,27 @@ def _from_new_start(stuck: StuckModel, factor: float, passes: int) -> Trial:
     return run_trial(stuck.run, optimizer, passes)
 
 
+def rate_has_run_out(inquiry: Inquiry) -> Finding | None:
+    """A schedule may have taken the rate to nothing. Torch's leave the first one in the optimiser."""
+    stuck = inquiry.stuck
+    group = stuck.optimizer.param_groups[0] if stuck.optimizer else {}
+    now, first = float(group.get("lr") or 0), float(group.get("initial_lr", 0))
+    if first <= FAR_TOO_LOW * now:
+        return None
+    stuck.start.restore()
+    optimizer = stuck.follower()
+    for own in optimizer.param_groups:
+        own["lr"] = own.get("initial_lr", own["lr"])
+    score = run_trial(stuck.run, optimizer).score
+    if not score.beats(inquiry.baseline) and stuck.long_trial:
+        score = run_trial(stuck.run, optimizer, stuck.long_trial).score
+    inquiry.tried[f"train on at a rate of {first:.2g}"] = score.value
+    if not score.beats(inquiry.baseline):
+        return None
+    evidence = f"A schedule has taken the rate to {now:.2g}. At its first, training reached {inquiry.reached(score)}."
+    return Finding("rate", evidence, f"Raise the rate to {first:.2g}, and let it fall more slowly.", {"lr": first})
+
+
 def rate_too_low(inquiry: Inquiry) -> tuple[Finding, Score] | None:
     """Return the finding, and what the higher rate reached."""
     if inquiry.rate is None or isinstance(inquiry.stuck.optimizer, LBFGS):
@@ -110,7 +133,9 @@ def _headroom(stuck: StuckModel) -> float:
     """Return by what factor the rate can be raised before the loss stops falling. It goes up tenfold in stages."""
     stuck.start.restore()
     found = 1.0
-    for factor in map(float, _HIGHER_RATES):
+    rate = rate_of(stuck.optimizer) or 1.0
+    least = max(1, math.ceil(math.log10(_LEAST_USEFUL_RATE / rate)))
+    for factor in (10.0**power for power in range(least, least + _N_HIGHER_RATES)):
         if _is_thrown_off(run_trial(stuck.run, stuck.follower(factor), _STAGE)):
             break
         found = factor

@@ -63,12 +63,10 @@ class Seen(NamedTuple):
 def without_autocast(model: nn.Module) -> Iterator[Arithmetic]:
     """Yield what turns the caller's autocast on again for a while. Its cache would hide each change of a weight."""
     kind = device_of(model).type
-    if not torch.amp.is_autocast_available(kind):
+    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
         yield contextlib.nullcontext
         return
-    own: Arithmetic = contextlib.nullcontext
-    if torch.is_autocast_enabled(kind):
-        own = functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind), cache_enabled=False)
+    own = functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind), cache_enabled=False)
     try:
         with torch.autocast(kind, enabled=False, cache_enabled=False):
             yield own

@@ -115,6 +115,9 @@ class _Steps:
             parameter.grad = None
         if loss.requires_grad and self._trained:
             torch.autograd.backward(loss, inputs=self._trained)
+        for parameter in self._trained if type(self._optimizer) in (Adam, LBFGS) else ():
+            if parameter.grad is not None and (self._needs_closure or parameter.grad.is_sparse):
+                parameter.grad = parameter.grad.to_dense().contiguous()  # which is all that these two can take
         for parameter in self._climbing:  # its user hands it the gradient of minus the loss
             if parameter.grad is not None:
                 parameter.grad.neg_()

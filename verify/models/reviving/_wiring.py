@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from condensation.core import Doubt, some_of
+from condensation.core import Doubt, counted, some_of
 from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._live_state import parameters_of
+from condensation.verify.models.reviving._run_loss import HALF
 from condensation.verify.models.reviving._stuck_model import StuckModel
 from condensation.verify.models.reviving._trial import run_trial
 from condensation.verify.models.tracing import owner_of, tensors_in
@@ -47,7 +48,7 @@ def broadcast(stuck: StuckModel) -> Finding | None:
         return None
     with _Broadcasts() as seen:
         terms = [loss.tensor()] if loss.equation is None else loss.terms()
-    sizes = [n for n in seen.sizes if loss.equation is None or any(term.numel() == n * n for term in terms)]
+    sizes = [n for n in seen.sizes if loss.equation is None or any(_is_square(term, n) for term in terms)]
     if not sizes:
         return None
     n = max(sizes)
@@ -57,6 +58,24 @@ def broadcast(stuck: StuckModel) -> Finding | None:
         "each point is compared with every other.",
         "Give both the same shape, as with `[:, None]`.",
     )
+
+
+def _is_square(term: Tensor, n: int) -> bool:
+    """DeepXDE takes the rows of its boundary points off a term."""
+    return term.numel() == n * n or (term.ndim == 2 and term.shape[1] == n and len(term) > 1)
+
+
+def cut_term(stuck: StuckModel) -> Finding | None:
+    """Name a term of an equation that holds most of the loss, and has no gradient."""
+    for k, term in enumerate(stuck.loss.terms() if stuck.loss.equation is not None else ()):
+        if not term.requires_grad and (square := float(term.abs().square().mean())) > HALF * stuck.first_loss:
+            return Finding(
+                "no_gradient",
+                f"Term {k + 1} of the residual has no gradient, though it makes {square:.3g} of the loss of "
+                f"{stuck.first_loss:.3g}.",
+                "Take its derivatives with `create_graph=True`, and without `detach`.",
+            )
+    return None
 
 
 def misread_residual(stuck: StuckModel) -> list[str]:
@@ -122,11 +141,14 @@ def unseen_weights(stuck: StuckModel) -> Finding | None:
             "Put them in an `nn.ModuleList` or an `nn.ParameterList`, and make a new optimiser.",
         )
     left = [name for name, one in stuck.model.named_parameters() if one in stuck.leaves and one not in held]
+    outside = stuck.leaves - held - set(stuck.model.parameters()) if stuck.optimizer else set()
+    if n_outside := sum(isinstance(one, nn.Parameter) for one in outside):
+        left.append(f"{counted(n_outside, 'parameter')} of the loss outside the model")
     if left:
         return Finding(
             "no_gradient",
             f"The optimiser does not hold {some_of(left, _MOST_NAMES)}, so it never trains them.",
-            "Unless another optimiser does, make a new one from `model.parameters()`.",
+            "Unless another optimiser does, make a new one that holds them too.",
         )
     return None
 

@@ -118,7 +118,9 @@ def too_narrow(inquiry: Inquiry, to_beat: Score, rng: np.random.Generator) -> Fi
     wider = f"{_WIDER} neurons in {some_of([*map(repr, names)], 4)}"
     inquiry.tried[f"{wider}, and L-BFGS"] = score.value
     inquiry.fresh_floor = float(np.fmin(inquiry.fresh_floor, max(loss, score.value)))
-    if not (score.beats(to_beat) and score.beats(inquiry.plain_lbfgs)):  # L-BFGS alone may do as much
+    # The copy also got new neurons and L-BFGS. Where those help by themselves, its width has to add much.
+    adds_much = to_beat is inquiry.baseline or part_of(score.value, to_beat.value) <= FAR_LOWER
+    if not (adds_much and score.beats(to_beat) and score.beats(inquiry.plain_lbfgs)):
         return None
     layer = min(names, key=inquiry.ranks.__getitem__)
     evidence = (

@@ -1,7 +1,6 @@
 """Short runs at other rates than the optimiser's own."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 from torch.optim import LBFGS
@@ -19,9 +18,9 @@ _LEAST_USEFUL_RATE, _N_HIGHER_RATES = 1e-6, 7
 _STAGE = 10  # steps, which show whether a rate throws the weights off
 
 
-def _at_rate(inquiry: Inquiry, factor: float, passes: int = TRIAL_PASSES) -> Score:
+def _at_rate(inquiry: Inquiry, factor: float) -> Score:
     assert inquiry.rate is not None
-    score = inquiry.stuck.carried_on(factor, passes).score
+    score = inquiry.stuck.carried_on(factor).score
     inquiry.tried[f"train on at a rate of {inquiry.rate * factor:.2g}"] = score.value
     return score
 
@@ -113,20 +112,14 @@ def rate_too_low(inquiry: Inquiry) -> tuple[Finding, Score] | None:
     if inquiry.rate is None or isinstance(inquiry.stuck.optimizer, LBFGS):
         return None
     most = _headroom(inquiry.stuck)
-    for factor, passes in _higher_trials(inquiry.stuck, most):
-        if (score := _at_rate(inquiry, factor, passes)).beats(inquiry.baseline):
+    for factor in (most, most / 10):
+        if factor > 1 and (score := _at_rate(inquiry, factor)).beats(inquiry.baseline):
             rate = inquiry.rate * factor
             evidence = (
                 f"At a rate of {rate:.2g}, and not {inquiry.rate:.2g}, training reached {inquiry.reached(score)}."
             )
             return Finding("rate", evidence, f"Raise the rate to {rate:.2g}.", {"lr": rate}), score
     return None
-
-
-def _higher_trials(stuck: StuckModel, most: float) -> Iterator[tuple[float, int]]:
-    yield from ((factor, TRIAL_PASSES) for factor in (most, most / 10) if factor > 1)
-    if most > FAR_TOO_LOW and stuck.long_trial:  # a usual start can have a plateau of its own
-        yield most, stuck.long_trial
 
 
 def _headroom(stuck: StuckModel) -> float:

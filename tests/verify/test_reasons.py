@@ -233,6 +233,18 @@ def test_a_healthy_run_is_given_no_reason(steps):
     assert found.explanation.startswith("Nothing looks stuck.")
 
 
+def test_a_run_that_only_learns_the_mean_is_not_called_healthy():
+    assert diagnose(network(1, 30, 1), (X, WAVE + 0.5)).reasons[0] == "rank"
+
+
+def test_no_trial_gets_under_a_floor_that_is_called_a_bound():
+    def residual(model):
+        return second_derivative(model, X)[1] + 3000 * torch.sin(20 * X), model(X[[0, -1]])
+
+    found = diagnose(network(1, 20, 20, 1), X, residual=residual)
+    assert found.floor <= found.tried["refit the last layer"] * (1 + 1e-9)
+
+
 def test_what_cannot_be_tried_is_not_denied():
     found = diagnose(network(1, 16, 1), (X, WAVE))
     assert found.untested == {"rate": "no `optimizer` was passed"}

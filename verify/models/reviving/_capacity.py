@@ -18,6 +18,7 @@ from condensation.verify.models.tracing import copy_of
 
 _ROOM = 0.2  # the part of a layer's neurons that must be redundant for a revival to matter
 _WIDER = 48  # neurons, to which a narrower layer without room is widened
+_ROUNDING = 1e-6
 _REACH = 30.0  # times the size of the outputs: about as far as long training moves a readout
 
 
@@ -27,13 +28,11 @@ def floor_of(stuck: StuckModel, decision: Decision) -> tuple[float, bool, float]
     readout = stuck.readout
     reach = _REACH * readout.output_size + 2 * readout.norm()
     reached = min(one.loss for one in decision.candidates if not one.slots)
-    if not readout.can_be_solved:
-        return reached, False, reach
     with stuck.run.on_all_samples():
         readout.refit(reach / readout.output_size)
-    is_exact = readout.was_linear and not stuck.run.is_random
     floor = min(stuck.run.whole(), stuck.first_loss)
-    return floor if is_exact else min(floor, reached), is_exact, reach
+    is_within_reach = reached >= floor - _ROUNDING * stuck.first_loss  # a refit of weak neurons may go further
+    return min(floor, reached), readout.was_linear and is_within_reach and not stuck.run.is_random, reach
 
 
 def _with_room(inquiry: Inquiry) -> list[str]:

@@ -9,7 +9,7 @@ from torch.optim import LBFGS
 
 from condensation.core import Indices, progress
 from condensation.verify.models.reviving._live_state import Saved
-from condensation.verify.models.reviving._run_loss import Score, part_of
+from condensation.verify.models.reviving._run_loss import HALF, Score, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
 from condensation.verify.models.reviving._trial import TRIAL_PASSES, Trial, rate_of, run_trial
 
@@ -83,7 +83,14 @@ def judge(
         scores = [trials[one.name].score, *([one.score] if stuck.optimizer is None else [])]
         return min(scores, key=lambda score: score.value)
 
-    paying = [one for one in hopeful if one.fair(reached(one)).beats(baseline(stuck))]
+    def pays(one: Candidate) -> bool:
+        score = one.fair(reached(one))
+        # Training on is scored on samples that it fits too. If it moves, a change need only keep up with it on those.
+        keeps_up = score.beats(stuck.first_score) and score.value <= baseline(stuck).value
+        is_lower = part_of(one.optimism * trials[one.name].loss, stuck.carried_on().loss) <= HALF
+        return score.beats(baseline(stuck)) or (keeps_up and is_lower)
+
+    paying = [one for one in hopeful if pays(one)]
     if paying:
         chosen = min(paying, key=lambda one: one.fair(reached(one)).value)
         return Decision(found, redundant, trials, chosen, reached(chosen))

@@ -103,7 +103,8 @@ class Ladder:
                 return [*revival, too_low]
             return [too_low, *revival]
         if self._saddle:
-            return [self._saddle, *revival]
+            # Without the run's optimiser, the wait is only that of the usual one.
+            return [self._saddle, *revival] if self._stuck.optimizer else [*revival, self._saddle]
         return _found(self._frozen(), *self._neurons_or_optimizer(revival), too_low)
 
     def _note_what_cannot_be_tried(self) -> None:

@@ -55,7 +55,7 @@ class Outlook:
         if not self._has_windows:  # L-BFGS shows few losses, and gets far in a trial
             return _fall_of(stuck.first_score.value, self._trial.score.value)
         lowest = np.maximum.accumulate(np.cumsum([0.0, *self.falls]))  # to recover from a burst is no progress
-        earlier, latest = np.diff(lowest)[-2:].tolist()
+        earlier, latest = map(float, np.diff(lowest)[-2:])
         if earlier <= 0 or latest <= 0:
             return 0.0
         ages = (own["step"] for own in stuck.optimizer.state.values() if "step" in own) if stuck.optimizer else ()

@@ -59,7 +59,7 @@ class Readout:
         self.ends_plainly = self._loss.has_targets and len(self.layers) == 1 and self._loss.head() is no_head
         self._is_squares = self._loss.objective is None and self._loss.is_sum_of_squares
         self._is_direct = self._is_squares and self._inputs_are_the_columns()
-        self.can_be_solved = self._is_direct or (self._is_squares and 0 < sum(self._sizes) <= _MOST_DIFFERENTIATED)
+        self._can_be_solved = self._is_direct or (self._is_squares and 0 < sum(self._sizes) <= _MOST_DIFFERENTIATED)
         self._outputs = [self._rows(one, "preactivation") for one in self.weights]
         self.output_size = self._output_size()
         self.was_linear = False  # in the last refit, which was then exact
@@ -104,7 +104,7 @@ class Readout:
         columns = (np.arange(one.shape[1]) == one.n_inputs for one in self.weights)
         return np.concatenate([np.tile(own, one.shape[0]) for own, one in zip(columns, self.weights, strict=True)])
 
-    def make_constant(self, level: float | None = None) -> None:
+    def make_constant(self, level: float | Tensor | None = None) -> None:
         """Let the last layers give one value everywhere: the mean of what they gave at first, or else ``level``."""
         for one, outputs in zip(self.weights, self._outputs, strict=True):
             rows = torch.zeros(one.shape, dtype=torch.float64, device="cpu")
@@ -120,7 +120,7 @@ class Readout:
         loss = self._best_start() if may_restart else self._run.to_fit()
         if not math.isfinite(loss):
             return
-        if self.can_be_solved:
+        if self._can_be_solved:
             self._solve(times, loss, may_grow=may_restart)
         else:
             self._descend(times, loss)

@@ -146,10 +146,14 @@ class StuckModel:
     def constant_loss(self) -> float:
         """Return the loss with constant outputs of the last layers, which is that of having learnt nothing."""
         self.start.restore()
-        self.readout.make_constant()
-        loss = self.run.whole()
-        if self.loss.has_targets:  # a classifier's mean logit can be far from the best one
-            self.readout.make_constant(0.0)
+        levels: list[float | Tensor | None] = [None]
+        if self.loss.has_targets:  # the model's own mean can be far from the best constant
+            y = self.loss.targets.y
+            is_one_for_each = [one.shape[0] for one in self.readout.weights] == [y.shape[1]]
+            levels += [0.0, *([y.mean(dim=0).cpu()] if is_one_for_each else [])]
+        loss = math.inf
+        for level in levels:
+            self.readout.make_constant(level)
             loss = min(loss, self.run.whole())
         self.start.restore()
         return loss if math.isfinite(loss) else self.first_loss

@@ -5,13 +5,29 @@ BIN := .venv/bin
 # The editable install links files one by one, so it is redone whenever a source folder changes.
 FOLDERS := $(shell find api core multiplicity analysis verify -type d -not -name __pycache__)
 
-.PHONY: demo test lint docs install benchmarks
+# The lowest version of each library that setup.cfg allows, as in numpy==1.26.
+FLOORS := $(shell sed -n '/^install_requires/,/^$$/s/^ *\(.*\)>=/\1==/p' setup.cfg)
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python -m pytest -q -n 2
+QUICK := tests/analysis/test_files.py tests/analysis/test_columns.py tests/analysis/test_misread_tables.py \
+	tests/multiplicity/test_activation.py tests/api/test_pictures.py --pyargs condensation.analysis
+
+.PHONY: demo test test-floors test-lowest test-newest lint docs install benchmarks
 
 demo: install
 	$(BIN)/condensation verify "x^2 tanh(x)" sample:fig5 --plot out/demo.png
 
 test: lint
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PYTEST)
+
+# The light libraries at their floors, laid over the pinned torch. Those floors have wheels only for Python 3.11.
+test-floors: .venv/.floors install
+	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/.venv/floors" $(PYTEST) $(QUICK)
+
+test-lowest: VERSIONS = $(FLOORS)
+test-lowest test-newest: test-%:
+	$(PYTHON) -m venv .venv/$*
+	.venv/$*/bin/pip install --upgrade -e ".[dev]" --upgrade-strategy eager $(VERSIONS)
+	PATH="$(CURDIR)/.venv/$*/bin:$$PATH" $(PYTEST)
 
 lint: .venv/.dev install
 	$(BIN)/ruff check .
@@ -40,6 +56,11 @@ install: build/.linked
 
 .venv/.dev: .venv/.core
 	$(BIN)/pip install -c constraints.txt --no-build-isolation -e ".[dev]"
+	touch $@
+
+.venv/.floors: .venv/.dev
+	rm -rf .venv/floors
+	$(BIN)/pip install --target .venv/floors $(filter-out torch==%,$(FLOORS))
 	touch $@
 
 build/.linked: .venv/.core $(FOLDERS)

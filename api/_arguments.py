@@ -3,7 +3,7 @@
 import argparse
 import importlib.metadata
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from condensation.analysis.data import SAMPLES
 from condensation.analysis.run import LOSSES, OPTIMIZERS
@@ -20,24 +20,38 @@ _LIST_FLAGS = {  # how many columns each takes, and what for
 
 
 class _Command(argparse.ArgumentParser):
-    """A command that explains it when a list of columns has taken the FILE that followed it."""
+    """A command in which a list of columns leaves the last of its words to the arguments that would be missing."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
-        self._options = namespace or argparse.Namespace()
-        options, unknown = super().parse_known_args(args, self._options)
+        words = list(args)
+        if _LIST_FLAGS.keys() <= self._option_string_actions.keys():
+            words = self._with_lists_ended(words)
+        options, unknown = super().parse_known_args(words, namespace)
         # Where FILE is optional, its default is a sample, which has no columns to list.
-        if self._lists_given() and options.data is self.get_default("data"):
-            self.error("the following arguments are required: FILE")
+        lists = [flag for flag in _LIST_FLAGS if getattr(options, flag[2:].replace("-", "_"), None)]
+        if lists and options.data is self.get_default("data"):
+            self.error(f"{lists[0]} needs a FILE")
         return options, unknown
 
-    def error(self, message: str) -> NoReturn:
-        missing = message.partition("arguments are required:")[2]
-        if "FILE" in missing and (lists := self._lists_given()):
-            message += f"\n{lists[0]} takes all the words that follow it as columns. Put it after FILE."
-        super().error(message)
+    def _with_lists_ended(self, words: list[str]) -> list[str]:
+        """Argparse hands a list all words up to the next option. So the list is moved behind those that are needed."""
+        places = [k for k, word in enumerate(words) if self._is_list(word)]
+        if not places or {"-h", "--help", "--"} & set(words):
+            return words
+        positionals = self._get_positional_actions()
+        trial = argparse.ArgumentParser(self.prog, usage=self.format_usage().removeprefix("usage: "), add_help=False)
+        for action in self._get_optional_actions():
+            trial._add_action(action)
+        n_missing = len(positionals) - len(trial.parse_known_args(words)[1])
+        for start in reversed(places):
+            end = next((k for k in range(start + 1, len(words)) if words[k].startswith("--")), len(words))
+            if 0 < n_missing < end - start:
+                own, others = words[start : end - n_missing], words[end - n_missing : end]
+                return [*words[:start], *others, *own, *words[end:]]
+        return words
 
-    def _lists_given(self) -> list[str]:
-        return [flag for flag in _LIST_FLAGS if getattr(self._options, flag[2:].replace("-", "_"), None)]
+    def _is_list(self, word: str) -> bool:
+        return len(word) > len("--") and any(flag.startswith(word) for flag in _LIST_FLAGS)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -27,9 +27,10 @@ from condensation.core._errors import (
 from condensation.core._files import check_writable, written
 from condensation.core._notes import Doubt, doubts_among, warn_of, warns_of_doubts, without_warnings
 from condensation.core._progress import Progress, progress, shows_progress
+from condensation.core._random_state import host_random_state, random_state_kept
 from condensation.core._result import Result, as_frame, frame_of_lines, plain, summary_of
 from condensation.core._summary import Summary
-from condensation.core._threads import interruptible, is_still_factorising, one_blas_thread, rewound
+from condensation.core._threads import interrupt_held, interruptible, is_still_factorising, one_blas_thread, rewound
 from condensation.core._torch_loss import IGNORED_LABEL, Shape, TorchLoss, gradient_of
 from condensation.core._words import counted, named_direction, percent, some_of
 
@@ -67,7 +68,9 @@ __all__ = [
     "frame_of_lines",
     "generator",
     "gradient_of",
+    "host_random_state",
     "in_float64",
+    "interrupt_held",
     "interruptible",
     "is_still_factorising",
     "named_direction",
@@ -76,6 +79,7 @@ __all__ = [
     "plain",
     "precision_of",
     "progress",
+    "random_state_kept",
     "rewound",
     "sample_stride",
     "shows_progress",

@@ -70,12 +70,15 @@ def as_inputs(name: str, value: Any) -> NDArray[Any]:
 
 
 def as_floats(name: str, value: Any, *, first_row: int = 0) -> Array:
-    """Return finite float64 numbers, or say which entry is not one. Rows count from ``first_row``."""
+    """Return finite float64 numbers, or say which entry is not one. Rows count from ``first_row``.
+
+    Unless it is large the array is a copy, so that no result changes when its caller's array does.
+    """
     array = to_numpy(name, value)
     if array.dtype.kind in "cmM":
         raise DataError(f"{name} holds {array.dtype} values. Convert them to real numbers.")
     try:
-        array = array.astype(np.float64, copy=False)
+        array = array.astype(np.float64, copy=array.size <= BLOCK)
     except (TypeError, ValueError, OverflowError) as error:
         where = next(i for i, entry in np.ndenumerate(array) if not _is_float(entry))
         entry = array[where].item() if array.dtype.kind in "US" else array[where]

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -43,6 +44,29 @@ def _places_of_other_threads() -> list[FrameType | None]:
     others = [one for one in threading.enumerate() if not one.daemon and one is not threading.current_thread()]
     frames = sys._current_frames() if others else {}
     return [frames.get(thread.ident or 0) for thread in others]
+
+
+@contextlib.contextmanager
+def interrupt_held() -> Iterator[None]:
+    """Let Ctrl-C wait for the end of a short block, which would be left half done. A second Ctrl-C does not wait."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    was_pressed = False
+
+    def hold(*_: object) -> None:
+        nonlocal was_pressed
+        was_pressed = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    try:
+        signal.signal(signal.SIGINT, hold)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if was_pressed:
+        raise KeyboardInterrupt
 
 
 def interruptible(function: Callable[..., _Returned], matrix: Any, *others: Any, **keywords: Any) -> _Returned:

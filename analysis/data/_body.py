@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from condensation.analysis.data._cells import NO_LABEL, Cells, evidence, is_number
+from condensation.analysis.data._cells import MISSING, NO_LABEL, Cells, evidence, is_number
+from condensation.analysis.data._comments import COMMENT
 from condensation.analysis.data._delimiter import rows_of
 from condensation.analysis.data._layout import Layout, too_long
 from condensation.analysis.data._table import Column
@@ -17,14 +18,15 @@ from condensation.core import DataError, progress
 _PIECE = 2**22  # bytes that one thread parses at a time
 _LEAST_BYTES_PER_COLUMN = 10_000  # in a piece, since each of its columns has a cost of its own
 _MOST_THREADS = 4
-_GAPS = {spelling for gap in NO_LABEL for spelling in (gap, gap.upper())} | {"NaN"}  # that pandas may read as such
-# A line that begins with # is a comment, unless it begins with one of Excel's errors.
+# What pandas may read as a gap. In a column of text, "-" or "none" may name a class.
+_NO_NUMBER, _NO_LABEL = (
+    {spelling for gap in gaps for spelling in (gap, gap.upper(), gap.title())} | {"NaN"} for gaps in (MISSING, NO_LABEL)
+)
 _SPACE = rb"[ \t\r\f\v]|\xc2\xa0|\xe2\x80[\x80-\x8a\xaf]|\xe3\x80\x80"  # Unicode's too, in UTF-8
-COMMENT = rb"(?:[ \t]*#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|##+[^#\s])|%+ )(.*)"
 
 
 def _is_text(cells: Collection[str]) -> bool:
-    return any(cells) and not any(map(is_number, cells))
+    return any(cell.lower() not in MISSING for cell in cells) and not any(map(is_number, cells))
 
 
 def _without_comments(content: bytes, delimiter: str) -> bytes:
@@ -76,9 +78,14 @@ class Body:
             all_marks = sample_marks.union(*(evidence(Cells(frame[k]).texts)[0] for k in unread))
             unread |= self._maybe_misread(frame, mark, all_marks)
         as_text = worded | unread
-        if any(frame[k].dtype != "string" for k in unread):
+        if unread:
             frame = self._frame(mark, as_text)
         return [Cells(cells) if k in as_text else cells.to_numpy() for k, cells in frame.items()], sample_marks
+
+    def as_written(self, wanted: list[int]) -> list[Column]:
+        """Read these columns again, as text."""
+        frame = self._frame(".", wanted)
+        return [Cells(frame[k]) for k in wanted]
 
     def _maybe_misread(self, frame: Any, mark: str, shown: set[str]) -> set[int]:
         """Return the columns of decimals for which ``mark`` may be wrong, given the marks that the file shows."""
@@ -123,7 +130,7 @@ class Body:
                 decimal=mark,
                 skipinitialspace=True,
                 keep_default_na=False,
-                na_values=_GAPS,
+                na_values={k: _NO_LABEL if k in as_text or k >= self._width else _NO_NUMBER for k in range(width + 1)},
                 low_memory=False,
                 **({} if is_exact else {"float_precision": "round_trip"}),
             )

@@ -1,5 +1,7 @@
 """Turn the chosen columns of a table into numbers: as they are, as classes, or one-hot."""
 
+import unicodedata
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +10,10 @@ from numpy.typing import NDArray
 
 from condensation.analysis.data._cells import AMOUNT, MISSING, NO_LABEL, Cells, Formula, is_date
 from condensation.analysis.data._table import Column
-from condensation.core import BLOCK, Mask
+from condensation.core import BLOCK, Doubt, Mask
 
 MOST_ENCODED = 100 * BLOCK  # rows × classes
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
@@ -45,11 +48,35 @@ class ColumnReading:
 
     def classes(self) -> tuple[NDArray[Any], Mask]:
         """Return each row's class, as text if any is text, and which rows have none."""
-        if not (self.is_text.any() or self.were_truths) or not isinstance(self.column, Cells):
+        if not isinstance(self.column, Cells) or not (self.is_text.any() or self.were_truths or self.alike_numbers()):
             return self.numbers, ~np.isfinite(self.numbers)
         names = [class_name(value) for value in self.column.values]
         has_none = np.array([name.lower() in ({""} if self.column.is_category else NO_LABEL) for name in names])
-        return np.array(names)[self.column.which], has_none[self.column.which]
+        has_none = has_none[self.column.which] if self.is_text.any() or self.were_truths else self.is_gap
+        return np.array(names)[self.column.which], has_none
+
+    def alike_numbers(self) -> list[str]:
+        """Return the spellings of one number that must be different codes, as the versions 1.1 and 1.10 are."""
+        if not isinstance(self.column, Cells) or self.is_text.any():
+            return []
+        first_rows = np.unique(self.column.which, return_index=True)[1]
+        spellings = defaultdict(list)
+        for value, number in zip(self.column.values, self.numbers[first_rows].tolist(), strict=True):
+            if isinstance(value, str) and number % 1 > 0 and value not in spellings[number]:  # but 1.0 is just 1
+                spellings[number].append(value)
+        return next((own for own in spellings.values() if len(own) > 1), [])
+
+    def doubts(self, name: str) -> list[str]:
+        """Say which classes may have been meant as one."""
+        alike = defaultdict(set)
+        for text in map(class_name, self.column.texts) if isinstance(self.column, Cells) else ():
+            alike[unicodedata.normalize("NFKC", text).casefold()] |= {text} if text.lower() not in MISSING else set()
+        pair = self.alike_numbers() or next((sorted(own) for own in alike.values() if len(own) > 1), [])
+        if not pair:
+            return []
+        return [
+            Doubt(f"In {name!r}, {pair[0]!r} and {pair[1]!r} count as different. If they are one, spell them alike.")
+        ]
 
 
 def read_column(column: Column, mark: str = ".") -> ColumnReading:
@@ -68,7 +95,10 @@ def read_column(column: Column, mark: str = ".") -> ColumnReading:
 
 
 def class_name(value: Any) -> str:
-    return value if isinstance(value, str) else str(value).removesuffix(".0")
+    """Texts that print alike are one class, whatever their spaces and however their accents are stored."""
+    if not isinstance(value, str):
+        return str(value).removesuffix(".0")
+    return " ".join(unicodedata.normalize("NFC", value).translate(_INVISIBLE).split())
 
 
 def one_hot_columns(name: str, classes: NDArray[Any]) -> dict[str, Mask]:

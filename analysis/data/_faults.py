@@ -118,9 +118,10 @@ def _remedy(
     encoded = [k for k in unread if _is_category(readings[k])]
     excluded = [k for k in unread if k not in encoded]
     gaps |= {k: readings[k].classes()[1] for k in encoded}
-    # The emptiest inputs go, until half of the rows are complete.
-    for k in sorted(set(gaps) - set(outputs), key=lambda k: -int(gaps[k].sum())):
-        if np.any(list(gaps.values()), axis=0).mean() <= 0.5:
+    # The emptiest inputs go, until half of the rows that have a target are complete.
+    lacks_target = np.any([gaps[k] for k in outputs if k in gaps], axis=0)
+    for k in sorted(set(gaps) - set(outputs), key=lambda k: -int((gaps[k] & ~lacks_target).sum())):
+        if np.mean(~np.any(list(gaps.values()), axis=0)) >= np.mean(~lacks_target) / 2:
             break
         excluded.append(k)
         del gaps[k]

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from condensation.analysis.data._named_arrays import from_arrays, matlab_arrays
+from condensation.analysis.data._named_arrays import from_arrays, matlab_arrays, npz_arrays
 from condensation.analysis.data._table import Table, Target, from_frame
 from condensation.analysis.data._text import read_text
 from condensation.analysis.data._workbook import read_workbook
@@ -99,7 +99,7 @@ def _read(source: str, file: IO[bytes], options: Options, *, is_unpacked: bool =
             return _read(source, _in_memory(source, unpack(file)), options, is_unpacked=True)
     if start.startswith(b"PK\x03\x04"):
         return _read_archive(source, file, options, is_unpacked)
-    if start.startswith((b"PAR1", b"ARROW1")):
+    if start.startswith((b"PAR1", b"ARROW1", b"FEA1")) and b"\0" in start:  # a column of a text may be called PAR1
         import pandas as pd
 
         frame = pd.read_parquet(file) if start.startswith(b"PAR1") else pd.read_feather(file)
@@ -127,7 +127,7 @@ def _read_archive(source: str, file: IO[bytes], options: Options, is_unpacked: b
         if all(name.endswith(".npy") for name in members):
             _check_size(source, size, MOST_ARCHIVE_BYTES)
             file.seek(0)
-            return _laid_out(source, dict(np.load(file)), options)
+            return _laid_out(source, npz_arrays(source, file), options)
         if len(members) == 1 and not is_unpacked:
             return _read(source, _in_memory(source, archive.open(members[0])), options, is_unpacked=True)
     if "content.xml" in members or any(name.endswith("data.pkl") for name in members):

@@ -25,19 +25,26 @@ def from_table(table: Table, options: Options, given: Mapping[str, Any], shown_a
     weights = None
     if options.sample_weight is not None and not weighing:
         weights = as_sample_weight(options.sample_weight, len(table.columns[0]))
-    is_plain = not options.drop_incomplete and options.one_hot in (None, True, False)
+    is_plain = not options.drop_incomplete and isinstance(options.one_hot, bool | None)
     view = _as_view(table, inputs) if is_plain else None
     wanted = (outputs if view is not None else inputs + outputs) + weighing
     marks = decimal_marks(table, wanted, options.decimal)
     readings = {k: read_column(table.columns[k], marks.get(k, ".")) for k in wanted}
     encoded = _to_encode(table, options, inputs, readings) if view is None else []
     as_classes = {*encoded, *(outputs if options.labels and len(outputs) == 1 else ())}
+    decimals = [
+        k for k in as_classes if not isinstance(table.columns[k], Cells) and (readings[k].numbers % 1 > 0).any()
+    ]
+    if decimals and table.as_written:
+        mark = options.decimal or ("," if table.marks == {","} and table.delimiter != "," else ".")
+        readings |= {k: read_column(one, mark) for k, one in zip(decimals, table.as_written(decimals), strict=True)}
 
     values: dict[int, NDArray[Any]] = {}
     gaps: dict[int, Mask] = {}
     for k, reading in readings.items():
         if k in as_classes and reading.kind != "formulas":
             values[k], gaps[k] = reading.classes()
+            table.notes += reading.doubts(table.name(k))
         elif reading.kind == "numbers":
             values[k], gaps[k] = reading.numbers, reading.is_gap
             if reading.were_truths:

@@ -19,6 +19,7 @@ _UNIT = (
 _UNITS = re.compile(r"\(.*\)|\[.*\]|[-=_:]*")
 _BARE_UNITS = re.compile(rf"{_UNITS.pattern}|(?:1/)?{_UNIT}(?:[/·*]{_UNIT})*")
 _GAP = re.compile(r"#\S+[!?]|[<>] ?[\d.,]+|[+-]?inf\w*|n\.[ad]\.|" + AMOUNT.pattern)
+_YEARS = range(1800, 2101)
 SAMPLE = 200  # rows from which the layout is judged
 _FEW_COLUMNS = 2  # with no more than these, a single cell is half of a row
 
@@ -75,7 +76,7 @@ def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows = (), *
         fitting = [(line, cells) for line, cells in above if len(cells) == width and not any(map(is_number, cells))]
         if fitting:
             line, names = max(fitting, key=lambda row: row[0])
-            if line < max(above)[0]:
+            if line < max(above)[0] or _may_be_prose(names):
                 notes.append(f"The names of the columns were taken from the comment in line {line}.")
     if names is None:
         names = numbered
@@ -90,6 +91,11 @@ def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows = (), *
             )
         names = ["", *names]  # R gives its row names no header cell
     return Layout(names + [""] * (width - len(names)), body, top is not None, notes)
+
+
+def _may_be_prose(names: list[str]) -> bool:
+    """Tell names that are all plain words, as those of a sentence are, from ones such as x, t, x1 or speed_ms."""
+    return all(re.fullmatch(r"[^\W\d_]{2,}[.,:!]?|[aAI]|\d+\w*", name) for name in names)
 
 
 def too_long(source: str, line: int, cells: int, width: int) -> DataError:
@@ -211,6 +217,26 @@ def _is_axis(rows: list[list[str]]) -> bool:
     return all(earlier < later for earlier, later in itertools.pairwise(values))
 
 
+def _stands_apart(cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
+    """Tell a row of years or wavelengths: a scale of whole numbers, of a kind that no row below it has."""
+
+    def scale(row: list[str]) -> list[int]:
+        values = [int(row[k]) for k in numeric if row[k].isdecimal() and len(row[k]) < 10]
+        is_in_order = len(values) == len(numeric) and sorted(set(values)) in (values, values[::-1])
+        return values if is_in_order and len(values) > 1 else []
+
+    def are_years(row: list[str]) -> bool:
+        return bool(scale(row)) and all(value in _YEARS for value in scale(row))
+
+    if not (below and scale(cells)):
+        return False
+    has_whole_numbers = any(row[k].lstrip("-").isdigit() for row in below for k in numeric)
+    is_rising = scale(cells) == sorted(scale(cells))
+    return (is_rising and len(numeric) > 2 and not has_whole_numbers) or (
+        are_years(cells) and not any(map(are_years, below))
+    )
+
+
 def _is_numbered_header(source: str, line: int, cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
     """Tell a first row such as 0,1,2,y, as pandas writes for unnamed columns, from data."""
     digits = [k for k, cell in enumerate(cells) if is_number(cell)]
@@ -221,14 +247,8 @@ def _is_numbered_header(source: str, line: int, cells: list[str], below: list[li
         return True
     if words and len(words) >= len(digits) and all(cells[k].isdigit() for k in digits):
         return True
-    # Years or wavelengths: rising whole numbers over nothing but fractions.
-    rising = (
-        len(cells) > 2
-        and all(map(str.isdecimal, cells))
-        and all(int(a[:9]) < int(b[:9]) for a, b in itertools.pairwise(cells))
-    )
-    apart = rising and bool(below) and not any(cell.lstrip("-").isdigit() for row in below for cell in row)
-    if words or apart or (counting and (fractions or len(cells) > 2) and len(digits) == len(cells)):
+    is_counting = counting and (fractions or len(cells) > 2) and len(digits) == len(cells)
+    if words or is_counting or _stands_apart(cells, below, numeric):
         raise DataError(
             f"{source}, line {line}, column {words[0] + 1 if words else 1}: the row {cells[:8]} may be a header or "
             f"data. Set {option('header=True')}, or `header=False`."

@@ -31,6 +31,7 @@ _INPUT_WORDS = {"x", "xs", "data", "image", "images", "img", "imgs", "features",
 _PLAIN_Y = ("y", "Y")
 _SPLIT = "|".join(sorted(_TRAINING | _HELD_OUT))
 _MOST_NAMED = 10
+_MOST_UNPACKED = 1_000_000_000  # entries, which take 8 GB
 
 
 def matlab_arrays(source: str, file: IO[bytes]) -> dict[str, NDArray[Any]]:
@@ -49,9 +50,33 @@ def matlab_arrays(source: str, file: IO[bytes]) -> dict[str, NDArray[Any]]:
             continue
         for field, array in value.items() if isinstance(value, dict) else [(name, value)]:
             is_taken = field != name and (n_structs > 1 or field in variables)
-            dense = array.toarray() if hasattr(array, "toarray") else np.asarray(array)
-            found[f"{name}.{field}" if is_taken else field] = dense
+            found[f"{name}.{field}" if is_taken else field] = _dense(source, array)
     return found
+
+
+def npz_arrays(source: str, file: IO[bytes]) -> dict[str, NDArray[Any]]:
+    """Return the arrays of an .npz file, or the one matrix that ``scipy.sparse.save_npz`` has spread over several."""
+    import scipy.sparse
+
+    arrays = np.load(file)
+    if not {"data", "format", "shape"} <= set(arrays):
+        return dict(arrays)
+    file.seek(0)
+    return {"": _dense(source, scipy.sparse.load_npz(file))}
+
+
+def _dense(source: str, array: Any) -> NDArray[Any]:
+    if not hasattr(array, "toarray"):
+        try:
+            return np.asarray(array)
+        except ValueError:  # cells of different shapes have no rows, and are left out as a single number is
+            return np.array(None)
+    if math.prod(array.shape) > _MOST_UNPACKED:
+        raise DataError(
+            f"{source} holds a sparse matrix of shape {array.shape}, past the limit of {_MOST_UNPACKED:,} entries for "
+            "making one dense. Save fewer rows or columns."
+        )
+    return np.asarray(array.toarray())
 
 
 def from_arrays(

@@ -13,7 +13,7 @@ from condensation.analysis.data._from_table import from_table
 from condensation.analysis.data._population import Population, rows_of_population
 from condensation.analysis.data._samples import SAMPLES
 from condensation.analysis.data._table import Table, Target, as_column, from_frame
-from condensation.core import Array, DataError, check_choice, shows_progress, some_of, to_numpy
+from condensation.core import Array, DataError, check_choice, random_state_kept, shows_progress, some_of, to_numpy
 
 
 @shows_progress("reading data")
@@ -181,7 +181,8 @@ def _standardised(values: Array, names: tuple[str, ...]) -> tuple[Array, list[st
 def _drain(source: Any) -> tuple[Any, Any]:
     """Collect the (x, y) items of a torch Dataset, or the batches of a DataLoader."""
     batched = getattr(source, "batch_sampler", None) is not None
-    items = list(source) if hasattr(source, "__iter__") else [source[k] for k in range(len(source))]
+    with random_state_kept(loader=source):
+        items = list(source) if hasattr(source, "__iter__") else [source[k] for k in range(len(source))]
     if not items or any(not isinstance(item, tuple | list) or len(item) != 2 for item in items):
         raise DataError("A Dataset or DataLoader must yield pairs (x, y), and at least one.")
     join = np.concatenate if batched else np.stack

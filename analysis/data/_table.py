@@ -46,6 +46,7 @@ class Table:
     marks: set[str] = field(default_factory=set)  # the decimal marks that its text has shown
     groups: dict[str, list[int]] = field(default_factory=dict)  # the columns of each named array
     blocks: dict[int, NDArray[Any]] = field(default_factory=dict)  # those arrays, each by its first column
+    as_written: Callable[[list[int]], list[Column]] | None = None  # the text of columns that were parsed as numbers
     usual_target: list[int] | None = None  # if it is not the last column
 
     def name(self, column: int) -> str:
@@ -71,7 +72,10 @@ class Table:
             taken = set(outputs)
             inputs = [k for k in others if k not in taken and not self._is_index(k)]
         else:
-            inputs = [k for k in self.positions(columns, "columns") if k not in excluded]
+            named = self.positions(columns, "columns")
+            inputs = [k for k in named if k not in excluded]
+            if named and not inputs:
+                raise DataError(f"{self.name(named[0])!r} is both in `columns` and in `exclude`. Name it only once.")
         if both := set(inputs).intersection(outputs):
             raise DataError(f"{self.name(min(both))!r} is both an input and the target. Set `target`, or drop it.")
         if not inputs or not outputs:

@@ -1,16 +1,16 @@
 """Read delimited text: settle its layout on a sample, and hand the body to pandas."""
 
-import csv
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
 
-from condensation.analysis.data._body import COMMENT, Body
-from condensation.analysis.data._cells import Cells, is_number
+from condensation.analysis.data._body import Body
+from condensation.analysis.data._cells import Cells
+from condensation.analysis.data._comments import COMMENT, comments_in, headers_in, is_row, with_hashes_quoted
 from condensation.analysis.data._delimiter import find_delimiter, named_delimiter, rows_of
 from condensation.analysis.data._layout import SAMPLE, Rows, lay_out
 from condensation.analysis.data._table import Table, option
@@ -18,11 +18,6 @@ from condensation.core import DataError
 
 # Where several fit, the lowest is taken: any UTF-8 text also reads as Windows-1252, but garbled.
 _ENCODINGS = {"utf_32": 0, "utf_16": 0, "utf_8": 1, "cp1252": 2, "latin_1": 3, "utf_16_le": 4, "utf_16_be": 4}
-_METADATA = re.compile(r"[\w ]*:(\s.*)?|\w+ ?=.*")  # such as "Length unit: m"
-_COMSOL_METADATA = re.compile(
-    r"(Model|Version|Date|Dimension|Nodes|Elements|Expressions|Description|Length unit|Table),"
-)
-_MOST_WORDS = 3  # in a name that only a comment's own commas set apart; more is prose
 _LONG_LINE, _MOST_LONG_LINES = 500, 16  # a wide table shows its layout in fewer rows
 
 
@@ -33,20 +28,26 @@ def read_text(
     if declared := re.match(rb'"?sep=(.)"?(?=\r?\n|$)', content):  # Excel's hint
         delimiter, content = delimiter or declared[1].decode(), content[declared.end() :]
     head = _sample(content)
-    delimiter = named_delimiter(delimiter) if delimiter else find_delimiter(head)
+    has_hashes = content.startswith(b"#") or b"\n#" in content
+    if not delimiter:
+        has_rows = sum(any(map(str.isdigit, line)) for line in head) > 1
+        delimiter = find_delimiter(head if has_rows or not has_hashes else _sample(re.sub(rb"(?m)^#\b", b"", content)))
+    delimiter = named_delimiter(delimiter)
     if not delimiter.isascii():  # pandas' quick parser takes one byte
         content, delimiter = content.replace(delimiter.encode(), b"\1"), "\1"
-    n_filled = sum(bool(line.strip()) for line in head)
-    rows = list(itertools.islice(rows_of(source, _lines(content), delimiter), n_filled))
-    comments = dict(_comments(itertools.islice(io.BytesIO(content), len(head))))
     is_quoted = bool(head) and head[-1].startswith('"')
-    layout = lay_out(source, rows, header, _headers_in(comments, delimiter), quoted=is_quoted)
+    if has_hashes:
+        content = with_hashes_quoted(content, _first_rows(source, content, delimiter), delimiter)
+        head = _sample(content)
+    rows = _first_rows(source, content, delimiter)
+    comments = dict(comments_in(itertools.islice(io.BytesIO(content), len(head))))
+    layout = lay_out(source, rows, header, headers_in(comments, delimiter), quoted=is_quoted)
     body = Body(source, content, layout, delimiter)
     if body.has_skipped_lines or comments:
-        among_rows = _comments(io.BytesIO(content)) if body.has_skipped_lines else comments.items()
-        inside = (line for line, words in among_rows if line > layout.body[0][0] or _is_row(words, delimiter))
+        among_rows = comments_in(io.BytesIO(content)) if body.has_skipped_lines else comments.items()
+        inside = (line for line, words in among_rows if line > layout.body[0][0] or is_row(words, delimiter))
         if first := next(inside, None):
-            notes.append(f"Lines that begin as comments were left out, first line {first}.")
+            notes.append(f"Lines that begin as comments were left out, first line {first}. Quote a cell to keep its #.")
     del content
     columns, marks = body.columns(decimal)
     used = layout.used([isinstance(column, Cells) or not np.isnan(column).all() for column in columns])
@@ -56,7 +57,14 @@ def read_text(
         return f"line {line}", [cells[k] if k < len(cells) else "" for k in used]
 
     names = [layout.names[k] for k in used]
-    return Table(source, names, [columns[k] for k in used], notes + layout.notes, locate, delimiter, marks)
+    table = Table(source, names, [columns[k] for k in used], notes + layout.notes, locate, delimiter, marks)
+    table.as_written = lambda wanted: body.as_written([used[k] for k in wanted])
+    return table
+
+
+def _first_rows(source: str, content: bytes, delimiter: str) -> Rows:
+    n_filled = sum(bool(line.strip()) for line in _sample(content))
+    return list(itertools.islice(rows_of(source, _lines(content), delimiter), n_filled))
 
 
 def _as_utf8(source: str, file: IO[bytes], encoding: str | None) -> tuple[bytes, list[str]]:
@@ -113,33 +121,3 @@ def _sample(content: bytes) -> list[str]:
         if filled == SAMPLE or long == _MOST_LONG_LINES:
             break
     return lines[:end]
-
-
-def _comments(lines: Iterable[bytes]) -> Iterator[tuple[int, str]]:
-    """Yield the words of each comment, with its line."""
-    for number, line in enumerate(lines, start=1):
-        match = re.match(COMMENT, line)
-        if match and (words := match[1].decode().lstrip("#%").strip()):
-            yield number, words
-
-
-def _headers_in(comments: dict[int, str], delimiter: str) -> Rows:
-    """Return each way to cut the comments at the top into names, the likeliest first."""
-    found = []
-    is_comsol = any("COMSOL" in words for words in comments.values())
-    for line, quoted in comments.items():
-        words = quoted.replace('"', "")
-        if _METADATA.fullmatch(words) or (is_comsol and _COMSOL_METADATA.match(words)):
-            continue
-        by_commas = words.split(",")
-        cuts = [] if delimiter == " " else [next(csv.reader([quoted], delimiter=delimiter)), words.split(delimiter)]
-        cuts += [by_commas] if all(len(name.split()) <= _MOST_WORDS for name in by_commas) else []
-        # A unit in brackets stays with its name, unless the columns are too many for that.
-        cuts += [re.split(r"\s{2,}|\t", words), re.split(r"\s+(?![\s(\[])", words), words.split()]
-        found += [(line, [name.strip() for name in cut]) for cut in cuts]
-    return found
-
-
-def _is_row(words: str, delimiter: str) -> bool:
-    cells = words.replace('"', "").split(delimiter)
-    return 2 * sum(is_number(cell.strip()) for cell in cells) > len(cells)

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from condensation.analysis.engine import Course, Stop
 from condensation.analysis.forecast._plateaus import LossPlateau
 from condensation.analysis.forecast._words import step_text, why_stopped
-from condensation.analysis.run import Optimizer, Stair, escape_step, find_stairs, thinned
+from condensation.analysis.run import FALL, Optimizer, Stair, escape_step, find_stairs, thinned
 from condensation.core import Array, Result, SettingError, check_count, counted
 
 _SHOWN_AFTER_SETTLING = 3.0  # times the step of the last drop
+_SPIKE = 2.0  # times the lowest loss so far
 _OPEN_PASSES = 50_000  # over the data, in a run without a given number of steps
 _MOST_PASSES = 10_000_000
 
@@ -42,9 +43,28 @@ class LossForecast(Result):
                 "`lr` is too large from the first step, so training will oscillate or diverge, and this forecast does "
                 "not hold. Lower `lr`, or pass `standardize=True` and `standardize_target=True` of `read_data`."
             )
+        course = self._rise_in_words() or self._course_in_words()
         if self.unstable_step is None:
-            return self._course_in_words()
-        return f"{self._course_in_words()} Trust this only up to step {step_text(self.unstable_step)}, or lower `lr`."
+            return course
+        return f"{course} Trust this only up to step {step_text(self.unstable_step)}, or lower `lr`."
+
+    def _rise_in_words(self) -> str | None:
+        """Describe a loss that undoes a fall, or more. All the other sentences speak of one that only falls."""
+        height = self.loss - self._floor
+        lowest = np.minimum.accumulate(height)
+        rises = height - lowest
+        is_large = (rises > FALL * height[0]) & ((height > _SPIKE * lowest) | (height > (1 - FALL) * height[0]))
+        has_lost_its_fall = self.escape_step is not None and height[-1] > (1 - FALL) * height[0]
+        if not (is_large.any() or has_lost_its_fall):
+            return None
+        peak = int(np.argmax(rises * is_large)) if is_large.any() else len(rises) - 1
+        low = int(np.argmin(height[: peak + 1]))
+        fall = f"fall to {self.loss[low]:.3g}, but then " if height[low] < (1 - FALL) * height[0] else ""
+        end = "" if peak == len(rises) - 1 else f", and is {self.loss[-1]:.3g} at step {step_text(self.steps[-1])}"
+        return (
+            f"From {self.loss[0]:.3g} the loss will {fall}rise to {self.loss[peak]:.3g} at step "
+            f"{step_text(self.steps[peak])}{end}. Unless weight decay does that, `lr` is too large: lower it."
+        )
 
     def _course_in_words(self) -> str:
         end = f"{self.loss[-1]:.3g} at step {step_text(self.steps[-1])}"

@@ -1,5 +1,6 @@
 """Forecast a run: settings become starts, a start becomes a course, and a course becomes plateaus."""
 
+import copy
 from dataclasses import replace
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from condensation.analysis.forecast._words import course_notes, lost_digits_doub
 from condensation.analysis.rank import DEFAULT_EPS
 from condensation.analysis.run import MEAN, LossLike, OptimizerLike, Setup, read_loss, read_setup
 from condensation.core import (
+    BLOCK,
     EPS,
     Doubt,
     Interrupted,
@@ -105,6 +107,8 @@ def forecast(
     if initial is not None:
         setup, given = read_initial(initial, setup, optimizer)
     _check_size(setup)
+    if setup.data.x.size > BLOCK:  # so large an array is still the caller's own, and a forecast is checked later
+        setup = copy.deepcopy(setup)
     network, random = Network(setup), generator(rng)
     is_coarse = hasattr(initial, "parameters") and precision_of(next(initial.parameters())) > EPS
     with np.errstate(all="ignore"):

@@ -61,6 +61,8 @@ def _with_one_output(setup: Setup) -> Setup:
 
 
 def _from_model(model: Any, setup: Setup, untrained: list[str]) -> tuple[Setup, Weights]:
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise SettingError("The model is on the meta device, and has no weights. Load them first.")
     layers = {name: part for name, part in model.named_modules() if getattr(getattr(part, "weight", 0), "ndim", 0) == 2}
     if len(layers) != 2:
         raise SettingError(
@@ -101,8 +103,9 @@ def _check_plain_training(model: Any, layers: dict[str, Any], untrained: list[st
                 "Change that, or follow the real run with `Monitor`."
             )
     for name, part in model.named_modules():
-        kind = type(part).__name__
-        if "BatchNorm" in kind or ("Dropout" in kind and getattr(part, "p", 0) > 0):
+        kind = getattr(part, "original_name", type(part).__name__)  # the first for TorchScript
+        is_dropout = hasattr(part, "inplace") and getattr(part, "p", 0) > 0
+        if hasattr(part, "track_running_stats") or is_dropout:
             raise SettingError(f"A forecast does not cover {name!r}, a {kind}. Take it out, or use `Monitor`.")
 
 
@@ -122,7 +125,7 @@ def _difference(model: Any, hidden: str, readout: str, setup: Setup) -> str | No
     """
     assert setup.width is not None
     trial = copy.deepcopy(model).cpu().double().eval()
-    layers = trial.get_submodule(hidden), trial.get_submodule(readout)
+    layers = [dict(trial.named_modules())[name] for name in (hidden, readout)]
     rng = np.random.default_rng(0)
     x = rng.standard_normal((_TRIAL_ROWS, setup.data.x.shape[1]))
     no_targets = np.zeros((_TRIAL_ROWS, setup.data.y.shape[1]))

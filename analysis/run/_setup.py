@@ -224,7 +224,9 @@ class Setup:
 
     @property
     def coordinates(self) -> tuple[str, ...]:
-        return (*self.data.inputs, "bias") if self.bias else self.data.inputs
+        if not self.bias:
+            return self.data.inputs
+        return (*(f"input {name!r}" if name.lower() == "bias" else name for name in self.data.inputs), "bias")
 
 
 def read_setup(

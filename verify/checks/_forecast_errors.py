@@ -106,6 +106,11 @@ def judge_forecast(forecast: LossForecast, errors: ForecastErrors, run: Trajecto
         return "inconclusive", (
             f"`lr` is too large from step {step_text(holds_until)} on, and {errors.failures[0][1]}. Lower `lr`."
         )
+    if holds_until <= run.steps[-1] and (errors.escape_step is None or holds_until < errors.escape_step):
+        return (
+            "inconclusive",
+            f"`lr` is too large from step {step_text(holds_until)} on, before the loss falls. Lower `lr`.",
+        )
     due = [plateau.drop_step for plateau in forecast.plateaus if plateau.drop_step is not None]
     seen = np.abs(errors.step_errors[np.isfinite(errors.step_errors)])
     last = step_text(run.steps[-1])

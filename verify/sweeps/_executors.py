@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import os
 import queue
+import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -10,7 +13,8 @@ from typing import Any, Self
 from condensation.core import SettingError
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_IDLE_SECONDS = 20  # after which a worker ends, in case the sweep was killed
+_IDLE_SECONDS = 20  # after which a worker ends, in case it cannot tell that the sweep was killed, as on Windows
+_LOOK_EVERY = 0.5  # seconds
 
 
 @contextlib.contextmanager
@@ -53,6 +57,18 @@ def _dask_client(address: str) -> Any:
         raise SettingError(f"No Dask scheduler answers at {address!r}: {error}. Check the address.") from error
 
 
+def _end_with_parent(parent: int) -> None:
+    """A worker whose sweep was killed has nobody to hand its run to."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_LOOK_EVERY)
+        os._exit(1)
+
+    if os.name == "posix":
+        threading.Thread(target=watch, daemon=True).start()
+
+
 class _LocalWorkers:
     """A process for each core. Each is a pool of its own, since a killed process fails all the work of its pool."""
 
@@ -60,7 +76,10 @@ class _LocalWorkers:
         import loky  # unlike the standard pool, it needs no `if __name__ == "__main__"` in the user's script
 
         environment = _ONE_THREAD | {"TQDM_DISABLE": "1"}
-        self._new_pool = functools.partial(loky.ProcessPoolExecutor, 1, timeout=_IDLE_SECONDS, env=environment)
+        watch = functools.partial(_end_with_parent, os.getpid())
+        self._new_pool = functools.partial(
+            loky.ProcessPoolExecutor, 1, timeout=_IDLE_SECONDS, env=environment, initializer=watch
+        )
         self._pools = [self._new_pool() for _ in range(min(n_runs, loky.cpu_count()))]
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
         for place in range(len(self._pools)):

@@ -55,7 +55,7 @@ def _row(stored: dict[str, Any] | None) -> dict[str, Any] | None:
         chosen = {name: settings[name] for name in ("optimizer", "width", "init_std", *_SETTINGS, "release")}
         hash((*names.values(), *chosen.values(), repeat))  # only plain values can be sorted by
         return {**names, **chosen, "rng": rng, "repeat": repeat, **stored["result"]}
-    except (KeyError, TypeError, ValueError, SyntaxError):
+    except (AttributeError, KeyError, TypeError, ValueError, SyntaxError):
         return None
 
 

@@ -14,14 +14,16 @@ from torch import Tensor, nn
 
 from condensation.analysis.data import as_box
 from condensation.analysis.geometry import length, unit
-from condensation.core import Array, Doubt, Seed, SettingError, check_positive, generator, warn_of
+from condensation.core import Array, Doubt, Seed, SettingError, check_positive, generator, some_of, warn_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _USUAL_STD = 1e-4
-_TABLE = re.compile("pos|emb|token|table")  # in the name of a matrix that is looked up or added, and multiplies nothing
-_BIAS = re.compile(r"bias|^b_?\d*$")
+# Whole words in the name of a matrix that is looked up or added, and multiplies nothing
+_TABLE = re.compile(r"pos(itions?|itional)?|emb(s|eds?|eddings?)?|tokens?|table")
+_BIAS = re.compile(r"b|bias(es)?")
+_NORM = re.compile(r".*Norm(\d[dD])?")  # a class
 
 
 def init_small_(
@@ -51,13 +53,14 @@ def init_small_(
     if gamma is not None and not isinstance(std, Mapping) and std != _USUAL_STD:
         raise SettingError("`std` and `gamma` each set the scale of every layer. Give one, or map names to `std`.")
     scales: dict[nn.Parameter, float] = {}
+    spelt_out = {one for name, one in module.named_parameters() if isinstance(std, Mapping) and name in std}
     for part in module.modules():
         is_named = any(one in named for one in part.parameters(recurse=False))
         if isinstance(std, Mapping) and gamma is None and not is_named:
             if embeddings and isinstance(part, _EMBEDDINGS):
                 raise SettingError("`std` gives no scale for an embedding. Name it there, or leave out `embeddings`.")
             continue
-        own = _weights_and_biases(part, with_tables=embeddings or is_named)
+        own = _weights_and_biases(part, with_tables=embeddings or is_named, spelt_out=spelt_out)
         fan_in = next((one[0].numel() for one in own if one.ndim > 1), 1)  # as torch counts it
         usual = fan_in**-gamma if gamma is not None else None if isinstance(std, Mapping) else std
         scales |= {one: scale for one in own if (scale := named.get(one, usual)) is not None}
@@ -103,18 +106,33 @@ def _named_scales(module: nn.Module, std: float | Mapping[str, float]) -> dict[n
     return found
 
 
-def _weights_and_biases(part: nn.Module, *, with_tables: bool) -> list[nn.Parameter]:
+def _weights_and_biases(part: nn.Module, *, with_tables: bool, spelt_out: set[nn.Parameter]) -> list[nn.Parameter]:
     """Return what a module holds itself for a layer. With no data to run it on, that is told by shape and name."""
     own = dict(part.named_parameters(recurse=False))
     if isinstance(part, _LAYERS) or (with_tables and isinstance(part, _EMBEDDINGS)):
         return list(_plain(part).parameters(recurse=False))
-    if isinstance(part, _EMBEDDINGS) or "Norm" in type(part).__name__:
+    if isinstance(part, _EMBEDDINGS) or _NORM.fullmatch(type(part).__name__):
         return []
     if any(map(nn.parameter.is_lazy, own.values())) or nn.utils.parametrize.is_parametrized(part):
         _plain(part)
     matrices = {name: p for name, p in own.items() if p.ndim == 2 or (p.ndim > 2 and max(p.shape) < p.numel())}
-    weights = [p for name, p in matrices.items() if p.is_floating_point() and (with_tables or not _TABLE.search(name))]
-    return weights + [p for name, p in own.items() if weights and p.ndim == 1 and _BIAS.search(name)]
+    tables = [] if with_tables else [name for name in matrices if _has_word(name, _TABLE)]
+    weights = [p for name, p in matrices.items() if p.is_floating_point() and name not in tables]
+    biases = [
+        name
+        for name, p in own.items()
+        if weights and name not in matrices and (p in spelt_out or _has_word(name, _BIAS))
+    ]
+    widths = {size for weight in weights for size in weight.shape if size > 1}
+    unsure = [name for name, p in own.items() if p.ndim == 1 and len(p) in widths and name not in biases and p.any()]
+    if left := [name for name in tables if own[name].ndim == 2] + unsure:
+        doubt = f"{type(part).__name__}'s {some_of(left, 4)} may belong to no layer, and so stayed as it was."
+        warn_of([Doubt(f"{doubt} To draw it too, name it in `std`.")])
+    return weights + [own[name] for name in biases]
+
+
+def _has_word(name: str, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.fullmatch(word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
 
 
 def init_grid_(layer: nn.Linear, *, domain: Any = (-1, 1)) -> nn.Linear:

@@ -16,12 +16,10 @@ class ModelOutput:
 
 
 def find_output(traced: TracedModel, target_shape: tuple[int, ...], *, classifies: bool) -> ModelOutput:
-    """Pass over inputs that are handed back, a loss, and features from which another output is computed."""
-    outputs = next(iter(traced.traces.values())).graph.outputs
+    outputs = traced.returned
     if not outputs:
         raise DataError("The model returns no tensor. Pass `forward` to pick its output.")
-    computed = [value for value in outputs if value.layers and value.ndim] or outputs[:1]
-    final = [value for value in computed if not any(_comes_before(value, other) for other in computed)]
+    final = traced.predictions()
     fitting = [value for value in final if _fits(value.shape, target_shape)]
     # Of logits and their softmax, the logits come first.
     chosen = min(fitting, key=lambda value: value.op.position if value.op else 0) if fitting else final[0]
@@ -33,11 +31,6 @@ def find_output(traced: TracedModel, target_shape: tuple[int, ...], *, classifie
     below = below or list(traced.layers.values())
     layer = next((layer for layer in below if layer.is_last), below[-1])
     return ModelOutput(index, layer, classifies and _has_classes_first(chosen, layer, target_shape), doubt)
-
-
-def _comes_before(value: Value, other: Value) -> bool:
-    """Tell whether ``other`` depends on all the layers that ``value`` does, and on more."""
-    return value.layers != other.layers and not value.layers & ~other.layers
 
 
 def _fits(shape: tuple[int, ...], target_shape: tuple[int, ...]) -> bool:

@@ -37,9 +37,9 @@ def _is_below(other: Layer, layer: Layer) -> bool:
 def _is_plain(layer: Layer) -> bool:
     """Tell whether each neuron is one formula of its own weights times inputs that all neurons share."""
     neurons = layer.neurons
-    is_shared = layer.use.layout.groups == 1 and len(layer.calls) == 1 and layer.calls[0].linear.source is None
+    is_shared = layer.use.layout.groups == 1 and len(layer.calls) == 1 and layer.calls[0].linear.is_plain
     is_mixed = layer.doubt or neurons.flow.roles or neurons.is_gated or neurons.bypassed or not neurons.is_direct
-    return is_shared and not is_mixed and neurons.term is not None
+    return is_shared and not is_mixed and neurons.term is not None and not (neurons.is_guarded or layer.weights_doubt)
 
 
 def _moves_freely(copy: WorkingCopy, layer: Layer) -> bool:

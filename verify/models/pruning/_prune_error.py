@@ -26,7 +26,7 @@ class OutputError:
 
     @property
     def relative(self) -> float:
-        return self.error / self.size if self.size else math.nan
+        return self.error / self.size if self.size else math.inf if self.error else 0.0
 
 
 class _Sums:

@@ -226,6 +226,8 @@ def _input_weights(traced: TracedModel, group: Group) -> np.ndarray:
     layers = [traced.layers[name] for name in group.members]
     rows = layers[0].neuron_weights()
     is_one_map = len({layer.calls[0].linear.output for layer in layers}) == 1
+    if layers[0].weights_doubt:
+        raise CannotCut(layers[0].weights_doubt)
     if rows is None or len(rows) != group.width or not is_one_map:
         raise CannotCut("its neurons have several sets of weights, so they cannot be merged by direction")
     return rows

@@ -5,12 +5,13 @@ import math
 import numpy as np
 from torch.optim import LBFGS
 
+from condensation.core import random_state_kept
 from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._inquiry import Inquiry
 from condensation.verify.models.reviving._run_loss import Score
 from condensation.verify.models.reviving._stuck_model import StuckModel
 from condensation.verify.models.reviving._trial import TRIAL_PASSES, Trial, rate_of, run_trial
-from condensation.verify.models.tracing import device_of, random_state_kept
+from condensation.verify.models.tracing import device_of
 
 FAR_TOO_LOW = 100.0  # a rate could be so many times higher
 _LOWER_RATES = (0.1, 0.01)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from condensation.core import Array, DataError, Indices, SettingError, one_blas_thread
+from condensation.core import Array, DataError, Indices, SettingError, one_blas_thread, random_state_kept
 from condensation.verify.models.loss import ModelLoss
-from condensation.verify.models.tracing import device_of, random_state_kept
+from condensation.verify.models.tracing import device_of
 
 Arithmetic: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
 

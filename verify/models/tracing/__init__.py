@@ -12,7 +12,6 @@ from condensation.verify.models.tracing._layers import Layer, LayerCall, Site, T
 from condensation.verify.models.tracing._marks import Columns, fitted, numbered, varying_axes
 from condensation.verify.models.tracing._operations import SUMS, Kind, kind_of, unchanged
 from condensation.verify.models.tracing._preserve import copy_of, device_of, undisturbed, unwrap
-from condensation.verify.models.tracing._random_state import random_state_kept
 from condensation.verify.models.tracing._selection import Selection, select, skipped_notes
 from condensation.verify.models.tracing._traced_model import Reading, TracedModel
 from condensation.verify.models.tracing._weights import WeightUse, owner_of, stored_axis
@@ -44,7 +43,6 @@ __all__ = [
     "kind_of",
     "numbered",
     "owner_of",
-    "random_state_kept",
     "replaced",
     "select",
     "skipped_notes",

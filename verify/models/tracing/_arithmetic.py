@@ -14,14 +14,17 @@ def full_float32() -> Iterator[None]:
     TF32 keeps 10 bits of 23. Its rounding differs from neuron to neuron, and so would count towards the rank.
     """
     backends: Any = torch.backends
-    operations = []
+    parents, operations = [], []
     if hasattr(backends, "fp32_precision"):  # since torch 2.9, each kind of operation has its own setting
         cudnn, mkldnn = backends.cudnn, backends.mkldnn
+        parents = [backends, cudnn, mkldnn]
         operations = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
     with contextlib.ExitStack() as undo:
-        for operation in operations:
-            is_inherited = operation.fp32_precision == backends.fp32_precision
-            undo.callback(setattr, operation, "fp32_precision", "none" if is_inherited else operation.fp32_precision)
+        # A setting of "none" reads as its parent's. With the parents cleared first, each shows what it really holds.
+        for switch in parents + operations:
+            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            if switch in parents:
+                switch.fp32_precision = "none"
         # The older switches cannot be read once a user has set the newer ones, and are then left alone.
         with contextlib.suppress(RuntimeError):
             undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)

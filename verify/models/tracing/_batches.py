@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from condensation.analysis.data import Dataset, Target, as_population, read_data
-from condensation.core import DataError, as_floats, to_numpy
+from condensation.core import DataError, as_floats, random_state_kept, to_numpy
 from condensation.verify.models.tracing._calling import Batch, Caller, Forward
 from condensation.verify.models.tracing._graph import tensors_in
 from condensation.verify.models.tracing._preserve import device_of, undisturbed, unwrap
-from condensation.verify.models.tracing._random_state import random_state_kept
 
 _NUMBERS = 2**19  # of the input in one batch, where the data comes whole
 _POPULATION_ROWS = 4096
@@ -140,23 +139,43 @@ class Batches:
         """Cut whole arrays, alone or as a tuple, into batches."""
         parts = data if isinstance(data, tuple) else (data,)
         if self._has_forward or any(isinstance(part, Mapping | tuple) or part is None for part in parts) or not parts:
-            return [data]
+            return [self._drawn(data)]
         parts = tuple(part.to_dense() if isinstance(part, Tensor) else to_numpy("the data", part) for part in parts)
         if parts[0].ndim == 3 and all(part.ndim for part in parts):
-            return [parts]  # sequences may have their samples along the second axis, so they stay whole
-        if len(parts) > 2 and parts[-1].shape[: len(parts) - 1] == tuple(
-            part.shape[:1] and len(part) for part in parts[:-1]
-        ):
+            return [self._drawn(parts)]  # sequences may have their samples along the second axis, so they stay whole
+        n_rows = tuple(len(part) for part in parts[:-1] if part.ndim)
+        if len(parts) > 2 and len(n_rows) == len(parts) - 1 and parts[-1].shape[: len(n_rows)] == n_rows:
             return [parts]  # a target for each pair of rows, as for a DeepONet's functions and points
         if any(part.ndim == 0 or len(part) != len(parts[0]) for part in parts):
             raise DataError(f"The parts of `data` need the same rows, not shapes {[tuple(p.shape) for p in parts]}.")
-        count = len(parts[0])
-        if count > self._most:
-            self.notes.append(f"A fixed draw of {self._most:,} of the {count:,} samples is read: `max_samples`.")
-            rows = np.sort(np.random.default_rng(0).choice(count, int(self._most), replace=False))
-            parts = tuple(part[rows] for part in parts)
+        parts = self._drawn(parts, may_be_square=True)
         step = int(np.clip(_NUMBERS // max(math.prod(parts[0].shape[1:]), 1), 1, 8192))
         return [tuple(part[k : k + step] for part in parts) for k in range(0, len(parts[0]), step)]
+
+    def _drawn(self, data: Any, *, may_be_square: bool = False) -> Any:
+        """Keep ``most`` samples of whole arrays. One with a column for each sample may join them, as in a graph."""
+        arrays = _arrays_in(data)
+        sequence_first = self._caller.sequence_first if any(one.ndim == 3 for one in arrays) else False
+        axes = {id(one): int(bool(sequence_first) and one.ndim == 3) for one in arrays}
+        counts = [one.shape[axes[id(one)]] for one in arrays]
+        if max(counts, default=0) <= self._most:
+            return data
+        count = counts[0]
+        is_square = not may_be_square and any(one.shape[:2] == (count, count) for one in arrays)
+        if sequence_first is None or len(set(counts)) > 1 or is_square:
+            self.notes.append("The data's samples cannot be told apart, so all are read. Give batches to read fewer.")
+            return data
+        self.notes.append(f"A fixed draw of {self._most:,} of the {count:,} samples is read: `max_samples`.")
+        rows = np.sort(np.random.default_rng(0).choice(count, int(self._most), replace=False))
+
+        def drawn(part: Any) -> Any:
+            if isinstance(part, Mapping):
+                return {key: drawn(item) for key, item in part.items()}
+            if isinstance(part, tuple | list):
+                return tuple(map(drawn, part))
+            return part[(slice(None),) * axes[id(part)] + (rows,)] if id(part) in axes else part
+
+        return drawn(data)
 
     def _as_tensors(self, value: Any, is_input: bool = True) -> Any:
         if isinstance(value, Mapping):
@@ -176,6 +195,12 @@ class Batches:
         if is_input and not value.isfinite().all() and not (value[~value.isfinite()] == -math.inf).all():
             as_floats("The input", value)
         return value[:, None] if value.ndim == 1 and self._n_inputs == 1 else value
+
+
+def _arrays_in(data: Any) -> list[Any]:
+    if isinstance(data, Mapping | tuple | list):
+        return [one for part in (data.values() if isinstance(data, Mapping) else data) for one in _arrays_in(part)]
+    return [data] if isinstance(data, Tensor | np.ndarray) and data.ndim else []
 
 
 def _is_one_number(value: Any) -> bool:

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from condensation.core import Array, to_numpy
 from condensation.verify.models.tracing._graph import Op, Value, evaluate
-from condensation.verify.models.tracing._operations import Kind, kind_of, sources_of
+from condensation.verify.models.tracing._marks import Columns, numbered
+from condensation.verify.models.tracing._operations import KEEP_ORDER, TRANSPOSES, Kind, is_linear, kind_of, sources_of
 from condensation.verify.models.tracing._weights import WeightUse
 
 Uses = Mapping[Op, WeightUse]
@@ -20,16 +23,107 @@ class LinearMap:
     output: Value  # the pre-activations
     bias: Value | None
     source: Value | None = None  # what all branches read, if several are summed
+    steps: tuple[Op, ...] = ()  # that scale, move and shift the product, unless it only gets one plain bias
 
-    def neuron_weights(self, uses: Uses) -> Array | None:
-        """Return each neuron's input weights and then its bias, or ``None`` for a sum of convolutions."""
+    @property
+    def is_plain(self) -> bool:
+        """Whether the pre-activations are the weight's product plus the bias, as both are stored."""
+        return self.source is None and not self.steps and not _has_factors(self.use.op)
+
+    def neuron_weights(self, uses: Uses, labels: Tensor) -> Array | None:
+        """Return each neuron's input weights and then its bias, or ``None`` for a sum of convolutions.
+
+        ``labels`` numbers the neurons in the pre-activations.
+        """
+        if self.source is None and not self.is_plain:
+            return self._applied_rows(labels)
         if self.source is None:
             return self.use.layout.rows(_numbers(self.use.weight), None if self.bias is None else _numbers(self.bias))
         rows = _summed_rows(self.output, self.source, uses)
         return rows if rows is None or rows[:, -1].any() else rows[:, :-1]
 
+    def _applied_rows(self, labels: Tensor) -> Array:
+        """Take the steps again from products of 0 and of 1, which shows each neuron's bias and its factor."""
+        use, columns = self.use, Columns(labels)
+        alpha, beta = (use.op.keywords.get(name, 1) for name in ("alpha", "beta"))
+        own_bias = 0.0 if use.bias is None else beta * _numbers(use.bias).reshape(-1)
+        at_start = torch.from_numpy(own_bias + np.zeros(use.width))[numbered(use.output.shape, use.output_axes).long()]
+
+        def after_steps(values: Tensor) -> Array:
+            for op in self.steps:
+                values = _replayed(op, values)
+            return np.asarray(columns(values)[0].numpy())
+
+        biases, ones = (after_steps((at_start + product).expand(use.output.shape).clone()) for product in (0, alpha))
+        rows = use.layout.rows(_numbers(use.weight), None) * (ones - biases)[:, None]
+        return rows if self.bias is None else np.column_stack([rows, biases])
+
+
+def _has_factors(op: Op) -> bool:
+    return any(op.keywords.get(name, 1) != 1 for name in ("alpha", "beta"))
+
+
+def _replayed(op: Op, data: Tensor) -> Tensor:
+    """Make a call again with other data, in float64."""
+    if kind_of(op) is Kind.SAME:
+        return data
+
+    def stand_in(value: Value) -> Tensor:
+        if value.from_data:
+            return data.contiguous()
+        constant = evaluate(value).cpu()
+        return constant.double() if constant.is_floating_point() else constant
+
+    replayed: Tensor = op.replay(stand_in)
+    return replayed
+
 
 def linear_map(use: WeightUse, uses: Uses) -> LinearMap:
+    found = _with_branches(use, uses)
+    return found if found.source is not None else _with_later_biases(found, uses)
+
+
+def _with_later_biases(found: LinearMap, uses: Uses) -> LinearMap:
+    """Go on to the last bias that the product meets through calls with constants alone, as in z/√d + b."""
+    use = found.use
+    value, steps = use.output, []
+    while len(users := _users(value)) == 1 and users[0] not in uses and _is_affine_step(users[0], value):
+        steps.append(op := users[0])
+        shifts = [one for one in op.inputs if one is not value and op.name not in ("mul", "div")]
+        constants = [_unspread(one) for one in op.inputs if one is not value]
+        if kind_of(op) is Kind.ENTRYWISE and any(one.size not in (1, use.width) for one in constants):
+            break  # it differs between positions
+        value = op.outputs[0]
+        bias = next((one for one in map(_unspread, shifts) if _may_be_bias(one, use)), None)
+        if kind_of(op) is Kind.ENTRYWISE and bias is not None and _comes_after(value, found.output):
+            found = LinearMap(use, value, found.bias or bias, steps=tuple(steps))
+    return found
+
+
+def _is_affine_step(op: Op, value: Value) -> bool:
+    if [one for one in sources_of(op) if one.from_data] != [value] or [one.size for one in op.outputs] != [value.size]:
+        return False
+    if kind_of(op) is Kind.ENTRYWISE:
+        return op.name not in ("where", "masked_fill") and is_linear(op, [value])
+    return kind_of(op) is Kind.SAME or op.name in KEEP_ORDER or op.name in TRANSPOSES
+
+
+def _unspread(constant: Value) -> Value:
+    """Return a constant as it was before it was repeated for each sample."""
+    is_spread = constant.op is not None and constant.op.name in ("expand", "expand_as", "broadcast_to", "repeat")
+    return _unspread(constant.op.inputs[0]) if constant.op and is_spread else constant
+
+
+def _may_be_bias(constant: Value, use: WeightUse) -> bool:
+    """One number for all neurons belongs to the activation, as in tanh(z + 1)."""
+    return constant.size == use.width and (use.width > 1 or bool(constant.stored))
+
+
+def _comes_after(value: Value, other: Value) -> bool:
+    return value.op is not None and other.op is not None and value.op.position > other.op.position
+
+
+def _with_branches(use: WeightUse, uses: Uses) -> LinearMap:
     """Follow a layer's output for as long as it only meets its bias, or is added to other layers of its input."""
     found = LinearMap(use, use.output, use.bias)
     own = {use.output}  # the values that are affine in it

@@ -88,11 +88,11 @@ class Caller:
         self._switches = [p.name for p in parameters if isinstance(p.default, bool | str)]
         self._takes_any_count = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         self._takes_any_name = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._sequence_first: bool | None = False
+        self.sequence_first: bool | None = False
         if any(getattr(module, "batch_first", True) is False for module in model.modules()):
             # Only torch's own classes are known not to transpose their inputs first.
             is_torchs = type(model).__module__.startswith("torch.nn") and not isinstance(model, nn.Sequential)
-            self._sequence_first = True if is_torchs else None
+            self.sequence_first = True if is_torchs else None
 
     def ways(self, item: Any) -> Iterator[Batch]:
         entries = list(item) if isinstance(item, tuple | list) and item else [item]
@@ -156,7 +156,7 @@ class Caller:
             yield way((), keys, unplaced)
 
     def _masked(self, batch: Batch, named: Mapping[str, Any]) -> Batch:
-        found, doubts = find_padding(named, self._sequence_first)
+        found, doubts = find_padding(named, self.sequence_first)
         numbers = {id(tensor): k for k, tensor in enumerate(batch.inputs)}
         padding = {numbers[id(named[name])]: marks for name, marks in found.items() if id(named[name]) in numbers}
         notes = [*batch.notes, *map(Doubt, doubts)]
@@ -164,7 +164,7 @@ class Caller:
         has_decoder = "decoder_attention_mask" in self._names and "decoder_attention_mask" not in named
         if has_decoder and isinstance(labels, Tensor) and (labels == _IGNORED_LABEL).any():
             notes.append("All of the decoder's positions count. To leave out padding, give `decoder_attention_mask`.")
-        return replace(batch, padding=padding, sample_axis=int(self._sequence_first is True), notes=tuple(notes))
+        return replace(batch, padding=padding, sample_axis=int(self.sequence_first is True), notes=tuple(notes))
 
 
 def _parameters(model: nn.Module) -> list[inspect.Parameter]:

@@ -21,8 +21,10 @@ from condensation.verify.models.tracing._flow import Flow
 from condensation.verify.models.tracing._graph import Graph, Op, Value
 from condensation.verify.models.tracing._marks import NO_NEURON, Columns, numbered
 from condensation.verify.models.tracing._neurons import LayerNeurons, find_neurons
+from condensation.verify.models.tracing._operations import Kind, kind_of, sources_of
 from condensation.verify.models.tracing._weights import WeightUse, find_uses, name_of_layer, owner_of, stored_axis
 
+_NO_SHIFT = ("mul", "div", "prelu", "pow", "masked_fill")
 Site: TypeAlias = Literal["input", "preactivation", "activation", "neurons"]
 
 
@@ -123,12 +125,26 @@ class Layer:
         is_plain = neurons.value is (neurons.activation or neurons.preactivation) and not flow.obstacles
         return is_plain and [end.op for end in flow.exits] == [other.use.op]
 
+    @functools.cached_property
+    def weights_doubt(self) -> str | None:
+        """Why its weights and bias may not be all that acts before the activation, if that is so."""
+        linear, flow = self.calls[0].linear, self.calls[0].flow
+        constants = {value for value, _ in flow.per_neuron}
+        for value, carried in flow.carried.items():
+            is_before = not (carried.activated or carried.past) and _is_only_moved(value, linear.output, flow)
+            for op in value.users if is_before else ():
+                if op.name not in _NO_SHIFT and kind_of(op) is Kind.ENTRYWISE and constants.intersection(op.inputs):
+                    return f"`{op.name}` gives each neuron a number of its own, which cannot be read as a bias"
+        return None
+
     def neuron_weights(self, *, with_branches: bool = True) -> Array | None:
         """Return each output's input weights and then its bias, as they are now, with those of summed branches."""
         linear = self.calls[0].linear
         if linear.source is not None and not with_branches:
             linear = LinearMap(self.use, self.use.output, self.use.bias)
-        rows = linear.neuron_weights(self.uses)
+        if self.weights_doubt and with_branches:
+            return None
+        rows = linear.neuron_weights(self.uses, self.calls[0].flow.carried[linear.output].labels)
         return rows if rows is None or self.outputs is None else rows[self.outputs.numpy()]
 
     def taps(self, site: Site) -> list[Tap]:
@@ -213,6 +229,16 @@ class Trace:
                 places = tuple((tap.value, tap.columns.places.numpy().tobytes()) for tap in layer.taps("neurons"))
                 if first.setdefault(places, layer.name) != layer.name:
                     layer.same_as = first[places]
+
+
+def _is_only_moved(value: Value, start: Value, flow: Flow) -> bool:
+    """Tell whether a value comes from ``start`` with no norm and no other data between."""
+    while value is not start and value.op is not None and kind_of(value.op) in (Kind.SAME, Kind.MOVE, Kind.ENTRYWISE):
+        data = [one for one in sources_of(value.op) if one.from_data]
+        if len(data) != 1 or data[0] not in flow.carried:
+            return False
+        value = data[0]
+    return value is start
 
 
 def _manner(use: WeightUse) -> object:

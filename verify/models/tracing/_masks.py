@@ -9,6 +9,7 @@ from torch import Tensor
 
 _MASK_NAME = re.compile(r"(?P<prefix>.*?)_?(?P<kind>attention_mask|key_padding_mask|padding_mask)(?P<suffix>.*)")
 _HIDES_ZEROS = "attention_mask"  # Hugging Face's convention; torch's masks hide where they are true
+_HIDDEN = -100.0  # a score that is lowered so far has a weight of 0 in float32
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "src")
 _SIDE_INPUTS = ("token_type_ids", "position_ids")  # they share the positions of another input
 _OTHER_SEQUENCES = ("decoder", "tgt", "target", "label", "memory", "encoder")  # never those of a plain mask
@@ -34,7 +35,11 @@ def find_padding(named: Mapping[str, Any], sequence_first: bool | None) -> tuple
             if name in ("mask", "pad_mask") and mask.ndim == 2 and len(torch.unique(mask)) == 2:
                 doubts.append(f"If {name!r} marks padding, name it 'attention_mask'. Here all positions count.")
             continue
-        padded = (mask == 0 if parts["kind"] == _HIDES_ZEROS else mask != 0).cpu()
+        padded = mask.cpu() == 0 if parts["kind"] == _HIDES_ZEROS else mask.cpu() != 0
+        if mask.is_floating_point() and (parts["kind"] == "key_padding_mask" or (mask < 0).any() or not mask.any()):
+            padded = mask.cpu() <= _HIDDEN  # it is added to the scores
+            if set(torch.unique(mask).tolist()) == {0, 1}:
+                doubts.append(f"Torch adds the floats in {name!r} to the scores, so 1 hides nothing. Make it boolean.")
         while padded.ndim > 2 and padded.shape[-1] == 1:
             padded = padded[..., 0]
         if not padded.any():

@@ -1,6 +1,7 @@
 """Decide which value is a layer's neurons: the last function of its outputs that all later layers depend on."""
 
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,23 @@ from condensation.verify.models.tracing._graph import Value, evaluate
 from condensation.verify.models.tracing._marks import NO_NEURON, Columns
 from condensation.verify.models.tracing._operations import KEEP_ORDER, Kind, kind_of
 
+_GUARD = 1.01e-5  # a constant up to this size only guards against rounding, where it is added or is a bound
+_GUARDED = {
+    "add",
+    "sub",
+    "clamp",
+    "clip",
+    "clamp_min",
+    "clamp_max",
+    "min",
+    "max",
+    "minimum",
+    "maximum",
+    "gt",
+    "ge",
+    "lt",
+    "le",
+}
 _LONGEST_FORMULA = 80  # characters; past this, the names of its functions say more
 
 
@@ -46,8 +64,34 @@ class LayerNeurons:
         """The activation's leading term, if it has one formula for all neurons."""
         if self.value is None or (self.activation is None and self.flow.carried[self.value].functions):
             return None
+        return self._term_without_guards or self._term_of(guard=0)
+
+    @functools.cached_property
+    def _term_without_guards(self) -> LeadingTerm | None:
+        """A guard, as in clamp(z, max=−1e-6), decides the exact term, and yet matters for no usual weights."""
+        if self.activation is None or not self._has_guard(self.activation):
+            return None
+        term = self._term_of(guard=_GUARD)
+        is_continuous = term is not None and all(side is None or side.order for side in (term.left, term.right))
+        return term if is_continuous else None
+
+    @property
+    def is_guarded(self) -> bool:
+        return self.term is not None and self.term is self._term_without_guards
+
+    def _has_guard(self, activation: Value) -> bool:
+        argument = self.flow.carried[activation].argument
+        steps = [one.op for one, own in self.flow.carried.items() if own.argument is argument and one is not argument]
+        operands = (one for op in steps if op and op.name in _GUARDED for one in (*op.args, *op.keywords.values()))
+        return any(0 < abs(self._number(one)) <= _GUARD for one in operands)
+
+    def _number(self, operand: Any) -> float:
+        is_constant = isinstance(operand, Value) and not operand.from_data and operand.size == 1
+        return float(evaluate(operand)) if is_constant else operand if isinstance(operand, float) else math.nan
+
+    def _term_of(self, guard: float) -> LeadingTerm | None:
         try:
-            expression = X if self.activation is None else cancelled(self._expression(self.activation))
+            expression = X if self.activation is None else cancelled(self._expression(self.activation, guard))
             return leading_term(Activation(str(expression), expression))
         except (ActivationError, TypeError, ValueError):
             return None
@@ -80,7 +124,7 @@ class LayerNeurons:
             value = value.op.inputs[0]
         return value
 
-    def _expression(self, value: Any) -> sp.Basic:
+    def _expression(self, value: Any, guard: float) -> sp.Basic:
         if not isinstance(value, Value):
             return constant_of(value)
         if value not in self.flow.carried:
@@ -91,8 +135,14 @@ class LayerNeurons:
         op = value.op
         assert op is not None
         assert op.func is not None
-        keywords = {key: self._expression(item) for key, item in op.keywords.items()}
-        return call_expression(op.func, [*map(self._expression, op.args)], keywords)
+
+        def operand(item: Any) -> sp.Basic:
+            is_guard = op.name in _GUARDED and 0 < abs(self._number(item)) <= guard
+            return sp.S.Zero if is_guard else self._expression(item, guard)
+
+        return call_expression(
+            op.func, [*map(operand, op.args)], {key: operand(one) for key, one in op.keywords.items()}
+        )
 
 
 def find_neurons(flow: Flow, preactivation: Value) -> LayerNeurons:
@@ -108,7 +158,12 @@ def find_neurons(flow: Flow, preactivation: Value) -> LayerNeurons:
     assert value is not None
     others = [end for end in exits if value not in carried[end.value].through]
     read_elsewhere = set().union(*(_neurons_in(flow, end.value) for end in others))
-    if not read_elsewhere <= _neurons_in(flow, value) or not Columns(carried[value].labels).is_regular:
+    is_half_of_gate = len(torch.unique(flow.neuron_of)) < len(flow.neuron_of) and not carried[value].gated
+    if (
+        is_half_of_gate
+        or not read_elsewhere <= _neurons_in(flow, value)
+        or not Columns(carried[value].labels).is_regular
+    ):
         return LayerNeurons(
             flow, preactivation, None, doubt="its outputs are split up, and read through different functions"
         )

@@ -40,8 +40,8 @@ _NAMES = {
     Kind.NORM: "batch_norm instance_norm layer_norm group_norm rms_norm normalize local_response_norm",
     Kind.SPATIAL: "pad interpolate",
     Kind.SCATTER: "setitem index_add index_put index_copy scatter scatter_add",
-    Kind.PRODUCT: "linear matmul mm bmm mv addmm baddbmm einsum",
-    Kind.CONVOLUTION: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
+    Kind.PRODUCT: "linear matmul mm bmm mv addmm addmv baddbmm einsum tensordot inner",
+    Kind.CONVOLUTION: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution",
     Kind.ATTENTION: "scaled_dot_product_attention",
     Kind.SOFTMAX: "softmax log_softmax",
     Kind.READS: "cross_entropy binary_cross_entropy binary_cross_entropy_with_logits grad lstm gru "
@@ -51,11 +51,14 @@ _NAMES = {
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _SPELLINGS = {"multiply": "mul", "subtract": "sub", "negative": "neg", "rtruediv": "rdiv", "radd": "add", "rmul": "mul"}
 _SPELLINGS |= dict.fromkeys(("divide", "truediv", "true_divide", "itruediv"), "div")
-_SPELLINGS |= {"iadd": "add", "isub": "sub", "imul": "mul"}
+_SPELLINGS |= {"iadd": "add", "isub": "sub", "imul": "mul", "linalg_matmul": "matmul"}
+_SPELLINGS |= {f"native_{name}": name for name in ("batch_norm", "layer_norm", "group_norm")}  # in TorchScript
+_SPELLINGS |= dict.fromkeys(("cudnn_batch_norm", "native_batch_norm_legit_no_training"), "batch_norm")
 
 SUMS = {"add", "sub", "rsub"}
 JOINS = {"cat", "concat", "concatenate", "hstack", "vstack", "column_stack", "stack"}
 KEEP_ORDER = {"view", "view_as", "unsafe_view", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
+TRANSPOSES = {"t", "T", "mT", "transpose", "permute", "swapaxes", "swapdims", "movedim", "moveaxis"}
 READ_VALUES = {"bool", "int", "float", "index", "item", "tolist", "numpy", "array", "equal", "allclose", "is_nonzero"}
 
 
@@ -109,6 +112,8 @@ def is_linear(op: Op, varying: list[Value]) -> bool:
         return True
     if op.name == "mul":
         return len(varying) <= 1
+    if op.name in ("addcmul", "addcdiv", "lerp"):
+        return len(varying) <= 1 and not (op.name == "addcdiv" and op.inputs[-1] in varying)
     if op.name == "div":
         return op.argument(1, "other") not in varying
     if op.name in ("where", "masked_fill"):
@@ -151,13 +156,28 @@ def product_of(op: Op) -> Product | None:
         rows = string.ascii_uppercase[: x.ndim - 1]
         neurons = "n" if weight.ndim == 2 else ""
         return Product((x, weight), (rows + "k", neurons + "k"), rows + neurons, op.argument(2, "bias"))
-    added = op.inputs[0] if op.name in ("addmm", "baddbmm") else None
+    if op.name in ("tensordot", "inner"):
+        return _contraction(op)
+    added = op.inputs[0] if op.name in ("addmm", "addmv", "baddbmm") else None
     first, second = op.inputs[1:3] if added else op.inputs[:2]
     shared = string.ascii_uppercase[: max(first.ndim, second.ndim, 2) - 2]
     rows = "m" if first.ndim > 1 else ""
     columns = "n" if second.ndim > 1 else ""
     letters = (shared + rows + "k")[-first.ndim :], (shared + "k" + columns)[-second.ndim :]
     return Product((first, second), letters, shared + rows + columns, added)
+
+
+def _contraction(op: Op) -> Product | None:
+    first, second = op.inputs[:2]
+    axes = ([-1], [-1]) if op.name == "inner" else op.argument(2, "dims", 2)
+    if isinstance(axes, Value) or not (first.ndim and second.ndim):
+        return None
+    pairs = zip(*((range(-axes, 0), range(axes)) if isinstance(axes, int) else axes), strict=True)
+    left, right = string.ascii_uppercase[: first.ndim], list(string.ascii_lowercase[: second.ndim])
+    for own, other in pairs:
+        right[other] = left[own]
+    result = "".join(letter for letter in (*left, *right) if (letter in left) != (letter in right))
+    return Product((first, second), (left, "".join(right)), result)
 
 
 def _einsum(op: Op) -> Product | None:

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from condensation.core import SettingError
+from condensation.core import SettingError, interrupt_held, random_state_kept
 from condensation.verify.models.tracing._arithmetic import full_float32
 from condensation.verify.models.tracing._graph import tensors_in
-from condensation.verify.models.tracing._random_state import random_state_kept
 
 # A pass changes the model's mode and torch's global settings for a while, so threads take turns.
 _ONE_PASS_AT_A_TIME = threading.RLock()
@@ -80,8 +79,9 @@ def undisturbed(
                 one.set_evaluating()
             yield
         finally:
-            for one in kept:
-                one.restore()
+            with interrupt_held():
+                for one in kept:
+                    one.restore()
 
 
 class _Kept:

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from condensation.core import DataError, Doubt
+from condensation.core import DataError, Doubt, host_random_state, interrupt_held, random_state_kept
 from condensation.verify.models.tracing._calling import Batch
 from condensation.verify.models.tracing._graph import Value, tensors_in
 from condensation.verify.models.tracing._layers import Layer, Site, Tap, Trace
 from condensation.verify.models.tracing._padding import Padding
 from condensation.verify.models.tracing._preserve import device_of, undisturbed, unwrap
-from condensation.verify.models.tracing._random_state import host_random_state, random_state_kept
 from condensation.verify.models.tracing._watch import Listener, Reader, Recorder, ShowScripts
 
 NOT_REACHED = "the data never reaches it"
 _MOST_TRACES = 32  # that are kept, each for one shape of batch
+_SAME_VALUES = 0.02  # even half precision rounds by less
 _MOST_TRIES = 4  # a model may fill a cache in its first pass, and so take another path in its second
 
 
@@ -100,6 +100,15 @@ class TracedModel:
         """Run the model unwatched."""
         return self._pass(batch.fresh(self.model), contextlib.nullcontext(), grad=False)
 
+    @property
+    def returned(self) -> list[Value]:
+        return next(iter(self.traces.values())).graph.outputs
+
+    def predictions(self) -> list[Value]:
+        """Pass over returned inputs, a loss, and features from which another returned tensor is computed."""
+        computed = [value for value in self.returned if value.layers and value.ndim] or self.returned[:1]
+        return [value for value in computed if not any(_comes_before(value, other) for other in computed)]
+
     def output_padding(self, batch: Batch) -> list[Tensor | None]:
         """Return the padding of each tensor that the model returns, or nothing if the batch has none."""
         if not batch.padding:
@@ -110,7 +119,7 @@ class TracedModel:
 
     def _pass(self, batch: Batch, watcher: contextlib.AbstractContextManager[Any], grad: bool) -> Any:
         modules = list(self.modules.values())
-        with undisturbed(modules, self.device, grad=grad or batch.differentiates, draws=self._draws):
+        with interrupt_held(), undisturbed(modules, self.device, grad=grad or batch.differentiates, draws=self._draws):
             if not self._has_scripts:
                 with watcher:
                     return batch.call(self.model)
@@ -188,6 +197,26 @@ class TracedModel:
             if not is_used and note not in self.notes:
                 self.notes.append(Doubt(note))
 
+    def _check_weights(self, batch: Batch, layers: list[Layer]) -> None:
+        """Where a layer is spelt in an unusual way, see that the weights that were read give its values."""
+        for layer in layers:
+            use, linear = layer.use, layer.calls[0].linear
+            is_usual = use.op.name == "linear" and linear.output is use.output
+            if is_usual or use.is_convolution or use.layout.groups > 1 or linear.source or layer.outputs is not None:
+                continue
+            rows = layer.neuron_weights()
+            x, z = (
+                one.cpu().double()
+                for one in self.rows_of_each([batch], [(layer.name, "input"), (layer.name, "preactivation")])
+            )
+            if rows is None or len(x) != len(z) or not z.isfinite().all():
+                continue
+            # Rows may be rearranged on the way, so each neuron's values are compared in the order of their size.
+            x = torch.cat([x, x.new_ones(len(x), int(layer.has_bias))], dim=1)
+            expected, sizes = x @ torch.from_numpy(rows).T, x.abs() @ torch.from_numpy(rows).abs().T
+            if (expected.sort(dim=0).values - z.sort(dim=0).values).norm() > _SAME_VALUES * sizes.norm():
+                layer.weights_doubt = "the weights that were read do not give its values"
+
     def _discover(self, batches: Iterable[Batch]) -> None:
         unseen = _matrices(self.modules)
         other_uses: dict[Tensor, str] = {}
@@ -196,6 +225,7 @@ class TracedModel:
                 before = host_random_state()
                 trace = self._trace_of(batch)
                 self._draws = self._draws or host_random_state() != before
+                self._check_weights(batch, [layer for name, layer in trace.layers.items() if name not in self.layers])
                 for name in trace.layers:
                     self.layers.setdefault(name, trace.layers[name])
                     self.traces.setdefault(name, trace)
@@ -218,6 +248,11 @@ class TracedModel:
                 self.skipped.setdefault(
                     name, f"it goes into `{other_uses[tensor]}`, which is no layer that can be read"
                 )
+
+
+def _comes_before(value: Value, other: Value) -> bool:
+    """Tell whether ``other`` depends on all the layers that ``value`` does, and on more."""
+    return value.layers != other.layers and not value.layers & ~other.layers
 
 
 def _vanishes(layer: Layer) -> bool:

@@ -41,6 +41,7 @@ def _grouped_mm(rows: Tensor, weights: Tensor, offs: Tensor, bias: None = None, 
     return torch.cat([*parts, unused]).to(out_dtype or rows.dtype)
 
 
+_FIRST_OPERANDS = ("self", "input", "condition", "query", "tensors")
 # These calls hold layers or gates, so their steps are watched one by one.
 _IN_STEPS: dict[Any, Callable[..., Any]] = {
     functional.multi_head_attention_forward: _opened(functional.multi_head_attention_forward),
@@ -62,7 +63,9 @@ class _Watcher(TorchFunctionMode):
         if func in _IN_STEPS:
             with self:
                 return _IN_STEPS[func](*args, **(kwargs or {}))
-        return self._call(func, args, kwargs or {})
+        # Torch's names for its operands, such as input, mat1 and mat2, then stand in their order as arguments.
+        in_order = sorted((kwargs or {}).items(), key=lambda item: (item[0] not in _FIRST_OPERANDS, item[0]))
+        return self._call(func, args, dict(in_order))
 
     def _call(self, func: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         raise NotImplementedError

@@ -116,8 +116,10 @@ def _convolution(op: Op) -> WeightUse | None:
     x, weight = op.argument(0, "input"), op.argument(1, "weight")
     if not _is_weight(weight):
         return None
-    transposed = "transpose" in op.name
-    layout = WeightLayout((int(transposed),), op.argument(6, "groups", 1), groups_follow_inputs=transposed)
+    transposed, groups = "transpose" in op.name, op.argument(6, "groups", 1)
+    if op.name == "convolution":  # TorchScript's one call for all kinds
+        transposed, groups = op.argument(6, "transposed"), op.argument(8, "groups")
+    layout = WeightLayout((int(transposed),), groups, groups_follow_inputs=transposed)
     channels = (1 - weight.ndim,)
     return WeightUse(op, x, weight, op.argument(2, "bias"), layout, channels, channels, (int(not transposed),))
 

@@ -11,7 +11,7 @@ from condensation.analysis.rank import Stretch, find_jumps, plateau_stretches
 from condensation.analysis.run import RecordedLoss, Trajectory, read_losses
 from condensation.core import Array, DataError, Indices, Result, Summary, counted, written
 from condensation.verify.models.tracing import skipped_notes
-from condensation.verify.models.watching._history_file import as_line
+from condensation.verify.models.watching._history_file import as_line, as_path
 
 _NO_LOSS = "No finite loss was given, so plateaus are unknown. Pass the loss to `step`."
 
@@ -72,7 +72,7 @@ class MonitorHistory(Result):
         return frame.assign(angle=self.angles.ravel()) if np.isfinite(self.angles).any() else frame
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with written(path) as temporary:
+        with written(as_path(path)) as temporary:
             temporary.write_text("".join(map(as_line, (self._header, *self._trajectory.records))), encoding="utf-8")
 
     def _summary(self) -> Summary:

@@ -29,10 +29,16 @@ def as_line(entry: Mapping[str, Any]) -> str:
     return json.dumps(entry, default=lambda array: array.tolist(), allow_nan=False) + "\n"
 
 
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise SettingError(f"`path` must be the path of a file, not {path!r}.")
+    return Path(path).expanduser()
+
+
 def read_file(path: str | os.PathLike[str]) -> StoredHistory:
     """Read every line that is whole."""
     try:
-        lines = Path(path).expanduser().read_text(encoding="utf-8-sig", errors="replace").split("\n")
+        lines = as_path(path).read_text(encoding="utf-8-sig", errors="replace").split("\n")
     except OSError as error:
         raise DataError(f"Cannot open {path}: {error.strerror}. Check the path.") from error
     entries = {number: _parsed(line) for number, line in enumerate(lines, start=1) if line.strip()}

@@ -250,7 +250,10 @@ def _note(layer: Layer, spectrum: Spectrum | None, measurement: Measurement | No
     if spectrum is None:
         sentences.append(f"It has no rank here, since {layer.doubt or 'it met only padding, or no finite values'}.")
     if measurement is None:
-        sentences.append("It is one of several convolutions that are added up, so its lines are not counted.")
+        cause = layer.weights_doubt or "it is one of several convolutions that are added up"
+        sentences.append(f"Its lines are not counted, since {cause}.")
+    if layer.neurons.is_guarded:
+        sentences.append("Its activation holds a guard against rounding, which is read as 0.")
     if layer.neurons.bypassed and layer.outputs is None:
         sentences.append("It is read through several functions, and its rank is that of the first.")
     if len(layer.calls) > 1:

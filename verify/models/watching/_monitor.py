@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -26,7 +25,7 @@ from condensation.verify.models.tracing import (
     tensors_in,
 )
 from condensation.verify.models.watching._history import MonitorHistory, build_history, recorded_loss
-from condensation.verify.models.watching._history_file import FORMAT, VERSION, as_line, read_file, start_file
+from condensation.verify.models.watching._history_file import FORMAT, VERSION, as_line, as_path, read_file, start_file
 from condensation.verify.models.watching._losses import PendingLosses
 from condensation.verify.models.watching._processes import Meeting, Processes
 from condensation.verify.models.watching._spectra import LayerSpectra, read_spectra
@@ -35,6 +34,7 @@ from condensation.verify.models.watching._watched_lines import watched_lines
 _SMALL_WIDTH = 512  # up to here, more threads gain less in a record than they cost the training after it
 _STUCK_FOR = 0.25  # of the steps so far: a plateau this long is worth acting on
 _STUCK_RECORDS = 3  # it must also hold so many records, since a few steps at the start of a run show nothing
+_LAST_STEP = 10**18  # steps are kept as int64
 _LOOK_AGAIN = 1.05  # a look reads every loss, so the steps must have grown this much since the last one
 
 
@@ -84,7 +84,7 @@ class Monitor:
         check_count("max_samples", max_samples)
         check_positive("eps", eps, or_zero=True)
         check_angle(angle)
-        check_count("start_step", start_step, least=0, optional=True)
+        check_count("start_step", start_step, least=0, most=_LAST_STEP, optional=True)
         if resume not in (True, False) or (resume and path is None):
             raise SettingError("`resume=True` carries on in the file `path`. Give that, and any step as `start_step`.")
         self._every = every
@@ -104,7 +104,7 @@ class Monitor:
         self._header = _header(self._layers, skipped, eps)
         self._processes = Processes(model)
         writes = self._processes.is_first
-        self._path = Path(path).expanduser().absolute() if writes and path is not None else None
+        self._path = as_path(path).absolute() if writes and path is not None else None
         self._notes = batches.notes  # for the next record
         # The reader of a pipe would take the gap between two records for the end.
         self._open_pipe = self._path.open("ab") if self._path is not None and self._path.is_fifo() else None
@@ -292,7 +292,11 @@ class Monitor:
         """Apply the rule for the stage. No targets are seen here, so the root of the loss stands for the signal."""
         signal = math.sqrt(loss) if loss and loss > 0 else 1.0  # without a loss, the targets are taken to have size 1
         drift = 0.0
-        tensor = next((tensor for tensor in tensors_in(output) if tensor.ndim and tensor.is_floating_point()), None)
+        predictions = self._traced.predictions()
+        returned = zip(tensors_in(output), self._traced.returned, strict=False)
+        tensor = next(
+            (one for one, value in returned if value in predictions and one.ndim and one.is_floating_point()), None
+        )
         if self._count and tensor is not None and len(tensor) > 1:  # no loss is known before a step
             values = tensor.detach().reshape(len(tensor), -1).T.cpu().double().numpy()
             # A loss is usually a mean over the outputs as well, while the drift sums over them.

@@ -34,7 +34,7 @@ class _Command(argparse.ArgumentParser):
         return options, unknown
 
     def _with_lists_ended(self, words: list[str]) -> list[str]:
-        """Argparse hands a list all words up to the next option. So the list is moved behind those that are needed."""
+        """A list takes all words up to the next option. So lists go to the end, without the words that are needed."""
         places = [k for k, word in enumerate(words) if self._is_list(word)]
         if not places or {"-h", "--help", "--"} & set(words):
             return words
@@ -43,12 +43,14 @@ class _Command(argparse.ArgumentParser):
         for action in self._get_optional_actions():
             trial._add_action(action)
         n_missing = len(positionals) - len(trial.parse_known_args(words)[1])
+        others, lists = list(words), []
         for start in reversed(places):
-            end = next((k for k in range(start + 1, len(words)) if words[k].startswith("--")), len(words))
+            end = next((k for k in range(start + 1, len(others)) if others[k].startswith("--")), len(others))
             if 0 < n_missing < end - start:
-                own, others = words[start : end - n_missing], words[end - n_missing : end]
-                return [*words[:start], *others, *own, *words[end:]]
-        return words
+                end, n_missing = end - n_missing, 0
+            lists = [*others[start:end], *lists]
+            others[start:end] = []
+        return others + lists
 
     def _is_list(self, word: str) -> bool:
         return len(word) > len("--") and any(flag.startswith(word) for flag in _LIST_FLAGS)

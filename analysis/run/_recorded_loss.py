@@ -9,6 +9,7 @@ from condensation.analysis.run._levels import FALL, SHORTEST, Stair, find_stairs
 from condensation.core import Array, Indices
 
 _RISEN = 10.0  # a loss that ends this many times above its best has left its plateau upwards
+_STAYED_UP = 1.5  # so has one that has been this many times above it for longer than a spike lasts
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ def read_losses(steps: Indices, losses: Array) -> RecordedLoss:
         loss = trend(times, loss)
     plateaus: list[tuple[float, float]] = []
     stuck_since = None
-    for part in _descents(loss):
+    for part in _descents(times, loss):
         # A trend may rise a little by chance, which `find_stairs` would take for a swing of momentum.
         curve = np.minimum.accumulate(loss[part]) if has_noise else _without_spikes(times[part], loss[part])
         stairs = find_stairs(times[part], curve)
@@ -55,10 +56,13 @@ def _is_stuck_on(stair: Stair, times: Array, loss: Array) -> bool:
     return stair.drop_level is None and is_flatter_than_before(stair, times, loss)
 
 
-def _descents(loss: Array) -> list[slice]:
+def _descents(times: Array, loss: Array) -> list[slice]:
     """Split the run where its loss has risen for good, and leave out the rise."""
     parts, first = [], 0
-    while loss[-1] / _RISEN > (best := loss[first:].min()) > 0:
+    while (best := loss[first:].min()) > 0:
+        has_stayed_up = times[-1] - times[loss <= _STAYED_UP * best][-1] > SHORTEST * times[-1]
+        if not (loss[-1] / _RISEN > best or has_stayed_up):
+            break
         last_low = int(np.flatnonzero((1 - FALL) * loss <= best)[-1])
         parts.append(slice(first, last_low + 1))
         later = loss[last_low:]

@@ -50,21 +50,20 @@ def test_a_printed_result_names_commands_and_not_functions(run):
 
 
 @pytest.mark.parametrize(
-    ("command", "took_the_file"),
+    ("command", "one_hot", "exclude"),
     [
-        ("predict --one-hot district tanh flats.csv", True),
-        ("predict --one district tanh flats.csv", True),
-        ("staircase --one-hot flats.csv --steps 20", True),
-        ("forecast tanh flats.csv --one-hot district", False),
-        ("predict tanh flats.csv --one-hot district --lr abc", False),
-        ("predict tanh flats.csv --one-hot district --bogus", False),
-        ("predict tanh", False),
+        ("predict --one-hot district tanh flats.csv", ["district"], None),
+        ("predict --one district floor tanh flats.csv --lr 1", ["district", "floor"], None),
+        ("predict --one-hot tanh flats.csv", [], None),
+        ("predict tanh --exclude id --one-hot district flats.csv", ["district"], ["id"]),
+        ("predict --exclude id tanh --lr 1 flats.csv", None, ["id"]),
+        ("predict tanh flats.csv --one-hot district floor", ["district", "floor"], None),
+        ("staircase --one-hot flats.csv --steps 20", [], None),
     ],
 )
-def test_a_list_of_columns_is_blamed_only_if_it_took_the_file(capsys, command, took_the_file):
-    with pytest.raises(SystemExit):
-        main(command.split())
-    assert ("--one-hot takes all the words" in capsys.readouterr().err) == took_the_file
+def test_a_list_of_columns_leaves_the_arguments_that_follow_it(command, one_hot, exclude):
+    options = vars(build_parser().parse_args(command.split()))
+    assert (options["data"], options.get("one_hot"), options.get("exclude")) == ("flats.csv", one_hot, exclude)
 
 
 def test_a_sweep_advises_only_settings_that_it_has():

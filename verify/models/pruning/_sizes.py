@@ -15,6 +15,8 @@ from condensation.verify.models.tracing import Batch, TracedModel
 
 
 def check_width(width: object) -> None:
+    if isinstance(width, Mapping) and not width:
+        raise SettingError("`width` names no layer. Map names of layers to widths, or give one number for all.")
     for value in width.values() if isinstance(width, Mapping) else [width]:
         check_count("width", value, optional=not isinstance(width, Mapping))
 

@@ -72,6 +72,9 @@ def undisturbed(
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
+        # Under autocast, training would otherwise be handed the casts of this pass, which may have no gradient.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
         if grad:
             stack.enter_context(_gradients_kept(modules[0]))
         try:

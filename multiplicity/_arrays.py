@@ -122,9 +122,15 @@ def _lambdified(variable: sp.Symbol | list[sp.Symbol], formula: sp.Basic) -> Cal
     kernels = {name: _lambdified(outer.variables[0], outer.expr) for outer, name in names.items()}
     formula = formula.replace(Nested, lambda outer, inner: sp.Function(names[outer])(inner))
     formula = formula.replace(sp.ITE, lambda test, first, second: (test & first) | (~test & second))  # numpy has no ITE
+    for kind, name in (sp.Max, "maximum"), (sp.Min, "minimum"):  # before 1.14, SymPy's own code fails on arrays
+        formula = formula.replace(kind, functools.partial(_in_pairs, sp.Function(name)))
     parts = formula.args if isinstance(formula, sp.Tuple) else formula
     function: Callable[[Array], Any] = sp.lambdify(variable, parts, [_KERNELS | kernels, "scipy", "numpy"], cse=True)
     return function
+
+
+def _in_pairs(function: Callable[..., sp.Expr], *arguments: sp.Expr) -> sp.Expr:
+    return functools.reduce(function, arguments)
 
 
 def _derivative(expression: sp.Expr) -> sp.Expr:

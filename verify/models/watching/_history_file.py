@@ -82,11 +82,13 @@ def start_file(path: Path, header: Entry, resume: bool, last_step: int | None) -
                 )
         warn_of(stored.notes)
         records = stored.records
-        later = [record for record in records if last_step is not None and record["step"] > last_step]
+        later = {record["step"]: record for record in records if last_step is not None and record["step"] > last_step}
         if later:
-            _set_aside(path, header, later)
+            _set_aside(path, header, list(later.values()))
         for line in path.read_bytes().splitlines():  # a damaged line stays, as someone may yet mend it
-            if _parsed(line.decode("utf-8-sig", errors="replace")) not in (stored.header, *later):
+            entry = _parsed(line.decode("utf-8-sig", errors="replace"))
+            is_moved = _is_record(entry, stored.header) and later.get(entry["step"]) == entry
+            if not (is_moved or entry == stored.header):
                 lines.append(line + b"\n")
     with written(path) as temporary:
         temporary.write_bytes(b"".join(lines))

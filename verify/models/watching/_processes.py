@@ -108,9 +108,8 @@ class Processes:
         return [entry for parameter in real for entry in parameter.flatten()[:_COMPARED].tolist()]
 
     def _have_all_come(self, purpose: str) -> bool:
-        store: Any = torch.distributed.PrefixStore(
-            "condensation", torch.distributed.distributed_c10d._get_process_group_store(self._group)
-        )  # type: ignore[attr-defined]
+        of_group = torch.distributed.distributed_c10d._get_process_group_store(self._group)
+        store: Any = torch.distributed.PrefixStore("condensation", of_group)  # type: ignore[attr-defined]
         wait = min(_MOST_WAIT, _PART_OF_TIMEOUT * store.timeout.total_seconds())
         if self._missed is not None and store.add(f"{self._missed}/visits", 0) % self.count:
             wait = 0.0  # one never came to the last meeting, not even late, so it is not expected at this one

@@ -45,7 +45,7 @@ class _Command(argparse.ArgumentParser):
         n_missing = len(positionals) - len(trial.parse_known_args(words)[1])
         others, lists = list(words), []
         for start in reversed(places):
-            end = next((k for k in range(start + 1, len(others)) if others[k].startswith("--")), len(others))
+            end = next((k for k in range(start + 1, len(words)) if words[k].startswith("--")), len(words))
             if 0 < n_missing < end - start:
                 end, n_missing = end - n_missing, 0
             lists = [*others[start:end], *lists]

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 from condensation.analysis.data._cells import is_number
 from condensation.analysis.data._delimiter import rows_of
 from condensation.analysis.data._layout import Rows, usual_width
+from condensation.core import Doubt, counted
 
 # A line that begins with # is a comment, unless it begins with one of Excel's errors.
 COMMENT = rb"(?:[ \t]*#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|##+[^#\s])|%+ )(.*)"
+_ID = re.compile(r"#(\d+|[\da-fA-F]{6})")
 _METADATA = re.compile(r"[\w ]*:(\s.*)?|\w+ ?=.*")  # such as "Length unit: m"
 _COMSOL_METADATA = re.compile(
     r"(Model|Version|Date|Dimension|Nodes|Elements|Expressions|Description|Length unit|Table),"
@@ -17,33 +19,34 @@ _COMSOL_METADATA = re.compile(
 _MOST_WORDS = 3  # in a name that only a comment's own commas set apart; more is prose
 
 
-def with_hashes_quoted(content: bytes, plain: Rows, delimiter: str) -> bytes:
+def with_hashes_quoted(content: bytes, plain: Rows, delimiter: str) -> tuple[bytes, list[str]]:
     """Quote first cells such as #1001, which pandas and Excel do not. ``plain`` samples the rows without a hash.
 
-    A row that was only commented out looks like the others once its hash is gone, and stays a comment.
+    A line with a row's cells is a row only in a column of names: if it is a number or a colour, or most are like it.
+    Also return a doubt about the lines with a row's cells that stay comments.
     """
-    width = usual_width(plain) or (len(plain[0][1]) if plain else 0)
-    others = [cells[0] for _, cells in plain if len(cells) == width and any(map(is_number, cells[1:]))]
-    kinds = {_kind(cell) for cell in others if cell}
     separator = rb"\s" if delimiter == " " else re.escape(delimiter.encode())
-    has_header = bool(plain) and not any(map(is_number, plain[0][1]))
-    lines = content.split(b"\n", plain[0][0] if has_header else 0)
+    pattern = re.compile(rb'(?m)^(#\w[^"\n%s]*)(%s(?:[^"\n]|"[^"\n]*")*)$' % (separator, separator))
+    texts = [found[0].decode() for found in pattern.finditer(content)]
+    hashed = [cells for _, cells in rows_of("", texts, delimiter) if any(map(is_number, cells[1:]))]
+    others = [cells for _, cells in plain if any(map(is_number, cells))]
+    width = usual_width(list(enumerate(others or hashed)))
+    firsts, names = ([cells[0] for cells in rows if len(cells) == width] for rows in (hashed, others))
+    kept: set[str] = set()
+    if not any(name[:1].isdigit() or is_number(name) for name in names):
+        looks = {_look(name) for name in names}
+        are_most = len(firsts) > 1 and len(firsts) >= len(names)
+        kept = {one for one in firsts if are_most or (_ID.fullmatch(one) and _look(one[1:]) not in looks)}
+    quoted = pattern.sub(lambda line: b'"%s"%s' % line.groups() if line[1].decode() in kept else line[0], content)
+    if n_left := sum(one not in kept for one in firsts):
+        left = counted(n_left, "line")
+        return quoted, [Doubt(f"A # made a comment of {left} with a row's cells. To keep a row, quote its first cell.")]
+    return quoted, []
 
-    def quoted(line: re.Match[bytes]) -> bytes:
-        [(_, cells)] = rows_of(
-            "", [line[0].decode().replace('"', "") if line[0].count(b'"') % 2 else line[0].decode()], delimiter
-        )
-        is_row = len(cells) == (width or len(cells)) and any(map(is_number, cells[1:]))
-        return b'"%s"%s' % line.groups() if is_row and _kind(cells[0][1:]) not in kinds else line[0]
 
-    lines[-1] = re.sub(rb'(?m)^(#\w[^"\n%s]*)(%s.*)' % (separator, separator), quoted, lines[-1])
-    return b"\n".join(lines)
-
-
-def _kind(cell: str) -> str:
-    if re.fullmatch(r"(?=.*\d)(?=.*[a-f])[\da-f]{6}", cell.lower()):
-        return "colour"
-    return "number" if re.match(r"[-+.]?\d", cell) else "word"
+def _look(cell: str) -> str:
+    """Return the pattern of a cell's letters and digits, which a row that was commented out shares with the others."""
+    return re.sub(r"\d", "0", re.sub(r"[^\W\d]", "a", cell))
 
 
 def comments_in(lines: Iterable[bytes]) -> Iterator[tuple[int, str]]:

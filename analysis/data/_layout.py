@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from condensation.analysis.data._cells import AMOUNT, MISSING, is_number, number
 from condensation.analysis.data._table import option
 from condensation.core import DataError
@@ -19,7 +21,8 @@ _UNIT = (
 _UNITS = re.compile(r"\(.*\)|\[.*\]|[-=_:]*")
 _BARE_UNITS = re.compile(rf"{_UNITS.pattern}|(?:1/)?{_UNIT}(?:[/·*]{_UNIT})*")
 _GAP = re.compile(r"#\S+[!?]|[<>] ?[\d.,]+|[+-]?inf\w*|n\.[ad]\.|" + AMOUNT.pattern)
-_YEARS = range(1800, 2101)
+_YEARS, _YEARS_APART = range(1800, 2101), 25
+_ENOUGH_ROWS = 5  # to show the range of a column
 SAMPLE = 200  # rows from which the layout is judged
 _FEW_COLUMNS = 2  # with no more than these, a single cell is half of a row
 
@@ -94,8 +97,8 @@ def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows = (), *
 
 
 def _may_be_prose(names: list[str]) -> bool:
-    """Tell names that are all plain words, as those of a sentence are, from ones such as x, t, x1 or speed_ms."""
-    return all(re.fullmatch(r"[^\W\d_]{2,}[.,:!]?|[aAI]|\d+\w*", name) for name in names)
+    """Tell names that are mostly plain words, as those of a sentence are, from ones such as x, x1 or speed_ms."""
+    return 2 * sum(len(name) > 1 and name.isalpha() for name in names) > len(names)
 
 
 def too_long(source: str, line: int, cells: int, width: int) -> DataError:
@@ -218,22 +221,20 @@ def _is_axis(rows: list[list[str]]) -> bool:
 
 
 def _stands_apart(cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
-    """Tell a row of years or wavelengths: a scale of whole numbers, of a kind that no row below it has."""
-
-    def scale(row: list[str]) -> list[int]:
-        values = [int(row[k]) for k in numeric if row[k].isdecimal() and len(row[k]) < 10]
-        is_in_order = len(values) == len(numeric) and sorted(set(values)) in (values, values[::-1])
-        return values if is_in_order and len(values) > 1 else []
-
-    def are_years(row: list[str]) -> bool:
-        return bool(scale(row)) and all(value in _YEARS for value in scale(row))
-
-    if not (below and scale(cells)):
+    """Tell a first row of numbers that are of another kind than those below it, as years or wavelengths are."""
+    values = np.array([[number(row[k].replace(",", "."), ".") for k in numeric] for row in (cells, *below)])
+    if min(values.shape) < 2 or np.isnan(values[0]).any() or np.isnan(values[1:]).all(axis=0).any():
         return False
-    has_whole_numbers = any(row[k].lstrip("-").isdigit() for row in below for k in numeric)
-    is_rising = scale(cells) == sorted(scale(cells))
-    return (is_rising and len(numeric) > 2 and not has_whole_numbers) or (
-        are_years(cells) and not any(map(are_years, below))
+    are_years = np.isin(values, _YEARS).all(axis=1) & (np.ptp(values, axis=1) <= _YEARS_APART * len(numeric))
+    is_scale = len(numeric) > 2 and all(cells[k].isdecimal() for k in numeric) and (np.diff(values[0]) > 0).all()
+    is_over_fractions = not any(row[k].lstrip("-").isdigit() for row in below for k in numeric)
+    low, high = np.nanmin(values[1:], axis=0), np.nanmax(values[1:], axis=0)
+    is_far = len(below) >= _ENOUGH_ROWS and ((values[0] > 2 * high - low) | (values[0] < 2 * low - high)).all()
+    has_names = len(numeric) < len(cells)
+    return bool(
+        (are_years[0] and not are_years[1:].any())
+        or (is_scale and is_over_fractions)
+        or (is_far and (is_scale or has_names))
     )
 
 

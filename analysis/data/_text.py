@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from condensation.analysis.data._body import Body
-from condensation.analysis.data._cells import Cells
+from condensation.analysis.data._cells import MISSING, NO_LABEL, Cells
 from condensation.analysis.data._comments import COMMENT, comments_in, headers_in, is_row, with_hashes_quoted
 from condensation.analysis.data._delimiter import find_delimiter, named_delimiter, rows_of
 from condensation.analysis.data._layout import SAMPLE, Rows, lay_out
@@ -30,14 +30,15 @@ def read_text(
     head = _sample(content)
     has_hashes = content.startswith(b"#") or b"\n#" in content
     if not delimiter:
-        has_rows = sum(any(map(str.isdigit, line)) for line in head) > 1
+        has_rows = sum(any(map(str.isdigit, line)) for line in head) > 2
         delimiter = find_delimiter(head if has_rows or not has_hashes else _sample(re.sub(rb"(?m)^#\b", b"", content)))
     delimiter = named_delimiter(delimiter)
     if not delimiter.isascii():  # pandas' quick parser takes one byte
         content, delimiter = content.replace(delimiter.encode(), b"\1"), "\1"
     is_quoted = bool(head) and head[-1].startswith('"')
+    doubts: list[str] = []
     if has_hashes:
-        content = with_hashes_quoted(content, _first_rows(source, content, delimiter), delimiter)
+        content, doubts = with_hashes_quoted(content, _first_rows(source, content, delimiter), delimiter)
         head = _sample(content)
     rows = _first_rows(source, content, delimiter)
     comments = dict(comments_in(itertools.islice(io.BytesIO(content), len(head))))
@@ -47,10 +48,13 @@ def read_text(
         among_rows = comments_in(io.BytesIO(content)) if body.has_skipped_lines else comments.items()
         inside = (line for line, words in among_rows if line > layout.body[0][0] or is_row(words, delimiter))
         if first := next(inside, None):
-            notes.append(f"Lines that begin as comments were left out, first line {first}. Quote a cell to keep its #.")
+            notes += [f"Lines that begin as comments were left out, first line {first}.", *doubts]
     del content
     columns, marks = body.columns(decimal)
-    used = layout.used([isinstance(column, Cells) or not np.isnan(column).all() for column in columns])
+    dashed = {k for _, cells in layout.body for k, cell in enumerate(cells) if cell.lower() in MISSING - NO_LABEL}
+    used = layout.used(
+        [k in dashed or isinstance(one, Cells) or not np.isnan(one).all() for k, one in enumerate(columns)]
+    )
 
     def locate(row: int) -> tuple[str, list[str]]:
         line, cells = next(itertools.islice(body.rows(), row, None))

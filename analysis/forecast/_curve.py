@@ -63,7 +63,7 @@ class LossForecast(Result):
         end = "" if peak == len(rises) - 1 else f", and is {self.loss[-1]:.3g} at step {step_text(self.steps[-1])}"
         return (
             f"From {self.loss[0]:.3g} the loss will {fall}rise to {self.loss[peak]:.3g} at step "
-            f"{step_text(self.steps[peak])}{end}. Unless weight decay does that, `lr` is too large: lower it."
+            f"{step_text(self.steps[peak])}{end}. A lower `lr`, momentum or weight decay would keep it down."
         )
 
     def _course_in_words(self) -> str:
@@ -79,7 +79,8 @@ class LossForecast(Result):
             return f"{fall}, and then stay level: it is {end}. {further}"
         if not self.plateaus or self.plateaus[0].drop_step is None:
             start = f"{self.loss[0]:.3g} at step {step_text(self.escape_step)}"
-            return f"The loss will start to fall from {start}, and reach {end}."
+            why = " This optimiser is followed no further." if self.stop == "level" else ""
+            return f"The loss will start to fall from {start}, and reach {end}.{why}"
         first = self.plateaus[0]
         stay = f"stay near {first.level:.3g}"
         if self.escape_step < first.start:

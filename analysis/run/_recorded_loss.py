@@ -9,7 +9,7 @@ from condensation.analysis.run._levels import FALL, SHORTEST, Stair, find_stairs
 from condensation.core import Array, Indices
 
 _RISEN = 10.0  # a loss that ends this many times above its best has left its plateau upwards
-_STAYED_UP = 1.5  # so has one that has been this many times above it for longer than a spike lasts
+_STAYED_UP = 1.2  # so has one that has been this many times above it for longer than a spike lasts
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,8 @@ def _is_stuck_on(stair: Stair, times: Array, loss: Array) -> bool:
 def _descents(times: Array, loss: Array) -> list[slice]:
     """Split the run where its loss has risen for good, and leave out the rise."""
     parts, first = [], 0
-    while (best := loss[first:].min()) > 0:
+    while (positive := loss[first:][loss[first:] > 0]).size:
+        best = positive.min()
         has_stayed_up = times[-1] - times[loss <= _STAYED_UP * best][-1] > SHORTEST * times[-1]
         if not (loss[-1] / _RISEN > best or has_stayed_up):
             break

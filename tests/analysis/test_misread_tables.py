@@ -50,7 +50,26 @@ def test_a_row_that_was_commented_out_is_left_out_with_a_note(tmp_path, ids):
     assert "first line 6" in data.notes[0]
 
 
-@pytest.mark.parametrize("years", [[2018, 2019, 2020], [2020, 2010, 2000]])
+@pytest.mark.parametrize("line", ["#total,55.5,66.6,1", "#NA,1,2,3", "#AB1004,1,2,3", "#outlier 4,1,2,999"])
+@pytest.mark.parametrize("ids", [list(range(12)), [f"XY{1000 + k}" for k in range(12)]], ids=["numbers", "codes"])
+def test_a_comment_with_a_rows_cells_stays_one_and_is_counted(tmp_path, line, ids):
+    data = read_data(saved(tmp_path, with_ids(ids) + line), exclude="id")
+    assert numbers_of(data) == pytest.approx(VALUES)
+    assert "a comment of 1 line with a row's cells" in data.notes[1]
+
+
+def test_a_target_of_dashes_is_not_dropped(tmp_path):
+    with pytest.raises(DataError, match="the target"):
+        read_data(saved(tmp_path, "1.5,2,-\n2.5,1,-\n3.5,7,-\n"))
+
+
+@pytest.mark.parametrize("names", ["400.5,500.5,450", "201801,201802,201803"])
+def test_a_first_row_that_lies_far_from_the_others_is_asked_about(tmp_path, names):
+    with pytest.raises(DataError, match="may be a header or data"):
+        read_data(saved(tmp_path, f"sample,{names}\n" + with_ids(list("abcdefghijkl"), header=False)), exclude=0)
+
+
+@pytest.mark.parametrize("years", [[2018, 2019, 2020], [2020, 2018, 2019], [2020, 2010, 2000]])
 @pytest.mark.parametrize("scale", [1, 1000], ids=["fractions", "counts"])
 @pytest.mark.parametrize("has_names", [True, False])
 def test_a_header_of_years_is_asked_about(tmp_path, years, scale, has_names):

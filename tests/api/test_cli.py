@@ -56,6 +56,7 @@ def test_a_printed_result_names_commands_and_not_functions(run):
         ("predict --one district floor tanh flats.csv --lr 1", ["district", "floor"], None),
         ("predict --one-hot tanh flats.csv", [], None),
         ("predict tanh --exclude id --one-hot district flats.csv", ["district"], ["id"]),
+        ("predict --one-hot district --exclude id tanh flats.csv", ["district"], ["id"]),
         ("predict --exclude id tanh --lr 1 flats.csv", None, ["id"]),
         ("predict tanh flats.csv --one-hot district floor", ["district", "floor"], None),
         ("staircase --one-hot flats.csv --steps 20", [], None),

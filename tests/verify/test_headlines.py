@@ -92,6 +92,16 @@ def test_a_monitor(slopes):
     assert ("on a plateau" in opening(monitor.history)) == (slopes[-1] == 0)
 
 
+@pytest.mark.parametrize(
+    "losses", [np.linspace(1, 1.45, 300), np.linspace(-1, -0.6, 300), np.append(0, np.geomspace(1, 1e6, 299))]
+)
+def test_a_loss_that_rises_is_on_no_plateau(losses):
+    with c.Monitor(network(0.1), X, every=100) as monitor:
+        for loss in losses:
+            monitor.step(loss)
+    assert "on a plateau" not in opening(monitor.history)
+
+
 @some(15)
 @given(st.sampled_from(["sgd", "adam"]), RATES, st.sampled_from([1e-3, 0.3]))
 def test_a_staircase(optimizer, lr, std):

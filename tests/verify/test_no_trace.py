@@ -104,6 +104,11 @@ def test_max_samples_holds_for_whole_arrays_of_any_shape(data, forward, n_nodes)
     assert set(seen) == {n_nodes}
 
 
+def test_a_model_that_needs_all_its_samples_gets_them():
+    monitor = c.Monitor(network(), torch.rand(64, 1), max_samples=10, forward=lambda model, x: model(x).view(8, 8))
+    assert "all are read" in monitor.history.notes[0]
+
+
 def test_returned_inputs_do_not_end_the_initial_stage():
     class WithInputs(nn.Sequential):
         def forward(self, x):

@@ -21,6 +21,9 @@ SPELLINGS = {
     "transposed before the bias": lambda x, w, b: (w @ x.T).T + b,
     "subtracted": lambda x, w, b: b - x @ w.T,
     "expanded": lambda x, w, b: x @ w.T + b.expand(len(x), -1),
+    "tiled": lambda x, w, b: x @ w.T + b.tile(len(x), 1),
+    "times ones": lambda x, w, b: x @ w.T + x.new_ones(len(x), 1) @ b[None],
+    "addmm, expanded": lambda x, w, b: torch.addmm(b.expand(len(x), -1), x, w.T, alpha=0.5),
     "two biases": lambda x, w, b: functional.linear(x, w, b) + SCALES,
     "addcmul": lambda x, w, b: torch.addcmul(b, x @ w.T, SCALES),
     "add with alpha": lambda x, w, b: torch.add(x @ w.T, b, alpha=3),
@@ -84,6 +87,21 @@ def test_a_bias_that_cannot_be_read_gives_a_note_and_no_lines():
     report = c.inspect_model(model, X).layers["w"]
     assert (report.n_lines, report.epsilon_rank) == (None, 12)
     assert "`maximum` gives each neuron a number of its own" in report.note
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w, b: (z := x @ w.T) + z + b,
+        lambda x, w, b: (x[:, None] @ w.T).sum(1) + b,
+        lambda x, w, b: torch.stack([x @ w.T, b.expand(len(x), -1)]).sum(0),
+        lambda x, w, b: x @ w.T + torch.arange(len(x))[:, None] * b,
+    ],
+)
+def test_an_unknown_spelling_gives_no_lines(layer):
+    report = c.inspect_model(Spelt(layer), X).layers["w"]
+    assert report.n_lines is None
+    assert "lines are not counted" in report.note
 
 
 def test_weights_that_are_misread_are_caught_by_the_layers_values(monkeypatch):
@@ -193,6 +211,19 @@ def test_a_small_start_goes_by_whole_words_and_names_what_it_leaves():
         layer = c.init_small_(NormalLayer(), rng=0)
     assert [name for name, one in layer.named_parameters() if one.max() == 1] == ["posEmbedding", "unbiased_gain"]
     assert c.init_small_(layer, std={"unbiased_gain": 1e-3}).unbiased_gain.max() < 0.01
+
+
+def test_a_small_start_leaves_norms_and_tables_of_any_class():
+    class LayerNormChannelsFirst(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4, 4))
+
+    with warnings.catch_warnings(action="ignore"):
+        table = torch.jit.script(nn.Embedding(5, 4))
+    before = table.weight.detach().clone()
+    model = c.init_small_(nn.Sequential(table, LayerNormChannelsFirst(), nn.Linear(4, 1)))
+    assert (model[0].weight.equal(before), model[1].weight.min()) == (True, 1)
 
 
 def test_a_forecast_takes_a_scripted_model_and_goes_by_no_class_name():

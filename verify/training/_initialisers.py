@@ -21,9 +21,9 @@ _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _USUAL_STD = 1e-4
 # Whole words in the name of a matrix that is looked up or added, and multiplies nothing
-_TABLE = re.compile(r"pos(itions?|itional)?|emb(s|eds?|eddings?)?|tokens?|table")
-_BIAS = re.compile(r"b|bias(es)?")
-_NORM = re.compile(r".*Norm(\d[dD])?")  # a class
+_TABLE = re.compile(r"pos(itions?|itional|enc.*)?|.*embs?|.*embed.*|tokens?|table")
+_BIAS = re.compile(r"(?i:.*bias(es)?([^a-z].*)?)|b([_\d].*)?")  # a whole name
+_NORM = re.compile("norm")
 
 
 def init_small_(
@@ -111,8 +111,14 @@ def _weights_and_biases(part: nn.Module, *, with_tables: bool, spelt_out: set[nn
     own = dict(part.named_parameters(recurse=False))
     if isinstance(part, _LAYERS) or (with_tables and isinstance(part, _EMBEDDINGS)):
         return list(_plain(part).parameters(recurse=False))
-    if isinstance(part, _EMBEDDINGS) or _NORM.fullmatch(type(part).__name__):
+    kind = getattr(part, "original_name", type(part).__name__)  # the first for TorchScript
+    if isinstance(part, _EMBEDDINGS) or (kind in ("Embedding", "EmbeddingBag") and not with_tables):
         return []
+    if _has_word(kind, _NORM):
+        _warn_of_left(
+            kind, [name for name, p in own.items() if p.ndim > 1 and p not in spelt_out and p.min() < p.max()]
+        )
+        return [p for p in own.values() if p in spelt_out]
     if any(map(nn.parameter.is_lazy, own.values())) or nn.utils.parametrize.is_parametrized(part):
         _plain(part)
     matrices = {name: p for name, p in own.items() if p.ndim == 2 or (p.ndim > 2 and max(p.shape) < p.numel())}
@@ -121,14 +127,19 @@ def _weights_and_biases(part: nn.Module, *, with_tables: bool, spelt_out: set[nn
     biases = [
         name
         for name, p in own.items()
-        if weights and name not in matrices and (p in spelt_out or _has_word(name, _BIAS))
+        if weights and name not in matrices and (p in spelt_out or _BIAS.fullmatch(name))
     ]
     widths = {size for weight in weights for size in weight.shape if size > 1}
     unsure = [name for name, p in own.items() if p.ndim == 1 and len(p) in widths and name not in biases and p.any()]
-    if left := [name for name in tables if own[name].ndim == 2] + unsure:
-        doubt = f"{type(part).__name__}'s {some_of(left, 4)} may belong to no layer, and so stayed as it was."
-        warn_of([Doubt(f"{doubt} To draw it too, name it in `std`.")])
+    _warn_of_left(kind, [name for name in tables if own[name].ndim == 2] + unsure)
     return weights + [own[name] for name in biases]
+
+
+def _warn_of_left(kind: str, names: list[str]) -> None:
+    doubt = (
+        f"Left as it was, as it may belong to no layer: {some_of(names, 4)} of {kind}. To draw it, name it in `std`."
+    )
+    warn_of([Doubt(doubt)] if names else [])
 
 
 def _has_word(name: str, pattern: re.Pattern[str]) -> bool:

@@ -22,6 +22,7 @@ from condensation.verify.models.tracing._preserve import device_of, undisturbed,
 
 _NUMBERS = 2**19  # of the input in one batch, where the data comes whole
 _POPULATION_ROWS = 4096
+_DRAWN = "A fixed draw"
 _EXAMPLES = 256  # in one batch, where it comes one by one
 
 
@@ -47,7 +48,18 @@ class Batches:
         self._n_inputs = None if first_linear is None else first_linear.in_features
         if first_matrix is not None and first_matrix.shape[1:] == (1,):
             self._n_inputs = 1
-        self._source = self._as_items(self._read_table(data, target))
+        data = self._read_table(data, target)
+        self._may_draw = True
+        try:
+            self._start(data)
+        except DataError:
+            if not any(note.startswith(_DRAWN) for note in self.notes):
+                raise
+            self.notes, self._may_draw = [], False  # the model may need them all, as on a grid or a graph
+            self._start(data)
+
+    def _start(self, data: Any) -> None:
+        self._source = self._as_items(data)
         if isinstance(self._source, Iterator):
             self._source = [item for item, _ in self._read()]
         self._find_way(examples=data if isinstance(data, list) and self._source is data else None)
@@ -162,17 +174,17 @@ class Batches:
             return data
         count = counts[0]
         is_square = not may_be_square and any(one.shape[:2] == (count, count) for one in arrays)
-        if sequence_first is None or len(set(counts)) > 1 or is_square:
+        if not self._may_draw or sequence_first is None or len(set(counts)) > 1 or is_square:
             self.notes.append("The data's samples cannot be told apart, so all are read. Give batches to read fewer.")
             return data
-        self.notes.append(f"A fixed draw of {self._most:,} of the {count:,} samples is read: `max_samples`.")
+        self.notes.append(f"{_DRAWN} of {self._most:,} of the {count:,} samples is read: `max_samples`.")
         rows = np.sort(np.random.default_rng(0).choice(count, int(self._most), replace=False))
 
         def drawn(part: Any) -> Any:
             if isinstance(part, Mapping):
                 return {key: drawn(item) for key, item in part.items()}
             if isinstance(part, tuple | list):
-                return tuple(map(drawn, part))
+                return (tuple if isinstance(part, tuple) else list)(map(drawn, part))
             return part[(slice(None),) * axes[id(part)] + (rows,)] if id(part) in axes else part
 
         return drawn(data)

@@ -46,15 +46,19 @@ class LinearMap:
         """Take the steps again from products of 0 and of 1, which shows each neuron's bias and its factor."""
         use, columns = self.use, Columns(labels)
         alpha, beta = (use.op.keywords.get(name, 1) for name in ("alpha", "beta"))
-        own_bias = 0.0 if use.bias is None else beta * _numbers(use.bias).reshape(-1)
-        at_start = torch.from_numpy(own_bias + np.zeros(use.width))[numbered(use.output.shape, use.output_axes).long()]
+        is_last_axis = use.output_axes == (-1,)
+        own_bias = torch.tensor(
+            0.0 if use.bias is None else beta * _numbers(use.bias), dtype=torch.float64, device="cpu"
+        )
+        if not is_last_axis and own_bias.numel() == use.width:
+            own_bias = own_bias.flatten()[numbered(use.output.shape, use.output_axes).long()]
 
         def after_steps(values: Tensor) -> Array:
             for op in self.steps:
                 values = _replayed(op, values)
             return np.asarray(columns(values)[0].numpy())
 
-        biases, ones = (after_steps((at_start + product).expand(use.output.shape).clone()) for product in (0, alpha))
+        biases, ones = (after_steps((own_bias + product).expand(use.output.shape).clone()) for product in (0, alpha))
         rows = use.layout.rows(_numbers(use.weight), None) * (ones - biases)[:, None]
         return rows if self.bias is None else np.column_stack([rows, biases])
 
@@ -90,11 +94,11 @@ def _with_later_biases(found: LinearMap, uses: Uses) -> LinearMap:
     while len(users := _users(value)) == 1 and users[0] not in uses and _is_affine_step(users[0], value):
         steps.append(op := users[0])
         shifts = [one for one in op.inputs if one is not value and op.name not in ("mul", "div")]
-        constants = [_unspread(one) for one in op.inputs if one is not value]
+        constants = [unspread(one, use.width) for one in op.inputs if one is not value]
         if kind_of(op) is Kind.ENTRYWISE and any(one.size not in (1, use.width) for one in constants):
             break  # it differs between positions
         value = op.outputs[0]
-        bias = next((one for one in map(_unspread, shifts) if _may_be_bias(one, use)), None)
+        bias = next((one for one in (unspread(one, use.width) for one in shifts) if _may_be_bias(one, use)), None)
         if kind_of(op) is Kind.ENTRYWISE and bias is not None and _comes_after(value, found.output):
             found = LinearMap(use, value, found.bias or bias, steps=tuple(steps))
     return found
@@ -108,10 +112,11 @@ def _is_affine_step(op: Op, value: Value) -> bool:
     return kind_of(op) is Kind.SAME or op.name in KEEP_ORDER or op.name in TRANSPOSES
 
 
-def _unspread(constant: Value) -> Value:
-    """Return a constant as it was before it was repeated for each sample."""
-    is_spread = constant.op is not None and constant.op.name in ("expand", "expand_as", "broadcast_to", "repeat")
-    return _unspread(constant.op.inputs[0]) if constant.op and is_spread else constant
+def unspread(constant: Value, width: int) -> Value:
+    """Return the one number for each neuron that a constant is computed from, if it was repeated for each sample."""
+    if constant.size > width and constant.stored and max(leaf.size for leaf in constant.stored) == width:
+        return max(constant.stored, key=lambda leaf: leaf.size)
+    return constant
 
 
 def _may_be_bias(constant: Value, use: WeightUse) -> bool:

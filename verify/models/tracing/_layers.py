@@ -16,7 +16,7 @@ from condensation.analysis.run import leading_term_error
 from condensation.core import Array
 from condensation.multiplicity import activation_of, with_slope
 from condensation.verify.models.tracing._attention import Role
-from condensation.verify.models.tracing._branches import LinearMap, Uses, linear_map
+from condensation.verify.models.tracing._branches import LinearMap, Uses, linear_map, unspread
 from condensation.verify.models.tracing._flow import Flow
 from condensation.verify.models.tracing._graph import Graph, Op, Value
 from condensation.verify.models.tracing._marks import NO_NEURON, Columns, numbered
@@ -24,6 +24,7 @@ from condensation.verify.models.tracing._neurons import LayerNeurons, find_neuro
 from condensation.verify.models.tracing._operations import Kind, kind_of, sources_of
 from condensation.verify.models.tracing._weights import WeightUse, find_uses, name_of_layer, owner_of, stored_axis
 
+_KEEP_NEURONS = (Kind.SAME, Kind.MOVE, Kind.ENTRYWISE, Kind.REDUCTION)
 _NO_SHIFT = ("mul", "div", "prelu", "pow", "masked_fill")
 Site: TypeAlias = Literal["input", "preactivation", "activation", "neurons"]
 
@@ -129,11 +130,13 @@ class Layer:
     def weights_doubt(self) -> str | None:
         """Why its weights and bias may not be all that acts before the activation, if that is so."""
         linear, flow = self.calls[0].linear, self.calls[0].flow
-        constants = {value for value, _ in flow.per_neuron}
+        width = self.use.width
         for value, carried in flow.carried.items():
             is_before = not (carried.activated or carried.past) and _is_only_moved(value, linear.output, flow)
             for op in value.users if is_before else ():
-                if op.name not in _NO_SHIFT and kind_of(op) is Kind.ENTRYWISE and constants.intersection(op.inputs):
+                may_shift = op.name == "stack" or (op.name not in _NO_SHIFT and kind_of(op) is Kind.ENTRYWISE)
+                constants = (unspread(one, width) for one in op.inputs if not one.from_data)
+                if may_shift and any(one.size == width > 1 for one in constants):
                     return f"`{op.name}` gives each neuron a number of its own, which cannot be read as a bias"
         return None
 
@@ -233,8 +236,8 @@ class Trace:
 
 def _is_only_moved(value: Value, start: Value, flow: Flow) -> bool:
     """Tell whether a value comes from ``start`` with no norm and no other data between."""
-    while value is not start and value.op is not None and kind_of(value.op) in (Kind.SAME, Kind.MOVE, Kind.ENTRYWISE):
-        data = [one for one in sources_of(value.op) if one.from_data]
+    while value is not start and value.op is not None and kind_of(value.op) in _KEEP_NEURONS:
+        data = list(dict.fromkeys(one for one in sources_of(value.op) if one.from_data))
         if len(data) != 1 or data[0] not in flow.carried:
             return False
         value = data[0]

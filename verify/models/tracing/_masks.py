@@ -9,7 +9,7 @@ from torch import Tensor
 
 _MASK_NAME = re.compile(r"(?P<prefix>.*?)_?(?P<kind>attention_mask|key_padding_mask|padding_mask)(?P<suffix>.*)")
 _HIDES_ZEROS = "attention_mask"  # Hugging Face's convention; torch's masks hide where they are true
-_HIDDEN = -100.0  # a score that is lowered so far has a weight of 0 in float32
+_HIDDEN = -16.0  # a score that is lowered so far has a weight below float32's rounding
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "src")
 _SIDE_INPUTS = ("token_type_ids", "position_ids")  # they share the positions of another input
 _OTHER_SEQUENCES = ("decoder", "tgt", "target", "label", "memory", "encoder")  # never those of a plain mask

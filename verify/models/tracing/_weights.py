@@ -68,6 +68,8 @@ def find_uses(graph: Graph) -> dict[Op, WeightUse]:
         use = _convolution(op) if kind_of(op) is Kind.CONVOLUTION else _dense(op)
         if use is not None and use.input not in of_batch and unchanged(use.weight) in meet_batch:
             use = None  # a layer is also called on a constant, as DoRA does to build its own weight
+        if use is not None and use.input not in of_batch and all(leaf.ndim < 2 for leaf in use.weight.stored):
+            use = None  # a column of ones spreads a bias over the samples
         _note_origin(op, 0 if use is None else 1 << len(uses))
         if use is not None:
             uses[op] = use

@@ -27,7 +27,7 @@ def takes_labels(function: TorchLoss, one_hot: Array) -> bool:
     try:
         with warnings.catch_warnings(action="ignore"):
             gradient = trial.value_and_gradient(np.full(one_hot.shape, TRIAL_SIZE), one_hot, None)[1]
-    except SettingError:
+    except (SettingError, RuntimeError):  # an older torch objects to labels only in the backward pass
         return False
     return bool(np.ptp(gradient, axis=1).any() and gradient.any(axis=0).sum() > 1)
 

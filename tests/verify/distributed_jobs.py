@@ -135,7 +135,8 @@ def refused():
     newer = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
     older, plain = FullyShardedDataParallel(mlp(), device_id=torch.device("cpu")), DDP(mlp())
     messages = [refusal(lambda: c.Monitor(newer, OWN)), refusal(lambda: c.prune(older, OWN))]
-    newer(OWN).sum().backward()  # the run is unharmed
+    if hasattr(torch.cpu.Stream, "record_event"):  # without it, torch cannot run this model on the CPU
+        newer(OWN).sum().backward()  # the run is unharmed
     return [*messages, refusal(lambda: c.revive_(plain, (OWN, OWN[:, :1])))]
 
 

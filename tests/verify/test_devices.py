@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils import backend_registration
 
 from condensation import inspect_model
 
 
+@pytest.mark.skipif(not hasattr(backend_registration, "_DummyBackendModule"), reason="this torch has no stand-in")
 def test_every_job_on_a_stand_in_for_a_gpu_and_for_mps():
     script = Path(__file__).with_name("device_jobs.py")
     results = json.loads(subprocess.run([sys.executable, script], stdout=subprocess.PIPE, check=True).stdout)
@@ -23,17 +25,21 @@ def test_every_job_on_a_stand_in_for_a_gpu_and_for_mps():
             assert answer == pytest.approx(expected[job], rel=1e-4, abs=1e-7, nan_ok=True), (job, situation)
 
 
+HAS_NEWER_SETTINGS = hasattr(torch.backends, "fp32_precision")
+
+
 class RoundsLikeAGpu(torch.overrides.TorchFunctionMode):
     """Keep 10 bits of each factor wherever torch's settings allow TF32."""
 
     def __torch_function__(self, function, _, args=(), kwargs=None):
-        setting = {torch.conv1d: torch.backends.cudnn.conv, nn.functional.linear: torch.backends.cuda.matmul}
-        if function in setting and setting[function].fp32_precision == "tf32":
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        setting = {torch.conv1d: getattr(cudnn, "conv", cudnn), nn.functional.linear: matmul}.get(function)
+        if setting and (setting.fp32_precision == "tf32" if HAS_NEWER_SETTINGS else setting.allow_tf32):
             args = (args[0].half().float(), args[1].half().float(), *args[2:])
         return function(*args, **kwargs or {})
 
 
-@pytest.fixture(params=["the older switch", "the newer setting"])
+@pytest.fixture(params=["the older switch", *["the newer setting"] * HAS_NEWER_SETTINGS])
 def tf32_everywhere(request):
     if request.param == "the older switch":
         torch.set_float32_matmul_precision("high")

@@ -126,7 +126,7 @@ def test_a_drowned_term_gets_factors_with_which_the_equation_is_solved():
     assert error_after(model, found.term_factors) < stuck_error / 10
 
 
-@pytest.mark.parametrize(("kind", "lr", "verb"), [(Adam, 1e-7, "Raise"), (RMSprop, 0.03, "Lower")])
+@pytest.mark.parametrize(("kind", "lr", "verb"), [(Adam, 1e-7, "Raise"), (RMSprop, 0.01, "Lower")])
 def test_the_rate_that_is_advised_works(kind, lr, verb):
     model, optimizer = trained(network(2, 24, 24, 1), 200, PLANE, HILL, kind, lr)
     before = state_of(model), copy.deepcopy(optimizer.state_dict()["state"][0])
@@ -140,6 +140,14 @@ def test_the_rate_that_is_advised_works(kind, lr, verb):
     if "`revive_`" in found.advice:
         revive_(model, (PLANE, HILL), optimizer=optimizer)
     assert train(model, optimizer, 100, PLANE, HILL) < left_alone / 2
+
+
+def test_a_loss_that_comes_in_bursts_is_said_to_jump():
+    """Whether a lower rate also gains depends on where between two bursts the run is."""
+    model, optimizer = trained(network(2, 24, 24, 1), 200, PLANE, HILL, RMSprop, 0.03)
+    assert "At a rate of 0.03 the loss jumps about" in " ".join(
+        str(diagnose(model, (PLANE, HILL), optimizer=optimizer)).split()
+    )
 
 
 def test_a_rate_that_has_killed_the_neurons_is_named():

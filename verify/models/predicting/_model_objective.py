@@ -75,7 +75,7 @@ class ModelObjective:
     def loss_and_gradient(self, weights: Array, samples: Indices | None = None) -> tuple[float, Array]:
         self.load(weights)
         loss = self.copy.tensor() if samples is None else self.copy.targets.loss_at(self.copy.output(), samples)
-        return loss.item(), self.pulled_back(loss).cpu().numpy()
+        return loss.item(), self.pulled_back(loss).detach().cpu().numpy()
 
     def expansion(self, weights: Array) -> "_Expansion":
         return _Expansion(self, weights)

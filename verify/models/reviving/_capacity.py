@@ -18,21 +18,19 @@ from condensation.verify.models.tracing import copy_of
 
 _ROOM = 0.2  # the part of a layer's neurons that must be redundant for a revival to matter
 _WIDER = 48  # neurons, to which a narrower layer without room is widened
-_ROUNDING = 1e-6
 _REACH = 30.0  # times the size of the outputs: about as far as long training moves a readout
 
 
 def floor_of(stuck: StuckModel, decision: Decision) -> tuple[float, bool, float]:
     """Return the least loss that the present neurons allow, whether that is exact, and the reach of the readout."""
+    readout, refit = stuck.readout, min((one for one in decision.candidates if not one.slots), key=lambda one: one.loss)
+    refit.weights.restore()
+    refitted_norm = readout.norm()
     stuck.start.restore()
-    readout = stuck.readout
-    reach = _REACH * readout.output_size + 2 * readout.norm()
-    reached = min(one.loss for one in decision.candidates if not one.slots)
+    reach = max(_REACH * readout.output_size + readout.norm(), refitted_norm) + readout.norm()  # it holds that refit
     with stuck.run.on_all_samples():
         readout.refit(reach / readout.output_size)
-    floor = min(stuck.run.whole(), stuck.first_loss)
-    is_within_reach = reached >= floor - _ROUNDING * stuck.first_loss  # a refit of weak neurons may go further
-    return min(floor, reached), readout.was_linear and is_within_reach and not stuck.run.is_random, reach
+    return min(stuck.run.whole(), refit.loss), readout.was_linear and not stuck.run.is_random, reach
 
 
 def _with_room(inquiry: Inquiry) -> list[str]:

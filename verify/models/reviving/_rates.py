@@ -46,6 +46,7 @@ def rate_too_high(inquiry: Inquiry) -> Finding | None:
             evidence = f"{thrown} At {rate:.2g} it fell to {inquiry.reached(score)}."
             return Finding("rate", evidence, f"Lower the rate to {rate:.2g}.", {"lr": rate})
     if decision.chosen is None or decision.factor == 1:
+        inquiry.notes.append(f"{thrown} It went up to {np.nanmax(trial.losses):.3g}, but a lower rate gained little.")
         return None
     evidence = f"{thrown} It also undoes a revival, which reached {inquiry.reached(decision.chosen.score)}."
     return Finding("rate", evidence, inquiry.call_revive(), inquiry.rate_for_revival)

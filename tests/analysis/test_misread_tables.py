@@ -58,6 +58,16 @@ def test_a_comment_with_a_rows_cells_stays_one_and_is_counted(tmp_path, line, id
     assert "a comment of 1 line with a row's cells" in data.notes[1]
 
 
+def test_two_comments_with_a_rows_cells_stay_comments(tmp_path):
+    path = saved(tmp_path, with_ids(list("abcdefghijkl")) + "#mean,1,2,3\n#total,4,5,6\n")
+    assert numbers_of(read_data(path, exclude="id")) == pytest.approx(VALUES)
+
+
+def test_one_word_over_the_last_of_several_columns_is_a_title(tmp_path):
+    data = read_data(saved(tmp_path, ",,Draft\n" + pd.DataFrame(VALUES).to_csv(header=False, index=False)))
+    assert (data.outputs, numbers_of(data)) == (("2",), pytest.approx(VALUES))
+
+
 def test_a_target_of_dashes_is_not_dropped(tmp_path):
     with pytest.raises(DataError, match="the target"):
         read_data(saved(tmp_path, "1.5,2,-\n2.5,1,-\n3.5,7,-\n"))
@@ -163,6 +173,8 @@ def test_mixed_cells_beside_the_data_are_left_out(tmp_path):
 def test_columns_that_are_all_excluded_are_named():
     with pytest.raises(DataError, match="'a' is both in `columns` and in `exclude`"):
         read_data(pd.DataFrame(VALUES, columns=list("aby")), columns="a", exclude="a")
+    with pytest.raises(DataError, match="'a' is both an input and the target"):
+        read_data(pd.DataFrame(VALUES, columns=list("aby")), columns="a,b", target="a,b")
 
 
 def test_an_input_named_bias_is_told_from_the_bias():

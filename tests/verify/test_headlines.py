@@ -39,6 +39,7 @@ def network(std, seed=0):
 
 def check_forecast(run):
     text, loss = opening(run), run.loss
+    assert ("steps that were asked for" in run.reason) == (run.stop == "steps")
     if "too large from the first step" in text:
         assert run.unstable_step == 0
         return
@@ -90,6 +91,9 @@ def test_a_monitor(slopes):
             monitor.step(loss)
     check_plateaus(monitor.history.plateaus, np.arange(len(losses)), losses)
     assert ("on a plateau" in opening(monitor.history)) == (slopes[-1] == 0)
+    assert all(
+        f"{one.start} to {one.end} (loss" in " ".join(str(monitor.history).split()) for one in monitor.history.plateaus
+    )
 
 
 @pytest.mark.parametrize(

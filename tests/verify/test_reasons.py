@@ -253,6 +253,31 @@ def test_no_trial_gets_under_a_floor_that_is_called_a_bound():
     assert found.floor <= found.tried["refit the last layer"] * (1 + 1e-9)
 
 
+@pytest.mark.parametrize(("n_logits", "loss"), [(1, "bce"), (2, "cross_entropy")])
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_classifier_with_small_logits_is_cleared_only_if_its_classes_are_right(n_logits, loss, is_right):
+    model = network(2, 4, n_logits)
+    logits = model(PLANE).detach()
+    model[2].bias.data -= logits.median(dim=0).values
+    logits = model(PLANE).detach()
+    labels = (logits[:, 0] > 0).long() if n_logits == 1 else logits.argmax(dim=1)
+    found = diagnose(model, (PLANE, labels if is_right else 1 - labels), loss=loss)
+    assert ("nearly every sample its right class" in found.explanation) == is_right
+
+
+def test_a_rate_that_is_a_billion_times_too_low_is_named():
+    model, optimizer = trained(network(2, 24, 1), 3, PLANE, HILL, SGD, 1e-12)
+    found = diagnose(model, (PLANE, HILL), optimizer=optimizer)
+    assert found.reasons[0] == "rate"
+    assert 0.01 <= found.lr <= 1
+
+
+def test_a_parameter_of_an_inverse_problem_that_the_optimiser_lacks_is_named():
+    model, factor = network(1, 8, 1), nn.Parameter(torch.zeros(()))
+    found = diagnose(model, X, residual=lambda net: net(X) - factor * X - WAVE, optimizer=Adam(model.parameters()))
+    assert "1 parameter of the loss outside the model" in found.evidence["no_gradient"]
+
+
 def test_what_cannot_be_tried_is_not_denied():
     found = diagnose(network(1, 16, 1), (X, WAVE))
     assert found.untested == {"rate": "no `optimizer` was passed"}

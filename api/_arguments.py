@@ -43,7 +43,8 @@ class _Command(argparse.ArgumentParser):
         for action in self._get_optional_actions():
             trial._add_action(action)
         n_missing = len(positionals) - len(trial.parse_known_args(words)[1])
-        others, lists = list(words), []
+        others = list(words)
+        lists: list[str] = []
         for start in reversed(places):
             end = next((k for k in range(start + 1, len(words)) if words[k].startswith("--")), len(words))
             if 0 < n_missing < end - start:

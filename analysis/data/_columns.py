@@ -60,7 +60,7 @@ class ColumnReading:
         if not isinstance(self.column, Cells) or self.is_text.any():
             return []
         first_rows = np.unique(self.column.which, return_index=True)[1]
-        spellings = defaultdict(list)
+        spellings: dict[float, list[str]] = defaultdict(list)
         for value, number in zip(self.column.values, self.numbers[first_rows].tolist(), strict=True):
             if isinstance(value, str) and number % 1 > 0 and value not in spellings[number]:  # but 1.0 is just 1
                 spellings[number].append(value)
@@ -68,7 +68,7 @@ class ColumnReading:
 
     def doubts(self, name: str) -> list[str]:
         """Say which classes may have been meant as one."""
-        alike = defaultdict(set)
+        alike: dict[str, set[str]] = defaultdict(set)
         for text in map(class_name, self.column.texts) if isinstance(self.column, Cells) else ():
             alike[unicodedata.normalize("NFKC", text).casefold()] |= {text} if text.lower() not in MISSING else set()
         pair = self.alike_numbers() or next((sorted(own) for own in alike.values() if len(own) > 1), [])

@@ -96,7 +96,8 @@ def _as_view(table: Table, inputs: list[int]) -> NDArray[Any] | None:
 
 def _to_encode(table: Table, options: Options, inputs: list[int], readings: Mapping[int, ColumnReading]) -> list[int]:
     named = [] if isinstance(options.one_hot, bool) else table.positions(options.one_hot, "one_hot")
-    if strays := [k for k in named if k not in inputs]:
+    excluded = table.positions(options.exclude, "exclude") if named else []
+    if strays := [k for k in named if k not in inputs and k not in excluded]:
         raise DataError(
             f"`one_hot` names {table.name(strays[0])!r}, which is not among the inputs. Take it out. "
             "A target of classes needs only `loss='cross_entropy'`."

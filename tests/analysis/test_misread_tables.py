@@ -182,6 +182,14 @@ def test_an_input_named_bias_is_told_from_the_bias():
     assert found.coordinates == ("input 'bias'", "b", "bias")
 
 
+def test_a_suggested_call_may_exclude_a_column_that_was_to_be_encoded():
+    data = pd.DataFrame(VALUES, columns=list("aby")).assign(kind=np.nan)
+    with pytest.raises(DataError) as error:
+        read_data(data, one_hot="kind", target="y")
+    found = eval(str(error.value).splitlines()[-1], {"read_data": read_data, "data": data})
+    assert numbers_of(found) == pytest.approx(VALUES)
+
+
 EXTRAS = {
     "date": [f"2020-01-{day:02}" for day in range(1, 13)],
     "name": [f"#{k}" if k % 2 else f"n{k}" for k in range(12)],

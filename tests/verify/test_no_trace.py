@@ -60,7 +60,7 @@ def test_precision_switches_still_follow_their_parents():
     backends = torch.backends
     before = backends.cudnn.fp32_precision
     try:
-        backends.cudnn.fp32_precision = "tf32"
+        backends.cudnn.fp32_precision, backends.cuda.matmul.fp32_precision = "tf32", "none"
         c.inspect_model(network(), X)
         assert backends.cuda.matmul.fp32_precision == "tf32"
         backends.cudnn.fp32_precision = "ieee"

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from condensation.analysis.data._cells import MISSING, NO_LABEL, Cells, evidence, is_number
+from condensation.analysis.data._cells import MISSING, NO_LABEL, Cells, evidence, is_number, likely_mark
 from condensation.analysis.data._comments import COMMENT
 from condensation.analysis.data._delimiter import rows_of
 from condensation.analysis.data._layout import Layout, too_long
@@ -70,7 +70,7 @@ class Body:
         A column stays text if pandas does not read it as numbers, or might do so with the wrong mark.
         """
         sample_marks = set().union(*self._own_marks)
-        mark = decimal or ("," if sample_marks == {","} and self._delimiter != "," else ".")
+        mark = decimal or likely_mark(sample_marks, self._delimiter)
         worded = {k for k, cells in enumerate(self._sample[: self._width]) if _is_text(cells)}
         frame = self._frame(mark, worded)
         unread = {k for k, kind in enumerate(frame.dtypes) if kind.kind not in "fiu"} - worded

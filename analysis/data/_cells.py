@@ -69,6 +69,11 @@ def evidence(cells: Iterable[str]) -> tuple[set[str], str | None]:
     return marks, unsure
 
 
+def likely_mark(shown: set[str], delimiter: str | None) -> str:
+    """Return the decimal mark with which a file is first read, from those that its sample has shown."""
+    return "," if shown == {","} and delimiter != "," else "."
+
+
 def describe(cell: str) -> str:
     if isinstance(cell, Formula):
         return f"the formula {cell[:40]!r}, which was never calculated"

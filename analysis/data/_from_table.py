@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from condensation.analysis.data._cells import Cells
+from condensation.analysis.data._cells import Cells, likely_mark
 from condensation.analysis.data._columns import MOST_ENCODED, ColumnReading, one_hot_columns, read_column
 from condensation.analysis.data._dataset import Dataset, as_sample_weight, from_pair
 from condensation.analysis.data._decimal_marks import decimal_marks
@@ -36,7 +36,7 @@ def from_table(table: Table, options: Options, given: Mapping[str, Any], shown_a
         k for k in as_classes if not isinstance(table.columns[k], Cells) and (readings[k].numbers % 1 > 0).any()
     ]
     if decimals and table.as_written:
-        mark = options.decimal or ("," if table.marks == {","} and table.delimiter != "," else ".")
+        mark = options.decimal or likely_mark(table.marks, table.delimiter)
         readings |= {k: read_column(one, mark) for k, one in zip(decimals, table.as_written(decimals), strict=True)}
 
     values: dict[int, NDArray[Any]] = {}

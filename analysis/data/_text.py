@@ -18,6 +18,7 @@ from condensation.core import DataError
 
 # Where several fit, the lowest is taken: any UTF-8 text also reads as Windows-1252, but garbled.
 _ENCODINGS = {"utf_32": 0, "utf_16": 0, "utf_8": 1, "cp1252": 2, "latin_1": 3, "utf_16_le": 4, "utf_16_be": 4}
+_GAP_OR_CLASS = MISSING - NO_LABEL
 _LONG_LINE, _MOST_LONG_LINES = 500, 16  # a wide table shows its layout in fewer rows
 
 
@@ -38,9 +39,9 @@ def read_text(
     is_quoted = bool(head) and head[-1].startswith('"')
     doubts: list[str] = []
     if has_hashes:
-        content, doubts = with_hashes_quoted(content, _first_rows(source, content, delimiter), delimiter)
+        content, doubts = with_hashes_quoted(content, _first_rows(source, content, head, delimiter), delimiter)
         head = _sample(content)
-    rows = _first_rows(source, content, delimiter)
+    rows = _first_rows(source, content, head, delimiter)
     comments = dict(comments_in(itertools.islice(io.BytesIO(content), len(head))))
     layout = lay_out(source, rows, header, headers_in(comments, delimiter), quoted=is_quoted)
     body = Body(source, content, layout, delimiter)
@@ -51,7 +52,7 @@ def read_text(
             notes += [f"Lines that begin as comments were left out, first line {first}.", *doubts]
     del content
     columns, marks = body.columns(decimal)
-    dashed = {k for _, cells in layout.body for k, cell in enumerate(cells) if cell.lower() in MISSING - NO_LABEL}
+    dashed = {k for _, cells in layout.body for k, cell in enumerate(cells) if cell.lower() in _GAP_OR_CLASS}
     used = layout.used(
         [k in dashed or isinstance(one, Cells) or not np.isnan(one).all() for k, one in enumerate(columns)]
     )
@@ -66,8 +67,8 @@ def read_text(
     return table
 
 
-def _first_rows(source: str, content: bytes, delimiter: str) -> Rows:
-    n_filled = sum(bool(line.strip()) for line in _sample(content))
+def _first_rows(source: str, content: bytes, head: list[str], delimiter: str) -> Rows:
+    n_filled = sum(bool(line.strip()) for line in head)
     return list(itertools.islice(rows_of(source, _lines(content), delimiter), n_filled))
 
 

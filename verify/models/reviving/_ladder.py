@@ -130,7 +130,7 @@ class Ladder:
         if revival:
             best = self._decision.best
             lowest = min(best.fair(best.score), self._decision.reached, key=lambda one: one.value)
-        is_revival_first = revival and not (conditioning and not lowest.beats(inquiry.plain_lbfgs))
+        is_revival_first = revival and (conditioning is None or lowest.beats(inquiry.plain_lbfgs))
         if conditioning and not is_revival_first:
             found, lowest = [conditioning, *revival], inquiry.plain_lbfgs
         both = None if is_revival_first and self._is_far_lower(lowest) else revived_for_lbfgs(inquiry)

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from condensation.verify.models.pruning import CannotCut
-from condensation.verify.models.tracing import Layer, Value, evaluate, owner_of, unchanged
+from condensation.verify.models.tracing import Layer, Value, evaluate, owner_of, unchanged, untransposed
 
-_TRANSPOSES = ("t", "T", "mT", "transpose")
 _SHORTEST = 1e-12  # a row under weight norm has no direction at a length of 0, and so no gradient for it
 _SAME = 1e-2  # even half precision rounds by less
 
@@ -28,7 +27,9 @@ class LayerWeights:
         if not (stored.is_parameter and stored.tensor.requires_grad):
             raise CannotCut(f"{stored.name} is frozen")
         self._matrix = stored.tensor
-        weight, self._axis = _untransposed(use.weight, use.layout.neuron_axes)
+        if len(use.layout.neuron_axes) != 1:
+            raise CannotCut("its neurons are spread over several axes")
+        weight, self._axis = untransposed(use.weight, use.layout.neuron_axes[0])
         if weight.shape != self._matrix.shape or weight.shape[self._axis] != use.width:
             raise CannotCut("its weight is a part of another, or a product of others")
         self._lengths = self._weight_norm(weight)
@@ -95,13 +96,3 @@ def _reshaped_from(value: Value) -> Value:
         if value.op and is_reshaped and value.op.inputs[0].size == value.size
         else value
     )
-
-
-def _untransposed(weight: Value, neuron_axes: tuple[int, ...]) -> tuple[Value, int]:
-    """Return a weight as it was before any transposition, and the axis of its neurons there."""
-    if len(neuron_axes) != 1:
-        raise CannotCut("its neurons are spread over several axes")
-    weight, axis = unchanged(weight), neuron_axes[0]
-    while weight.op is not None and weight.ndim == 2 and weight.op.name in _TRANSPOSES:
-        weight, axis = unchanged(weight.op.inputs[0]), 1 - axis
-    return weight, axis

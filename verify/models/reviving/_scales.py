@@ -49,10 +49,10 @@ def input_scale(inquiry: Inquiry) -> Finding | None:
 
 def alike_inputs(inquiry: Inquiry) -> Finding | None:
     """Inputs that nearly repeat each other hide their differences from every optimiser."""
-    scales = _InputScales(inquiry.stuck)
+    scales = _InputScales(inquiry.stuck, whitens=True)
     if scales.thinnest > _SMALL_INPUT:
         return None
-    with scales.standardised(whitens=True):
+    with scales.standardised():
         score = inquiry.after_lbfgs()
     inquiry.tried["L-BFGS on whitened inputs"] = score.value
     if not (score.beats(inquiry.baseline) and score.beats(inquiry.plain_lbfgs)):
@@ -68,7 +68,8 @@ def alike_inputs(inquiry: Inquiry) -> Finding | None:
 class _InputScales:
     """The mean and the spread of each input, where it enters a layer."""
 
-    def __init__(self, stuck: StuckModel) -> None:
+    def __init__(self, stuck: StuckModel, *, whitens: bool = False) -> None:
+        self._whitens = whitens
         self._moments: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self._whitening: dict[nn.Module, Tensor] = {}  # of the standardised inputs
         self.thinnest = math.inf  # the least spread that these have in any direction, beyond rounding
@@ -91,8 +92,8 @@ class _InputScales:
             others = [axis for axis in range(x.ndim) if axis != features]
             spread, mean = torch.std_mean(x.detach(), dim=others, correction=0, keepdim=True)
             self._moments.setdefault(module, (mean.squeeze(0), spread.squeeze(0)))
-            if x.ndim == 2 and 1 < x.shape[1] < len(x) and module not in self._whitening:
-                self._find_whitening(module, self._standardise(False, module, (x.detach(),))[0])
+            if self._whitens and x.ndim == 2 and 1 < x.shape[1] < len(x) and module not in self._whitening:
+                self._find_whitening(module, self._standardise(module, (x.detach(),))[0])
 
     def _find_whitening(self, module: nn.Module, x: Tensor) -> None:
         _, sizes, axes = torch.linalg.svd(x.cpu().double().nan_to_num() / math.sqrt(len(x)), full_matrices=False)
@@ -100,14 +101,14 @@ class _InputScales:
         self.thinnest = min([self.thinnest, *sizes[varies].tolist()])
         self._whitening[module] = (axes[varies].T / sizes[varies] @ axes[varies]).to(x)
 
-    def standardised(self, *, whitens: bool = False) -> contextlib.AbstractContextManager[None]:
+    def standardised(self) -> contextlib.AbstractContextManager[None]:
         """What the model does with its inputs elsewhere, as for a hard constraint, stays as it is."""
-        return _hooked(list(self._moments), functools.partial(self._standardise, whitens))
+        return _hooked(list(self._moments), self._standardise)
 
-    def _standardise(self, whitens: bool, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _standardise(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         mean, spread = self._moments[module]
         x = (args[0] - mean) / torch.where(spread > 0, spread, 1)
-        return x @ self._whitening[module] if whitens and module in self._whitening else x, *args[1:]
+        return x @ self._whitening[module] if module in self._whitening else x, *args[1:]
 
 
 def _has_own_matrix(module: nn.Module) -> bool:

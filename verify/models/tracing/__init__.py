@@ -14,7 +14,7 @@ from condensation.verify.models.tracing._operations import SUMS, Kind, kind_of, 
 from condensation.verify.models.tracing._preserve import copy_of, device_of, undisturbed, unwrap
 from condensation.verify.models.tracing._selection import Selection, select, skipped_notes
 from condensation.verify.models.tracing._traced_model import Reading, TracedModel
-from condensation.verify.models.tracing._weights import WeightUse, owner_of, stored_axis
+from condensation.verify.models.tracing._weights import WeightUse, owner_of, stored_axis, untransposed
 
 __all__ = [
     "SKIP_CONNECTION",
@@ -50,6 +50,7 @@ __all__ = [
     "tensors_in",
     "unchanged",
     "undisturbed",
+    "untransposed",
     "unwrap",
     "varying_axes",
 ]

@@ -202,9 +202,13 @@ def _slice_of(weight: Value, owner: Stored) -> str:
 
 def stored_axis(weight: Value, axis: int) -> tuple[Value, int] | None:
     """Return the parameter that a weight is, and this axis in it, unless more than a transposition lies between."""
+    weight, axis = untransposed(weight, axis)
+    return (weight, axis) if weight.owners else None
+
+
+def untransposed(weight: Value, axis: int) -> tuple[Value, int]:
+    """Return a weight as it was before any transposition, and this axis in it."""
     weight = unchanged(weight)
-    if weight.owners:
-        return weight, axis
-    if weight.op is not None and weight.ndim == 2 and weight.op.name in ("t", "T", "mT", "transpose"):
-        return stored_axis(weight.op.inputs[0], 1 - axis)
-    return None
+    while weight.op is not None and weight.ndim == 2 and weight.op.name in ("t", "T", "mT", "transpose"):
+        weight, axis = unchanged(weight.op.inputs[0]), 1 - axis
+    return weight, axis

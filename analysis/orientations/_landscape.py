@@ -131,6 +131,7 @@ class Destinations(NamedTuple):
 
     ends: Array  # (m, D), of those that grew; in the coordinates of the span, if the landscape has one
     n_neurons: int  # that set out
+    gap: float = 1.0  # on sharp kinks, which have no Hessian to tell it: how slowly the neurons were seen to arrive
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,4 +145,5 @@ class Maxima:
     doubts: list[str] = field(default_factory=list)
     gaps: Array | None = None  # (k,), if the solver came by them
     residuals: Array | None = None  # (k,), likewise
+    tied: Mask | bool = False  # (D,), on the cube: the coordinates in which the outputs' pulls cancel at some point
     neurons: Destinations | None = None  # if the points were found by simulating some

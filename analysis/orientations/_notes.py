@@ -108,8 +108,9 @@ def doubts(setup: Setup, prediction: Prediction, maxima: Maxima, vanishes: bool)
         )
     if prediction.undetermined:
         names = [setup.coordinates[k] for k in prediction.undetermined]
+        on_some = " on some lines" if prediction.lines[:, list(prediction.undetermined)].any() else ""
         found.append(
-            f"The early gradient does not depend on {some_of(names, 5)}, so the theory does not say how "
+            f"The early gradient does not depend on {some_of(names, 5)}{on_some}, so the theory does not say how "
             f"{setup.optimizer.title} moves those weights. They are given as 0, and each line may split along them."
         )
     found += scale_doubts(setup.data)

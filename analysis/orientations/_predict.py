@@ -222,7 +222,7 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
     if vanishes:
         maxima, heights, slopes = Maxima(maxima.points[:0], maxima.method, complete=True), heights[:0], slopes[:0]
     if form.sharp_kink:
-        gap = np.ones(len(heights))
+        gap = np.full(len(heights), 1.0 if maxima.neurons is None else maxima.neurons.gap)
     else:
         gap = gaps(landscape, maxima.points)[0] if maxima.gaps is None else maxima.gaps
     order = np.argsort(-heights, kind="stable")
@@ -242,7 +242,8 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
     if maxima.degenerate and not (vanishes or setup.batch_noise):
         neurons = neurons or destinations(landscape if landscape.span is None else landscape.span[0], rng)
         families = families_of(landscape, neurons, log_factor)
-    open_coordinates = [int(k) for k in np.flatnonzero(landscape.undetermined) if k not in setup.frozen]
+    is_open = landscape.undetermined | maxima.tied
+    open_coordinates = [int(k) for k in np.flatnonzero(is_open) if k not in setup.frozen]
     seed = int(rng.integers(2**63))
     prediction = Prediction(
         activation=setup.term.activation,

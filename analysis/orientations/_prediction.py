@@ -51,7 +51,7 @@ class Prediction(Result):
     status: Literal["exact", "search", "estimate", "degenerate", "given", "followed"]
     method: str
     complete: bool  #: no line can have been missed
-    undetermined: tuple[int, ...]  #: coordinates that the leading order leaves open; they are 0 in the lines
+    undetermined: tuple[int, ...]  #: coordinates that the leading order leaves open in any line; 0 in that line
     notes: tuple[str, ...]
     _landscape: Landscape
     _neurons: Destinations | int  # those that found the lines, or else the seed of a simulation

@@ -41,9 +41,9 @@ def counted_tally(
         inner, axes = landscape.span
         return counted_tally(inner, lines @ axes.T, orientations @ axes.T, complete, neurons)
     if isinstance(neurons, int):
-        ends, count = destinations(landscape, np.random.default_rng(neurons), roughly=complete)
+        ends, count, _ = destinations(landscape, np.random.default_rng(neurons), roughly=complete)
     else:
-        ends, count = neurons
+        ends, count, _ = neurons
     if not len(lines):
         return Tally(np.zeros(0), len(ends) / count, count)
     form = landscape.compact.form

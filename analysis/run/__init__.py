@@ -34,7 +34,9 @@ from condensation.analysis.run._stage import (
 )
 from condensation.analysis.run._step_sizes import (
     CUBE_STEPS,
+    GAP_IN_LONG_STEPS,
     KINK_STEPS,
+    LONG_RATE,
     MEAN_PACE,
     MINIBATCH_RATE,
     RATE,
@@ -43,6 +45,7 @@ from condensation.analysis.run._step_sizes import (
     Clock,
     clock_rate,
     rising_rates,
+    soaring_rates,
 )
 from condensation.analysis.run._targets import as_numbers_or_classes, has_labels
 from condensation.analysis.run._trajectory import MOST_NEURONS, Ending, NeuronPaths, PathRecorder, Probes, Trajectory
@@ -51,9 +54,11 @@ __all__ = [
     "ALIGNED",
     "CUBE_STEPS",
     "FALL",
+    "GAP_IN_LONG_STEPS",
     "GRADIENT_DESCENT",
     "HALF_SQUARES",
     "KINK_STEPS",
+    "LONG_RATE",
     "LOSSES",
     "MEAN",
     "MEAN_PACE",
@@ -122,6 +127,7 @@ __all__ = [
     "rising_rates",
     "sign_fades",
     "signal_size",
+    "soaring_rates",
     "speed_to_mean",
     "squared_loss_on",
     "stage_is_over",

@@ -133,6 +133,11 @@ class Setup:
         return has_sharp_kink(self.driving_term)
 
     @property
+    def is_linear(self) -> bool:
+        """Whether the initial stage is a linear equation in the weights."""
+        return self.order == 1 and not self.sharp_kink
+
+    @property
     def sides(self) -> tuple[float, float]:
         """The leading term at z = −1 and at z = 1."""
         return self.factors[0] * (-1) ** self.order, self.factors[1]

@@ -1,11 +1,18 @@
 """The step lengths that simulated and trained neurons share."""
 
+import math
+
 import numpy as np
 
 from condensation.analysis.geometry import length, unit
 from condensation.core import Array, Mask
 
 RATE = 0.05  # the part of its own size by which a neuron changes in one step of its clock
+# Where F is linear in w, or is so between kinks, steps of any length rest on the same lines.
+LONG_RATE = 0.5
+# A long step turns a neuron less for its growth than the flow does. This part of each gap is left.
+GAP_IN_LONG_STEPS = LONG_RATE / ((1 + LONG_RATE) * math.log1p(LONG_RATE))
+_QUICK_RISE = 1.1  # of the rate from step to step, where F is linear on the cube
 _RATE_TIMES_ORDER = 0.3  # at most; a step changes zᵖ by p times as much as z
 _FIRST_STEP = 1e-6  # of a full step, as no curvature has been met yet
 _STEPS_TO_NARROW = 5  # on a sharp kink, the turn that a step may make falls as 1/√(1 + step/this)
@@ -35,6 +42,16 @@ def rising_rates(steps: int, growth: float = np.inf) -> Array:
     return next((rates for k in np.arange(4, 0, -0.25) if (rates := time**k).sum() <= growth), np.ones(steps))
 
 
+def soaring_rates(growth: float) -> Array:
+    """Return such rates for a linear F, whose maxima are corners of the cube, so that long steps cause no jitter.
+
+    The optimiser's averages then forget so fast that it follows the gradient's signs. Under a slower rise, a neuron
+    with many outputs can wander from corner to corner for ever, as its weights overshoot whenever they turn round.
+    """
+    n_rising = math.log(growth * (_QUICK_RISE - 1)) / math.log(_QUICK_RISE)
+    return np.asarray(_QUICK_RISE ** np.maximum(0, np.arange(-_CONSTANT_STEPS, int(n_rising))))
+
+
 class Clock:
     """Give each neuron the time step that changes it by at most a set part of its own size.
 
@@ -52,10 +69,13 @@ class Clock:
         self.least = length(w) * (_THROUGH_ZERO if order == 1 else 0.0)
         self.before: tuple[Array, Array] | None = None
 
-    def steps(self, w: Array, a: Array, dw: Array, da: Array, *, slowed: Array | float = 1.0) -> Array:
+    def steps(
+        self, w: Array, a: Array, dw: Array, da: Array, *, slowed: Array | float = 1.0, is_long: Mask | bool = False
+    ) -> Array:
         size = np.maximum(length(w), self.least)
+        rate = np.where(is_long, LONG_RATE, self.rate)
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            steps = self.rate * slowed * np.fmin(size / length(dw), np.hypot(size, length(a)) / length(da))
+            steps = rate * slowed * np.fmin(size / length(dw), np.hypot(size, length(a)) / length(da))
             turn = self.most_turn
             if self.sharp_kink:
                 turn = min(turn, self.rate / np.sqrt(1 + self.count / _STEPS_TO_NARROW))

@@ -30,6 +30,7 @@ class NeuronPaths:
     init_std: float | None = None  # if the weights were drawn here, and not by the user
     least_init_std: float = 0.0  # below this, rounding spoils the activation's leading term
     is_standard: bool = False  # many Gaussian neurons, each with time to grow, at settings that the check chose
+    gap_kept: float = 1.0  # the part of each line's gap that the steps keep; long ones turn a neuron less as it grows
     probes: "tuple[Probes, ...]" = ()  # further runs, from chosen directions
     second_run: "NeuronPaths | None" = None  # a standard run, if this is none
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from condensation.analysis.geometry import length, unit
-from condensation.analysis.run import NeuronPaths, Setup
+from condensation.analysis.run import NeuronPaths, Setup, is_one_sided
 from condensation.core import Array, Indices, Mask
 from condensation.verify.checks._claim import Claim
 from condensation.verify.checks._criteria import Criteria
@@ -23,13 +23,23 @@ class ProbeRound(NamedTuple):
 PROBE_ROUNDS = (ProbeRound(0.3, 0.3), ProbeRound(0.03, 0.07, forgets=True), ProbeRound(0.001, 0.02))
 # Too slow to show that a line holds, but it keeps a true maximum with a tiny basin from being refuted.
 _LAST_ROUND_ON_KINKS = ProbeRound(0.0005, 0.0005)
+# At a corner, each weight goes the way of its gradient from the first step on, so a few long steps tell.
+_CORNER_ROUNDS = (ProbeRound(0.3, 5.0), ProbeRound(0.03, 5.0, forgets=True))
 # Minibatches shake a probe, so its steps are shorter. Without its averages Adam would follow another law.
 _MINIBATCH_ROUNDS = (ProbeRound(0.3, 0.07), ProbeRound(0.001, 0.02))
+
+
+def rests_on_corners(setup: Setup) -> bool:
+    """Tell whether neurons end on corners of the cube, and nothing makes them jitter there, however long the steps."""
+    is_calm = not setup.batch_noise and (not setup.offset or is_one_sided(setup))  # or else the mean jitters about 0
+    return setup.optimizer.on_cube and setup.is_linear and is_calm
 
 
 def probe_rounds(setup: Setup) -> tuple[ProbeRound, ...]:
     if setup.batch_noise:
         return _MINIBATCH_ROUNDS
+    if rests_on_corners(setup):
+        return _CORNER_ROUNDS
     return (*PROBE_ROUNDS, _LAST_ROUND_ON_KINKS) if setup.sharp_kink and setup.optimizer.has_flow else PROBE_ROUNDS
 
 

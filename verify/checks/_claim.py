@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from condensation.analysis.geometry import angles_between, without_coordinates
-from condensation.core import Array, Indices
+import numpy as np
+
+from condensation.analysis.geometry import degrees, without_coordinates
+from condensation.core import Array, Indices, Mask
 
 Verdict: TypeAlias = Literal["confirmed", "refuted", "inconclusive"]
 
@@ -31,6 +33,7 @@ class Claim:
     degenerate: bool  # it says that there are no isolated lines to list
     gap: float  # neurons may approach a line as slowly as growth^(−gap)
     left_out: tuple[int, ...]  # coordinates that it says nothing about
+    tied: Mask | None = None  # (k, D), those in which the outputs' pulls cancel on one line, if any do
     contradiction: str | None = None  # how it disagrees with itself, if it does
     families: tuple[tuple[Array, float], ...] = ()  # the orthonormal rows of each one's subspace, and its strength
 
@@ -40,8 +43,22 @@ class Claim:
 
     def angles(self, w: Array) -> Array:
         """Return the (m, j) angles in degrees from each row to each direction."""
-        return angles_between(self.compared(w), self.compared(self.directions), signed=True)
+        return degrees(self._cosines(w, self.directions, self.line_of))
 
     def angles_to_lines(self, w: Array) -> Array:
         """Return the (m, k) angles in degrees from each row to each line, whatever the side."""
-        return angles_between(self.compared(w), self.compared(self.lines), signed=False)
+        return degrees(np.abs(self._cosines(w, self.lines, np.arange(len(self.lines)))))
+
+    @property
+    def n_compared(self) -> int:
+        """The fewest coordinates in which a neuron is compared with a line."""
+        n_tied = 0 if self.tied is None else int(self.tied.sum(axis=1).max())
+        return self.lines.shape[1] - len(self.left_out) - n_tied
+
+    def _cosines(self, w: Array, rows: Array, line_of: Indices) -> Array:
+        u = self.compared(w)
+        cosines = u @ self.compared(rows).T
+        if self.tied is None:
+            return cosines
+        sizes = np.sqrt(u**2 @ ~self.tied[line_of].T)  # a line is 0 where it is tied
+        return np.asarray(cosines / np.where(sizes > 0, sizes, 1))

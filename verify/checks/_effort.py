@@ -13,6 +13,7 @@ from condensation.analysis.geometry import length
 from condensation.analysis.orientations import Prediction, limit_strength, with_order_of
 from condensation.analysis.run import (
     CUBE_STEPS,
+    GAP_IN_LONG_STEPS,
     KINK_STEPS,
     RATE,
     Setup,
@@ -21,9 +22,11 @@ from condensation.analysis.run import (
     races_mean,
     readout_shift,
     signal_size,
+    soaring_rates,
 )
 from condensation.core import EPS, SettingError, TheoryError
 from condensation.multiplicity import Activation, activation_of
+from condensation.verify.checks._attraction import rests_on_corners
 from condensation.verify.checks._ordinary import ordinary_start_and_rate
 from condensation.verify.checks._read_claim import slowest_gap
 from condensation.verify.training import (
@@ -40,6 +43,7 @@ from condensation.verify.training import (
 _WIDTH = 64
 _LONE_WIDTH, _LONE_NETWORKS = 4, 64  # where each network yields one neuron, many small ones are pooled
 _GROWTH, _MOST_GROWTH = 1e7, 1e80  # aimed at; the second keeps the cubes of the weights within float64
+_GROWTH_PAST_CORNERS = 1e13  # a neuron may pass a dozen corners of the cube, and grows tenfold to get to each
 _ALIGNMENT = 15  # growth^gap is to reach e to this power, which takes a neuron from 90° to 0.00003°
 _OVERSHOOT = 10  # rescaled steps outgrow their rate by up to this factor while the gradients rise
 _FIXED_READOUT = 0.3  # of δ: up to this size of the weights, every readout keeps δ's sign
@@ -113,7 +117,11 @@ def _descent_plan(act: Activation, setup: Setup, own: Prediction) -> NetworkPlan
         setup = replace(setup, width=setup.width or 1)
     setup, n_networks = _sized(setup, pools_winners=has_winner and not (setup.is_ordinary or setup.is_coupled))
     scales = usable_scales(act, setup, _expected_signal(setup, own))
-    init_std, goal = _start_and_goal(setup, scales, protocol, slowest_gap(own, setup))
+    gap, long_steps_from = slowest_gap(own, setup), math.inf
+    if setup.order == 1 and not (setup.lr or setup.is_ordinary):
+        # On sharp kinks, short steps choose among the shallow maxima first.
+        gap, long_steps_from = (gap * GAP_IN_LONG_STEPS, 0.0) if setup.is_linear else (gap, _GROWTH)
+    init_std, goal = _start_and_goal(setup, scales, protocol, gap)
     if setup.lr:
         most_steps = _FIXED_RATE_STEPS
     elif setup.sharp_kink and protocol == "clock":
@@ -133,6 +141,7 @@ def _descent_plan(act: Activation, setup: Setup, own: Prediction) -> NetworkPlan
         goal=math.inf if is_thrown else goal,
         scales=scales,
         is_fair=_leaves_all_open(setup) and not has_winner,
+        long_steps_from=long_steps_from,
     )
 
 
@@ -143,10 +152,14 @@ def _rescaled_plan(act: Activation, setup: Setup, own: Prediction) -> NetworkPla
     goal = scales.most_clean / math.sqrt(len(setup.coordinates)) / _OVERSHOOT  # for each coordinate
     init_std = setup.init_std or setup.lr or max(goal / _GROWTH, scales.least)
     most_steps = setup.steps or (_FIXED_RATE_STEPS if setup.lr else CUBE_STEPS)
+    rates = planned_rates(setup.lr, most_steps, init_std, goal / init_std)
+    if rests_on_corners(setup) and _leaves_all_open(setup) and goal / scales.least >= _GROWTH:
+        init_std = max(goal / _GROWTH_PAST_CORNERS, scales.least)
+        rates = init_std * soaring_rates(goal / init_std)
     return NetworkPlan(
         optimizer=setup.optimizer.with_tiny_eps(),
-        most_steps=most_steps,
-        rates=planned_rates(setup.lr, most_steps, init_std, goal / init_std),
+        most_steps=len(rates),
+        rates=rates,
         setup=setup,
         act=act,
         protocol="plain",
@@ -183,7 +196,9 @@ def _race_plan(limit: NetworkPlan, setup: Setup, own: Prediction) -> NetworkPlan
     """
     sized, n_networks = _sized(setup, pools_winners=False)
     plan = _plan_for(limit.act, replace(sized, n_networks=n_networks, init_std=limit.init_std, protocol="plain"), own)
-    return replace(plan, goal=math.inf, most_steps=setup.steps or _FIXED_RATE_STEPS, races_mean=True)
+    return replace(
+        plan, goal=math.inf, most_steps=setup.steps or _FIXED_RATE_STEPS, long_steps_from=math.inf, races_mean=True
+    )
 
 
 def _sound_protocol(setup: Setup, own: Prediction) -> str:

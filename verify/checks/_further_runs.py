@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from condensation.analysis.data import input_matrix
-from condensation.analysis.geometry import degrees, length, unit
+from condensation.analysis.geometry import length, unit
 from condensation.analysis.orientations import Prediction
 from condensation.analysis.run import SIGN_DESCENT, NeuronPaths, Probes, Setup, Trajectory, is_one_sided, sign_fades
 from condensation.core import Array, Mask, SettingError
@@ -101,10 +101,11 @@ class FurtherRuns:
             elif probe_round:  # a weak line's whole lobe may be narrower than an ordinary step
                 plan = replace(plan, most_turn=step)
         rows = start.reshape(-1, start.shape[-1])
+        beside = np.repeat((directions @ claim.directions.T).argmax(axis=1), 2 * _PAIRS)  # each row's direction
 
         def is_done(w: Array) -> Mask:
             done = np.zeros(w.shape[:2], dtype=bool)
-            done[:, 0] = degrees((claim.compared(w[:, 0]) * unit(rows)).sum(axis=1)) > _GONE
+            done[:, 0] = claim.angles(w[:, 0])[np.arange(len(rows)), beside] > _GONE
             if setup.optimizer.on_cube:
                 done[:, 0] |= (w[:, 0] * unit(rows)).sum(axis=1) > _PROBE_GROWTH * length(rows)
             return done

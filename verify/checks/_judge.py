@@ -74,7 +74,7 @@ def judge(claim: Claim, trajectory: Trajectory, layer: str, criteria: Criteria =
 
 
 def _untestable(claim: Claim) -> str | None:
-    if claim.left_out and len(claim.lines) and claim.lines.shape[1] - len(claim.left_out) < 2:
+    if len(claim.lines) and claim.n_compared < min(2, claim.lines.shape[1]):
         return (
             "The theory predicts only one weight of each neuron here, so any neuron would seem to be on the line. "
             "Use targets whose mean is not 0, or gradient descent."
@@ -300,8 +300,10 @@ def _agreement(claim: Claim, setup: Setup, placement: Placement, evidence: Attra
         reason += f" None of them found {_named(evidence.probed)}, but neurons set beside it stayed."
     if claim.shares is None:
         reason += " No shares were claimed."
-    if claim.left_out:
-        names = some_of([repr(setup.coordinates[k]) for k in claim.left_out], 5)
+    tied = [] if claim.tied is None else np.flatnonzero(claim.tied.any(axis=0)).tolist()
+    if claim.left_out or tied:
+        names = some_of([repr(setup.coordinates[k]) for k in (*claim.left_out, *tied)], 5)
+        names += " on some lines" if tied else ""
         reason += (
             f" The theory does not say how {setup.optimizer.title} moves {names}, so that is not tested, and a line "
             "may split along it."

@@ -59,7 +59,7 @@ def judge_lines(claim: Claim, grown: Grown, scatter: float, unlisted: float) -> 
         return Judgement("refuted", f"{n_strays} of the {len(distance)} long neurons rest {where}.", coverage, untested)
     found = f"The {counted(len(distance), 'long neuron')} ended typically {max(np.median(distance), 1e-6):.2g}°"
     found += f" from the {counted(len(claim.lines), 'predicted line')}."
-    if claim.contradiction or claim.lines.shape[1] - len(claim.left_out) < 2:
+    if claim.contradiction or claim.n_compared < 2:
         return inconclusive(claim.contradiction or "With one weight in each neuron, any neuron is on the line.")
     if np.median(distance) > np.clip(_SPARE * scatter, _TYPICAL, ALIGNED):
         return inconclusive(f"{found} That is not close enough to tell. From smaller weights they may come closer.")

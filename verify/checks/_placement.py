@@ -31,6 +31,7 @@ class Placement:
 def place(claim: Claim, paths: NeuronPaths, criteria: Criteria) -> Placement:
     neurons = neurons_of(paths, criteria, claim.left_out)
     angles = claim.angles(neurons.w)
+    gap = claim.gap * paths.gap_kept
     distance = angles.min(axis=1, initial=180.0)
     hardly_turns = neurons.turning < np.minimum(criteria.settled, distance / criteria.rest_ratio)
     stray = neurons.grown & (distance > criteria.off_line) & hardly_turns
@@ -38,14 +39,14 @@ def place(claim: Claim, paths: NeuronPaths, criteria: Criteria) -> Placement:
     if paths.setup.optimizer.has_flow and not paths.setup.sharp_kink:
         # At a maximum a neuron's angle to it falls from at most 90° as growth^(−gap). A neuron that turns more
         # than that allows may be crossing a nearly flat stretch of F, on its way to a listed line.
-        allowed = 90 * np.maximum(neurons.growth, 1) ** (-claim.gap * (1 - criteria.late_growth))
+        allowed = 90 * np.maximum(neurons.growth, 1) ** (-gap * (1 - criteria.late_growth))
         resting = stray & (neurons.clean_turning < np.maximum(criteria.still, allowed))
     # On a sharp kink the neurons of a weak line grow far more slowly than others, even on their own clocks.
     growing = ~neurons.grown & ~neurons.failed & (neurons.growth >= criteria.clear_change)
     growing &= paths.setup.sharp_kink and paths.is_standard
     settled = neurons.grown & (neurons.turning < criteria.settled)
     typical_growth = np.median(neurons.growth[neurons.grown]) if neurons.n_grown else 0.0
-    approach = float(typical_growth**claim.gap) if typical_growth else 0.0
+    approach = float(typical_growth**gap) if typical_growth else 0.0
     return Placement(
         neurons=neurons,
         angles=angles,

@@ -10,7 +10,7 @@ from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import angles_between, length, unit
 from condensation.analysis.orientations import Prediction, Tally, given_prediction, with_doubts
 from condensation.analysis.run import Setup, driving_residual, sign_fades
-from condensation.core import Array, DataError, Indices, as_floats, check_positive, counted, some_of
+from condensation.core import Array, DataError, Indices, Mask, as_floats, check_positive, counted, some_of
 from condensation.verify.checks._claim import Claim, Shares
 from condensation.verify.checks._criteria import CRITERIA
 
@@ -37,6 +37,7 @@ def read_claim(given: Any, own: Prediction, setup: Setup) -> tuple[Claim, Predic
     has_signs = orientations is not None and _lie_on(orientations, lines)
     line_of, signs = _sides(lines, orientations if has_signs else None)
     directions = signs[:, None] * lines[line_of]
+    left_out = tuple(k for k in _undriven_coordinates(setup) if not (np.abs(lines[:, k]) > _NEGLIGIBLE).any())
     claim = Claim(
         lines=lines,
         directions=directions,
@@ -46,7 +47,8 @@ def read_claim(given: Any, own: Prediction, setup: Setup) -> tuple[Claim, Predic
         complete=statements.get("complete") is True,
         degenerate=statements.get("status") == "degenerate",
         gap=slowest_gap(own, setup),
-        left_out=tuple(k for k in _undriven_coordinates(setup) if not (np.abs(lines[:, k]) > _NEGLIGIBLE).any()),
+        left_out=left_out,
+        tied=_ties(setup, lines, left_out),
         contradiction=_contradiction(lines, orientations, shares),
         families=tuple(_family(one, setup.coordinates) for one in statements.get("families") or ()),
     )
@@ -210,3 +212,18 @@ def _undriven_coordinates(setup: Setup) -> list[int]:
         if not undriven.any():
             break
     return [int(k) for k in np.flatnonzero(undriven)]
+
+
+def _ties(setup: Setup, lines: Array, left_out: tuple[int, ...]) -> Mask | None:
+    """Tell where a line is 0 and the pulls of its outputs cancel, as they can for whole numbers, or None if nowhere.
+
+    The gradient there is rounding, which Adam follows like any other. This too is worked out from the data.
+    """
+    if not (setup.optimizer.on_cube and setup.is_linear) or setup.batch_noise:
+        return None
+    x, r = input_matrix(setup.data.x, bias=setup.bias), driving_residual(setup)
+    pulls = np.sign(lines @ x.T @ r) @ r.T  # (k, n), through the readout that a neuron on each line takes
+    noise = 2 * setup.precision * (np.abs(r) + np.abs(setup.first_residual)).sum(axis=1) @ np.abs(x)
+    tied = (np.abs(pulls @ x) <= noise) & (np.abs(lines) <= _NEGLIGIBLE)
+    tied[:, list(left_out)] = False
+    return tied if tied.any() else None

@@ -138,7 +138,8 @@ def execute(act: Activation, data: Dataset, keywords: dict[str, Any], seed: tupl
     with without_warnings():
         check = verify_orientations(act, data, rng=np.random.SeedSequence(seed), **keywords)
     w, predicted = check.weights.reshape(-1, check.weights.shape[-1]), check.predicted
-    angles = angles_between(without_coordinates(w, predicted.undetermined), predicted.lines, signed=False)
+    compared = (without_coordinates(rows, predicted.undetermined) for rows in (w, predicted.lines))
+    angles = angles_between(*compared, signed=False)
     near = angles.min(axis=1, initial=90.0) <= _ON_LINE
     mass = (length(w) / length(w).max()) ** 2
     figures = {

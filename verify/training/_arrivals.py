@@ -100,7 +100,7 @@ class Arrivals:
         self._cooling += (self._cooling > 0) | self._with_their_networks(sizes >= self._plan.goal)
         has_fixed_rate = self._plan.optimizer.lr is not None and self._plan.protocol == "plain"
         self.going &= self._with_their_networks(~self.dead)
-        self.going &= self._cooling <= (0 if has_fixed_rate else _COOLING_STEPS)
+        self.going &= self._cooling <= (0 if has_fixed_rate or setup.is_linear else _COOLING_STEPS)
 
     def _past_stage(self, sizes: Array, now: Evaluation) -> Mask:
         due = self.going & (sizes > self._next_look)

@@ -53,6 +53,7 @@ class NetworkPlan(Plan):
     scales: Scales
     is_fair: bool = False  # every neuron has time to grow, at settings that the check chose
     most_turn: float = np.inf  # radians that a neuron on a sharp kink may turn in one step
+    long_steps_from: float = np.inf  # the growth after which descent takes long steps, until the goal is near
     races_mean: bool = False  # neurons may grow up before the mean is fitted, so that fit takes many small steps
 
     @property

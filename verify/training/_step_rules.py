@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from condensation.analysis.run import MEAN_PACE, Clock
+from condensation.analysis.geometry import length
+from condensation.analysis.run import LONG_RATE, MEAN_PACE, Clock
 from condensation.core import Array
 from condensation.verify.training._arrivals import Pace
 from condensation.verify.training._loop import AutogradLoss, StepRule
@@ -52,7 +53,8 @@ class Descent:
     """Gradient descent on two-layer networks, under one of three protocols.
 
     plain: one learning rate for all parameters of a network. Unless it is given, it is set at each step so
-        that the fastest neuron changes by 5%, and never passes the limit of stability.
+        that the fastest neuron changes by 5%, and never passes the limit of stability. In a linear stage
+        it changes by half, since steps of any length then lead to the same line.
     clock: each neuron has a rate of its own, and is held once it has grown enough. Neurons do not affect each
         other in this stage, so each follows its path under gradient flow, and all arrive instead of only the first.
     flow: plain, but the networks refit the mean exactly at each step, which lifts the limit on the rate.
@@ -62,6 +64,8 @@ class Descent:
         setup, lr = plan.setup, plan.optimizer.lr
         self._per_neuron = plan.protocol == "clock"
         self._clock = Clock(w, setup.order, sharp_kink=setup.sharp_kink, most_turn=plan.most_turn)
+        self._long_from = plan.long_steps_from * length(w) if plan.long_steps_from < np.inf else np.inf
+        self._long_until = min(plan.goal, plan.scales.most_clean) / (1 + LONG_RATE)
         self._fixed_rate = lr if plan.protocol == "plain" else None
         if lr and plan.protocol != "plain":
             self._clock.rate = lr
@@ -77,7 +81,9 @@ class Descent:
         return np.where(moving & np.isfinite(rates), rates, 0.0)
 
     def _chosen_rates(self, step: int, now: Evaluation, pace: Pace) -> Array | float:
-        rates = self._clock.steps(now.w, now.a, *now.velocities, slowed=pace.slowing)
+        sizes = length(now.w)
+        is_long = (sizes >= self._long_from) & (sizes < self._long_until)
+        rates = self._clock.steps(now.w, now.a, *now.velocities, slowed=pace.slowing, is_long=is_long)
         if self._per_neuron:
             return rates
         fastest = np.where(pace.dead, np.inf, rates).min(axis=1, keepdims=True)

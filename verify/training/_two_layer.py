@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from condensation.analysis.run import Approach, Trajectory, minibatches
+from condensation.analysis.run import GAP_IN_LONG_STEPS, Approach, Trajectory, minibatches
 from condensation.core import Array, Indices, Mask, Seed, generator
 from condensation.verify.training._arrivals import Arrivals
 from condensation.verify.training._loop import RunSoFar, train
@@ -75,6 +75,7 @@ def train_networks(
         recorder.paths(setup),
         output_weights=arrivals.output_weights.reshape(len(recorder.final), -1),
         reach=plan.reach(recorder, is_slowed=setup.is_ordinary),
+        gap_kept=GAP_IN_LONG_STEPS if plan.long_steps_from < np.inf and setup.is_linear else 1.0,
         init_std=plan.init_std,
         least_init_std=plan.scales.least,
         is_standard=plan.is_fair and len(recorder.final) >= STANDARD_NEURONS,

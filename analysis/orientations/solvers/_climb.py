@@ -44,7 +44,7 @@ def settle(landscape: Landscape, w: Array, *, roughly: bool = False) -> Array:
     """
     form = landscape.form
     if form.order == 1 and not form.kink and landscape.on_cube:
-        return _alternate(landscape.compact, w)
+        return _alternate(landscape, w)
     if not form.sharp_kink:
         return _settle_wide(landscape, w, roughly) if form.is_wide else _finish_climb(landscape, w)
     w = landscape.place(w)
@@ -63,8 +63,9 @@ def settle(landscape: Landscape, w: Array, *, roughly: bool = False) -> Array:
 def _alternate(landscape: Landscape, w: Array) -> Array:
     """Where F is linear, the best corner for a readout is the signs of its gradient. Take those, and that readout."""
     for _ in range(_MOST_TURNS):
-        gradient = landscape.form.field_at_best(w, landscape.readout)[2]
-        w, before = landscape.place(np.where(gradient == 0, w, np.sign(gradient))), w
+        gradient = landscape.compact.form.field_at_best(w, landscape.readout)[2]
+        signs = np.sign(gradient) * (np.abs(gradient) > landscape.form.column_noise)
+        w, before = landscape.place(np.where(signs.any(axis=1, keepdims=True), signs, w)), w
         if np.array_equal(w, before):
             break
     return w

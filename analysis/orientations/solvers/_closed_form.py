@@ -42,10 +42,9 @@ def corner_maxima(landscape: Landscape) -> Maxima:
     level = (w == 0) & ~landscape.undetermined
     # Where a coordinate is level, a whole edge is as high, and it is a maximum only if a holds all along it.
     holds = (a * (w @ matrix.T) > level @ np.abs(matrix).T + form.column_noise.sum()).all(axis=1) | (len(matrix) == 1)
-    points = w[holds & ~level.any(axis=1)]
-    points = upright(points) if landscape.symmetric else points
-    degenerate = bool((holds & level.any(axis=1)).any())
-    return Maxima(points, _BY_SIGNS, True, degenerate, gaps=np.ones(len(points)))
+    # A neuron's place along that edge is left open, and its other coordinates are as sure as at a corner.
+    points = upright(w[holds]) if landscape.symmetric else w[holds]
+    return Maxima(points, _BY_SIGNS, complete=True, gaps=np.ones(len(points)), tied=level[holds].any(axis=0))
 
 
 def eigenlines(form: Form, *, only_outer: bool = False) -> tuple[Array, Array, Mask]:

@@ -83,7 +83,7 @@ def simulated_maxima(landscape: Landscape, rng: np.random.Generator, known: Maxi
     Adam can also rest on a kink that is no maximum: a gradient that jumps there shortens its steps in that
     coordinate. Such ends are added to the ``known`` maxima.
     """
-    ends, count = neurons = destinations(landscape, rng)
+    ends, count, _ = neurons = destinations(landscape, rng)
     found, counts = _fullest(ends, KINK_ANGLE, landscape)
     # Where only a few neurons ended, they may just have been passing by when the steps ran out.
     rare = np.flatnonzero(counts[:MOST_LINES] < _RARE * count)
@@ -113,7 +113,7 @@ def minibatch_lines(landscape: Landscape, rng: np.random.Generator) -> Maxima:
             gaps=np.ones(len(points)),
             residuals=0 * points[:, 0],
         )
-    ends, count = neurons = destinations(landscape, rng)
+    ends, count, _ = neurons = destinations(landscape, rng)
     found = _above_noise(landscape, _fullest(ends, 100 * SAME, landscape)[0][:MOST_LINES])
     residuals = length(turning(landscape, unit(found)))
     gap = fixed_step_gaps(landscape, found)

@@ -1,11 +1,14 @@
 """Follow random neurons under the leading-order equations, to see which line takes how many."""
 
+import math
+
 import numpy as np
 
 from condensation.analysis.geometry import degrees, length, unit
 from condensation.analysis.orientations._landscape import Destinations, Landscape
-from condensation.analysis.orientations.solvers._climb import affordable, settle
+from condensation.analysis.orientations.solvers._climb import KINK_ANGLE, affordable, settle
 from condensation.analysis.orientations.solvers._fixed_steps import fixed_directions
+from condensation.analysis.orientations.solvers._slide import slide
 from condensation.analysis.run import (
     CUBE_STEPS,
     KINK_STEPS,
@@ -23,10 +26,10 @@ _GROWN, _GROWN_ON_KINKS = 300.0, 1e5
 # In high dimension there are few neurons, so their sampling error is far above what longer steps add. They have
 # chosen their lines by this growth, and a climb takes them the rest of the way.
 _GROWN_IF_WIDE, _PACE_IF_WIDE = 10.0, 4.0
-# A climb would pass by the shallow maxima on sharp kinks. With so many rows the kinks lie close and are slight, so
-# long steps can go all the way instead. Shorter ones then calm the neurons' chatter across the kinks.
-_CLOSE_KINKS = 2000
-_ON_CLOSE_KINKS = ((1e20, 25.0), (10.0, 3.0), (1.3, 0.3))  # the growth and the pace of each stage
+_MANY_KINKS = 500  # rows, with which each sharp kink is so slight that neurons slide on for long after they have grown
+_CLOSE_KINKS = 2000  # rows, with which not even long steps pass by a maximum on the kinks
+_FIRST_TURN = 0.3  # radians, of such a step
+_SLOW_NEURONS = 0.9  # the quantile of their times by which the pace of sliding is told
 _USUAL_STEPS, _USUAL_STEPS_IF_WIDE, _MOST_STEPS = 300, 160, 1500  # of gradient descent
 _ROW_COST, _COORDINATE_COST = 30, 300  # of one neuron's step, in multiplications
 _MOST_COORDINATES = 120_000  # of all neurons together
@@ -51,14 +54,26 @@ def destinations(landscape: Landscape, rng: np.random.Generator, *, roughly: boo
         rates = rising_rates(CUBE_STEPS)[: _n_steps(landscape)]
         w = _stepped(rough, w, a, rates)
         grew = np.abs(w * ~rough.undetermined).max(axis=1) > _TRAVELLED * (rates @ rough.optimizer.paces(len(rates)))
-    elif form.is_wide and (len(form.x) >= _CLOSE_KINKS or not form.sharp_kink):
-        w, grew = _gradient_flow(rough, w, a, _GROWN_IF_WIDE, pace=_PACE_IF_WIDE)
-        for growth, pace in _ON_CLOSE_KINKS if form.sharp_kink else ():
-            w = unit(w[grew])
-            w, grew = _gradient_flow(rough, w, rough.readout(form.values(w)), growth, pace=pace)
+        gap = 1.0
     else:
-        w, grew = _gradient_flow(rough, w, a, _GROWN_ON_KINKS if form.sharp_kink else _GROWN)
-    return Destinations(settle(landscape if form.is_wide else landscape.compact, w[grew], roughly=roughly), count)
+        w, grew, gap = _descended(rough, w, a)
+    ends = settle(landscape if form.is_wide else landscape.compact, w[grew], roughly=roughly)
+    return Destinations(ends, count, gap)
+
+
+def _descended(landscape: Landscape, w: Array, a: Array) -> tuple[Array, Mask, float]:
+    """Return where gradient descent takes the neurons, which of them grow, and the gap that sharp kinks showed."""
+    form = landscape.form
+    is_hasty = form.is_wide and (len(form.x) >= _CLOSE_KINKS or not form.sharp_kink)
+    growth = _GROWN_IF_WIDE if is_hasty else _GROWN_ON_KINKS if form.sharp_kink else _GROWN
+    w, grew = _gradient_flow(landscape, w, a, growth, pace=_PACE_IF_WIDE if is_hasty else 1.0)
+    if not (form.sharp_kink and len(form.x) >= _MANY_KINKS and grew.any()):
+        return w, grew, 1.0
+    w[grew], e_folds = slide(landscape, w[grew], first_turn=_FIRST_TURN if is_hasty else 0.0)
+    if not (slow := float(np.quantile(e_folds, _SLOW_NEURONS))):
+        return w, grew, 1.0
+    # By the gap's definition, the angle has fallen from 90° to KINK_ANGLE as growth^(−gap).
+    return w, grew, min(1.0, math.log(math.pi / 2 / KINK_ANGLE) / (math.log(growth) + slow))
 
 
 def simulation_is_long(landscape: Landscape) -> bool:

@@ -18,10 +18,8 @@ from condensation.core import DataError, progress
 _PIECE = 2**22  # bytes that one thread parses at a time
 _LEAST_BYTES_PER_COLUMN = 10_000  # in a piece, since each of its columns has a cost of its own
 _MOST_THREADS = 4
-# What pandas may read as a gap. In a column of text, "-" or "none" may name a class.
-_NO_NUMBER, _NO_LABEL = (
-    {spelling for gap in gaps for spelling in (gap, gap.upper(), gap.title())} | {"NaN"} for gaps in (MISSING, NO_LABEL)
-)
+# What pandas may read as a gap. A column with "-" or "none" stays text, since those may name a class.
+_GAPS = {spelling for gap in NO_LABEL for spelling in (gap, gap.upper(), gap.title())} | {"NaN"}
 _SPACE = rb"[ \t\r\f\v]|\xc2\xa0|\xe2\x80[\x80-\x8a\xaf]|\xe3\x80\x80"  # Unicode's too, in UTF-8
 
 
@@ -121,6 +119,8 @@ class Body:
 
         is_exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)  # before that, only on request
 
+        has_spaces = self._content.find(b" ", self._stream().tell()) >= 0  # without any, pandas has a quicker parser
+
         def parse(piece: slice) -> Any:
             return pd.read_csv(
                 io.BytesIO(self._content[piece]),
@@ -128,9 +128,9 @@ class Body:
                 names=range(width + 1),  # the spare column shows a row that is too long
                 dtype=dict.fromkeys(as_text, "string") or None,
                 decimal=mark,
-                skipinitialspace=True,
+                skipinitialspace=has_spaces,
                 keep_default_na=False,
-                na_values={k: _NO_LABEL if k in as_text or k >= self._width else _NO_NUMBER for k in range(width + 1)},
+                na_values=_GAPS,
                 low_memory=False,
                 **({} if is_exact else {"float_precision": "round_trip"}),
             )
@@ -139,9 +139,8 @@ class Body:
         threads = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
         try:
             for _, part in zip(progress(len(pieces), "reading", "piece"), threads.map(parse, pieces), strict=True):
-                if not isinstance(
-                    part.index, pd.RangeIndex
-                ):  # pandas takes the extra cells of a first row for an index
+                # pandas takes the extra cells of a first row for an index.
+                if not isinstance(part.index, pd.RangeIndex):
                     raise pd.errors.ParserError
                 parts += [part] if len(part) else []
         finally:

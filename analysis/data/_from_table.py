@@ -70,8 +70,9 @@ def from_table(table: Table, options: Options, given: Mapping[str, Any], shown_a
     y = np.column_stack([values[k] for k in outputs]) if len(outputs) > 1 else values[outputs[0]]
     weights = values[weighing[0]] if weighing else weights
     found = from_pair(x, y, options.labels, names, [table.name(k) for k in outputs], weights)
-    numeric = [table.columns[k] for k in inputs + outputs if not isinstance(table.columns[k], Cells)]
-    precision = max(map(precision_of, numeric), default=EPS)
+    used = (table.columns[k] for k in inputs + outputs)
+    of_each_type = {column.dtype: column for column in used if not isinstance(column, Cells)}
+    precision = max(map(precision_of, of_each_type.values()), default=EPS)
     return dataclasses.replace(found, precision=precision, notes=(*table.notes, *found.notes))
 
 

@@ -12,6 +12,7 @@ from condensation.core import BLOCK, Array, sample_stride
 
 _MOST_COPIED = 100_000_000  # numbers that are kept in float32 too; more are converted as they are read
 _LARGE_DIM = 400
+_FEWEST_ROWS = 256  # of a block; with fewer, BLAS is slow
 _CACHED = 2**20  # numbers in a block of rows that is used twice, so that the second use finds it in the cache
 
 
@@ -45,7 +46,7 @@ class InputMatrix:
         native = self.raw.dtype == self.dtype
         step = max(16, BLOCK // max(width, 1 if native else self.dim))
         if for_cache and self.dtype == np.float32:
-            step = min(step, max(256, _CACHED // max(self.dim, 8 * width)))
+            step = min(step, max(_FEWEST_ROWS, _CACHED // max(self.dim, 8 * width)))
         if native and step >= len(self):
             yield slice(None), self
             return
@@ -89,16 +90,21 @@ class InputMatrix:
         """Return Σᵢ cᵢxᵢxᵢᵀ, (m, D, D), for each row of c."""
         if self.dim <= 32:
             return np.asarray(c @ self._outer_products).reshape(-1, self.dim, self.dim)
-        total, d = np.zeros((len(c), self.dim, self.dim), self.dtype), self.raw.shape[1]
-        for matrix, weights in zip(total, c.astype(self.dtype, copy=False), strict=True):
-            for sign, add in ((1, np.add), (-1, np.subtract)):  # two symmetric products cost half of a general one
-                rows = np.flatnonzero(sign * weights > 0)
-                if not len(rows):
-                    continue
-                x, roots = self.raw.take(rows, axis=0), np.sqrt(sign * weights[rows]) / self.scale
-                x *= roots[:, None]
-                add(matrix[:d, :d], x.T @ x, out=matrix[:d, :d])
-                if self.bias:
-                    matrix[d] += sign * np.r_[roots @ x, roots @ roots]
-            matrix[:, -1] = matrix[-1]
-        return total
+        return np.array([self._weighted_square(weights) for weights in c.astype(self.dtype, copy=False)])
+
+    def _weighted_square(self, weights: Array) -> Array:
+        """Add up symmetric products for the weights of each sign, which cost half of a general product."""
+        from scipy.linalg import get_blas_funcs
+
+        upper = np.zeros((self.dim, self.dim), self.dtype, order="F")
+        add_square = get_blas_funcs("syrk", [upper])
+        block = np.empty((max(_FEWEST_ROWS, _CACHED // self.dim), self.dim), self.dtype)
+        for sign in (1, -1):
+            rows = np.flatnonzero(sign * weights > 0)
+            for start in range(0, len(rows), len(block)):
+                part = rows[start : start + len(block)]
+                x, roots = block[: len(part)], np.sqrt(sign * weights[part, None]) / self.scale
+                np.multiply(self.raw[part], roots, out=x[:, : self.raw.shape[1]])
+                x[:, self.raw.shape[1] :] = roots
+                add_square(sign, x.T, beta=1.0, c=upper, overwrite_c=True)
+        return upper + np.triu(upper, 1).T

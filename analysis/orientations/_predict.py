@@ -216,8 +216,7 @@ def _lines_for(setup: Setup, rng: np.random.Generator) -> Prediction:
         _solve(landscape, rng) if optimizer.condenses else Maxima(np.zeros((0, landscape.form.dim)), "-", False, True)
     )
     form = landscape.form
-    # For p ≤ 2 the compact form is exact, and spares a pass over the data.
-    _, heights, slopes = (landscape.compact if form.order <= 2 and maxima.complete else landscape).slope(maxima.points)
+    _, heights, slopes = (landscape.summed if maxima.complete else landscape).slope(maxima.points)
     vanishes = optimizer.condenses and is_rounding(setup, landscape, maxima.points, heights) and is_cancelled(setup)
     if vanishes:
         maxima, heights, slopes = Maxima(maxima.points[:0], maxima.method, complete=True), heights[:0], slopes[:0]

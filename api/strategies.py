@@ -45,11 +45,11 @@ class PlantedRank(NamedTuple):
     rank: int
 
 
-def _sizes(name: str, least: int, most: int, floor: int = 1) -> st.SearchStrategy[int]:
+def _sizes(name: str, least: int, most: int) -> st.SearchStrategy[int]:
     if not all(isinstance(one, int) and not isinstance(one, bool) for one in (least, most)):
         raise InvalidArgument(f"min_{name} and max_{name} must be whole numbers, not {least!r} and {most!r}.")
-    if not floor <= least <= most:
-        raise InvalidArgument(f"Expected {floor} <= min_{name} <= max_{name}, but they are {least} and {most}.")
+    if not 1 <= least <= most:
+        raise InvalidArgument(f"Expected 1 <= min_{name} <= max_{name}, but they are {least} and {most}.")
     return st.integers(least, most)
 
 

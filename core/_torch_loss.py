@@ -51,7 +51,7 @@ class TorchLoss:
             y = y.argmax(dim=1)
         return self.as_given(output, y, weights)
 
-    def as_given(self, output: Any, target: Any, weights: Any = None) -> Any:
+    def as_given(self, output: Any, target: Any, weights: Any) -> Any:
         """Return the loss for tensors that have the shapes that it takes, but for spare axes."""
         output = output[..., None] if self.spare_axes[0] else output
         target = target[..., None] if self.spare_axes[1] else target

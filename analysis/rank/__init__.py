@@ -8,7 +8,7 @@ from condensation.analysis.rank._accumulator import (
     eigenvalue_spectrum,
     gram_matrix,
 )
-from condensation.analysis.rank._best_readout import ReadoutFit, best_squares
+from condensation.analysis.rank._best_readout import best_squares
 from condensation.analysis.rank._bound import Bound, LossBound, loss_bound, poisson_stability_constant
 from condensation.analysis.rank._compress import Compression, compress
 from condensation.analysis.rank._distances import Distances, rigorous_distances
@@ -46,7 +46,6 @@ __all__ = [
     "LossBound",
     "Quadrature",
     "Ranking",
-    "ReadoutFit",
     "Spectrum",
     "Stretch",
     "added_up",

@@ -1,10 +1,9 @@
 """A group's neurons as the next layers receive them, after any pooling or normalisation."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from condensation.analysis.rank import GramAccumulator, Spectrum, decides
 from condensation.core import Array
@@ -26,32 +25,26 @@ class Received:
         return decides(self.spectrum, eps * self.spectrum.eigenvalues[0] if relative else eps)
 
 
-def each_received(traced: TracedModel, group: Group, batch: Batch, use: Callable[[Tensor], object]) -> None:
-    """Hand ``use`` the (nodes, width) values. Those that several layers read in different forms are all nodes."""
-
-    def listen(reading: Reading) -> None:
-        rows = group.readers[reading.name].columns(reading.rows())
-        if len(rows):
-            use(rows)
-
-    traced.run(batch, [(reader.name, "input") for reader in group.distinct_readers], listen)
-
-
 def read_received(
     traced: TracedModel, group: Group, batches: Iterable[Batch], eps: float | None, relative: bool
 ) -> Received:
-    """Take the spectrum, precisely enough to tell the rank at ε if one is given."""
+    """Take the spectrum, precisely enough to tell the rank at ε if one is given.
+
+    Where several layers read the neurons in different forms, the rows of all those forms count.
+    """
 
     def read(*, precise: bool) -> Received:
         gram = GramAccumulator(precise=precise)
         total = np.zeros(group.width)
 
-        def add(rows: Tensor) -> None:
-            gram.add(rows)
-            total[:] += rows.cpu().double().sum(dim=0).numpy()
+        def add(reading: Reading) -> None:
+            rows = group.readers[reading.name].columns(reading.rows())
+            if len(rows):
+                gram.add(rows)
+                total[:] += rows.cpu().double().sum(dim=0).numpy()
 
         for batch in batches:
-            each_received(traced, group, batch, add)
+            traced.run(batch, [(reader.name, "input") for reader in group.distinct_readers], add)
         spectrum = gram.spectrum()
         return Received(spectrum, total / spectrum.n_nodes)
 

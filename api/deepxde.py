@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from condensation.core import SettingError
+from condensation.core import FLOAT32_SUM_NOISE, SettingError
 from condensation.verify import Monitor, Revival, revive_
 
 os.environ.setdefault("DDE_BACKEND", "pytorch")  # DeepXDE reads it once, when it is first imported
@@ -26,8 +26,6 @@ except ImportError as error:
     raise ImportError("condensation.deepxde needs DeepXDE. Run: pip install 'condensation[deepxde]'") from error
 
 __all__ = ["MonitorCallback", "arguments_of", "residual_of"]
-
-_SAME_LOSS = 1e-3  # sums in single precision differ by less
 
 
 def residual_of(model: Any) -> Callable[[nn.Module], list[Tensor]]:
@@ -47,7 +45,7 @@ def residual_of(model: Any) -> Callable[[nn.Module], list[Tensor]]:
     with _as_in_training(model.net):
         ours = sum(term.square().mean().item() for term in _terms(model, model.net))
     theirs = _loss_of(model)
-    if math.isfinite(theirs) and not math.isclose(ours, theirs, rel_tol=_SAME_LOSS):
+    if math.isfinite(theirs) and not math.isclose(ours, theirs, rel_tol=FLOAT32_SUM_NOISE):
         raise SettingError(
             f"The model's loss is {theirs:.4g}, but the mean squares of its errors sum to {ours:.4g}. It has another "
             "`loss` than 'MSE', or an L1 regulariser. Write that loss as a function of the network, for `objective`."

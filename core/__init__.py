@@ -3,6 +3,10 @@
 from condensation.core._arrays import (
     BLOCK,
     EPS,
+    FLOAT16_NOISE,
+    FLOAT32_NOISE,
+    FLOAT32_SUM_NOISE,
+    FLOAT64_NOISE,
     Array,
     Indices,
     Mask,
@@ -37,6 +41,10 @@ from condensation.core._words import counted, named_direction, percent, some_of
 __all__ = [
     "BLOCK",
     "EPS",
+    "FLOAT16_NOISE",
+    "FLOAT32_NOISE",
+    "FLOAT32_SUM_NOISE",
+    "FLOAT64_NOISE",
     "IGNORED_LABEL",
     "ActivationError",
     "Array",

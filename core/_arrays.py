@@ -14,6 +14,12 @@ Mask: TypeAlias = NDArray[np.bool_]
 EPS = float(np.finfo(np.float64).eps)
 BLOCK = 2_000_000  # numbers in the largest temporary array
 
+# Two ways to the same result differ by less than this part of it, through rounding alone.
+FLOAT64_NOISE = 1e-12
+FLOAT32_NOISE = 1e-6  # after a few operations
+FLOAT32_SUM_NOISE = 1e-3  # after a whole model's sums, taken in another order
+FLOAT16_NOISE = 0.02  # of bfloat16 too
+
 
 def sample_stride(rows: int, columns: int) -> int:
     """Every so many rows make a sample that fits one block."""

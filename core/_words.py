@@ -9,6 +9,7 @@ from condensation.core._arrays import Array
 
 UNBREAKABLE_SPACE = "\N{NO-BREAK SPACE}"  # keeps words on one line, and is printed as a plain space
 _LONGEST_UNBROKEN = 40  # columns of a terminal
+_MOST_LISTED = 8  # names in a message
 _MOST_NAMED = 6  # coordinates of a direction
 
 
@@ -17,7 +18,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def some_of(names: Sequence[str], most: int) -> str:
+def some_of(names: Sequence[str], most: int = _MOST_LISTED) -> str:
     """Return 'a, b, c', or 'a, b and 7 more' if there are over ``most`` names."""
     shown = ", ".join(names[:most])
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown

@@ -133,7 +133,7 @@ def _read_archive(source: str, file: IO[bytes], options: Options, is_unpacked: b
     if "content.xml" in members or any(name.endswith("data.pkl") for name in members):
         kind = "an OpenDocument file" if "content.xml" in members else "a pickle of torch, which could run code"
         raise DataError(f"{source} is {kind}. {_SAVE_AS}")
-    raise DataError(f"{source} is an archive of {some_of(members, 5)}. Unpack it, and name the table in it.")
+    raise DataError(f"{source} is an archive of {some_of(members)}. Unpack it, and name the table in it.")
 
 
 def _laid_out(source: str, arrays: dict[str, Any], options: Options) -> Table:

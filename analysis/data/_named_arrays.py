@@ -30,7 +30,6 @@ _TARGET_WORDS = {
 _INPUT_WORDS = {"x", "xs", "data", "image", "images", "img", "imgs", "features", "input", "inputs"}
 _PLAIN_Y = ("y", "Y")
 _SPLIT = "|".join(sorted(_TRAINING | _HELD_OUT))
-_MOST_NAMED = 10
 _MOST_UNPACKED = 1_000_000_000  # entries, which take 8 GB
 
 
@@ -108,7 +107,7 @@ def from_arrays(
     if len(rivals) > 1 and not set(rivals) <= {*targets, main}:
         _require_choice(source, rivals, target, columns)
     if left_out := [repr(name) for name in arrays if name not in kept and name not in excluded]:
-        table.notes.append(f"Left out, as held-out data or for their rows: {some_of(left_out, _MOST_NAMED)}.")
+        table.notes.append(f"Left out, as held-out data or for their rows: {some_of(left_out)}.")
     for name, array in kept.items():
         _append(table, name, array, has_prefix=len(kept) > 1)
     table.groups |= {name.casefold(): [] for name in excluded}

@@ -12,7 +12,18 @@ import sympy as sp
 
 from condensation.analysis.data._dataset import Dataset, from_pair
 from condensation.analysis.data._input_law import MOST_NUMBERS, InputLaw, Rule, read_law
-from condensation.core import EPS, Array, DataError, Doubt, Seed, SettingError, as_floats, check_count, generator
+from condensation.core import (
+    EPS,
+    FLOAT64_NOISE,
+    Array,
+    DataError,
+    Doubt,
+    Seed,
+    SettingError,
+    as_floats,
+    check_count,
+    generator,
+)
 from condensation.multiplicity import array_function, parse_target
 
 _INPUT = re.compile(r"x(\d+)")
@@ -21,7 +32,6 @@ _MOST_DEGREE = 60  # of a target that is taken as a polynomial
 _ORDERS = 4  # of the activation, for which a rule has to serve
 _FEWEST_NODES = 8  # on an axis, for a target that is no polynomial
 _MANY_INPUTS = 20  # past which a polynomial gets no more nodes than it needs
-_ROUNDING = 1e-12
 _DOUBTFUL_ERROR = 1e-3
 
 
@@ -112,7 +122,7 @@ class Population:
         elif self._degree is not None:
             # A high power of the unused inputs counts only beside a moment of the target that is not 0.
             moments, sizes = self._moments(rule, self._degree + 1)
-            n_cancelled = int(np.argmax([*(np.abs(moments / sizes).max(axis=1) > _ROUNDING), True]))
+            n_cancelled = int(np.argmax([*(np.abs(moments / sizes).max(axis=1) > FLOAT64_NOISE), True]))
             exact_order = min(exact_order + n_cancelled, 2 * rule.n_nodes - 1 - self._degree)
             note += f". Its moments are exact up to order {exact_order}."
         else:

@@ -175,7 +175,7 @@ def _standardised(values: Array, names: tuple[str, ...]) -> tuple[Array, list[st
     is_constant = np.ptp(values, axis=0) == 0
     scaled = np.where(is_constant, 0, values - values.mean(axis=0)) / np.where(is_constant, 1, values.std(axis=0))
     constant = [name for name, is_so in zip(names, is_constant, strict=True) if is_so]
-    return scaled, [f"Constant columns became 0: {some_of(constant, 5)}."] if constant else []
+    return scaled, [f"Constant columns became 0: {some_of(constant)}."] if constant else []
 
 
 def _drain(source: Any) -> tuple[Any, Any]:

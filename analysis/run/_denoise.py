@@ -6,7 +6,7 @@ fitted by a broken line, which bends only where the losses show beyond doubt tha
 
 import numpy as np
 
-from condensation.core import Array, Indices
+from condensation.core import FLOAT64_NOISE, Array, Indices
 
 _HARMLESS = 1e-3  # jitter in the logarithm of the loss: a twentieth of the fall that ends a plateau
 _OFTEN = 0.1  # of the steps. Noise turns the loss round at half of them or more, and momentum at very few
@@ -14,7 +14,6 @@ _SURE = 5.0  # standard errors that a bend needs; it is chosen from hundreds of 
 _GROWTH = 1.02  # of the steps so far, within one block of losses; the shortest plateau spans over two blocks
 _LONG_BLOCKS = 100  # whose means show noise that lasts for several steps
 _MOST_BENDS = 60  # two or three make a plateau and its drop
-_ROUNDING = 1e-12  # of a bend's own sum of squares: with no more left, it repeats the bends that the line has
 _MEDIAN_SIZE = 0.6745  # of a standard Gaussian
 _MEAN_SIZE = 0.7979  # of the same
 _SECOND_DIFFERENCE = np.sqrt(6)  # how much it enlarges independent noise
@@ -89,7 +88,7 @@ def _useful_bends(line: Array, bends: Array, values: Array) -> list[int]:
     """Add to the line the bend that explains most of the values, until no other is sure. Return their places."""
     basis = np.linalg.qr(line)[0]
     unused = bends - basis @ (basis.T @ bends)  # the part of each bend that the line cannot yet make
-    least = _ROUNDING * np.sum(bends**2, axis=0)
+    least = FLOAT64_NOISE * np.sum(bends**2, axis=0)  # a bend with no more left repeats those that the line has
     chosen: list[int] = []
     for _ in range(_MOST_BENDS):
         squares = np.sum(unused**2, axis=0)

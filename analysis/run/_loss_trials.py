@@ -9,13 +9,12 @@ from typing import TypeAlias
 import numpy as np
 
 from condensation.analysis.geometry import unit
-from condensation.core import Array, Indices, SettingError, TorchLoss
+from condensation.core import FLOAT32_NOISE, Array, Indices, SettingError, TorchLoss
 
 # Calls a loss on fixed outputs, with the targets of these samples and with these weights. Gives its value and gradient.
 Trial: TypeAlias = Callable[[TorchLoss, Indices, Array | None], tuple[float, Array]]
 
 TRIAL_SIZE = 0.01  # of the outputs on which a loss is tried; a small network's are near 0, and have both signs
-_SAME = 1e-6  # of the largest entry of a gradient
 _SPARE_AXES = ((False, False), (True, False), (True, True))  # of one output and its target, in the order of trial
 
 
@@ -85,4 +84,4 @@ def check_finite(function: TorchLoss, value: float, gradient: Array) -> None:
 
 
 def are_close(found: Array, expected: Array) -> bool:
-    return bool(np.abs(found - expected).max() <= _SAME * np.abs(expected).max())
+    return bool(np.abs(found - expected).max() <= FLOAT32_NOISE * np.abs(expected).max())

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.run import Loss
-from condensation.core import Array, DataError, Doubt, SettingError, doubts_among, in_float64, to_numpy
+from condensation.core import FLOAT32_NOISE, Array, DataError, Doubt, SettingError, doubts_among, in_float64, to_numpy
 from condensation.verify.models.loss._model_output import find_output
 from condensation.verify.models.loss._targets import Targets, is_table, table_as_pair
 from condensation.verify.models.tracing import (
@@ -32,7 +32,6 @@ Residual: TypeAlias = Callable[[nn.Module], Any]
 Head: TypeAlias = Callable[[Tensor], Tensor]
 
 _TRIAL_ERRORS = (1e-2, 1.0, 1e3)  # sizes at which a loss must be one multiple of the squared errors, to count as that
-_ROUNDING = 1e-6
 
 
 def no_head(outputs: Tensor) -> Tensor:
@@ -196,7 +195,7 @@ class ModelLoss:
             ratios = [float(targets.loss_at(targets.y + k * size * pattern)) / (k * size) ** 2 for k in _TRIAL_ERRORS]
         except SettingError:  # the loss takes only some outputs, such as probabilities
             return None
-        is_squared = all(math.isclose(ratio, ratios[1], rel_tol=_ROUNDING) for ratio in ratios)
+        is_squared = all(math.isclose(ratio, ratios[1], rel_tol=FLOAT32_NOISE) for ratio in ratios)
         return (ratios[1] / squares * targets.weights[:, None]).sqrt() if is_squared else None
 
     @property

@@ -120,9 +120,7 @@ class Targets:
             raise DataError(
                 f"The model has {n_classes} classes, so labels must be whole numbers from 0 to {n_classes - 1}."
             )
-        self.notes.append(
-            f"The model's outputs are taken to be the classes {some_of(named.outputs, 8)}, in that order."
-        )
+        self.notes.append(f"The model's outputs are taken to be the classes {some_of(named.outputs)}, in that order.")
         y[counts] = named.y
         return y, counts
 

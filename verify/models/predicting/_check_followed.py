@@ -9,7 +9,7 @@ from condensation.analysis.forecast import step_text
 from condensation.analysis.geometry import length
 from condensation.analysis.orientations import Prediction, measure_orientations
 from condensation.analysis.run import Approach, Growth, Trajectory, long_neurons
-from condensation.core import Array, counted
+from condensation.core import FLOAT32_NOISE, Array, counted
 from condensation.verify.checks import (
     FRESH_GROWTH,
     Claim,
@@ -33,7 +33,6 @@ from condensation.verify.training import Plan, RunSoFar
 
 _STEPS_OF_PACED_RUN = 20_000
 _MOST_USUAL_STEPS = 200_000  # a few minutes of a small model
-_SAME_SIZE = 1e-6  # within rounding
 _LONGER, _SPARE_STEPS = 3, 200  # a run goes on to this many times its initial stage at most, and so many steps more
 
 
@@ -81,7 +80,7 @@ class _Layer:
     def observe(self, run: RunSoFar, *, within_stage: bool) -> None:
         growth = self.growth
         self._approach.observe(run.step, growth.now, run.losses[-1])
-        if self._predicted_at is None and FRESH_GROWTH * growth.size >= (1 - _SAME_SIZE) * self._needed_size:
+        if self._predicted_at is None and FRESH_GROWTH * growth.size >= (1 - FLOAT32_NOISE) * self._needed_size:
             self._predicted_at = run.step
         if within_stage and length(self._end[0].ravel()) < self.last_size:
             self._end, self._later = (growth.now, growth.earlier(FRESH_GROWTH), growth.factor, run.step), None

@@ -22,11 +22,11 @@ from condensation.verify.models.predicting._hidden_layers import HiddenLayer
 from condensation.verify.models.predicting._layer_checks import Checked, LayerCheck
 from condensation.verify.models.predicting._layer_stage import LayerStage
 from condensation.verify.models.predicting._layer_training import plan_for_layers, train_copy
+from condensation.verify.models.predicting._output_stage import STEPS_BETWEEN_LOOKS
 from condensation.verify.models.predicting._predict_layers import Predicted
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 from condensation.verify.training import Plan, RunSoFar
 
-_STEPS_BETWEEN_LOOKS = 5
 _AMPLE_GROWTH = 1e6
 _OUTRUN = 1.1  # times the largest weight; Adam's lines have a bias of at most that weight's size
 
@@ -77,7 +77,7 @@ class _Watcher:
     def __call__(self, run: RunSoFar) -> None:
         w, plan = self._layer.weights(), self._plan
         is_last = plan.takes_all_steps and run.step == plan.most_steps
-        if self.stage_end is None and (run.step % _STEPS_BETWEEN_LOOKS == 0 or is_last):
+        if self.stage_end is None and (run.step % STEPS_BETWEEN_LOOKS == 0 or is_last):
             if self._stage.is_over():
                 self.stage_end = run.step
             else:

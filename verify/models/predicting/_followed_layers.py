@@ -10,14 +10,12 @@ from condensation.analysis.forecast import step_text
 from condensation.analysis.geometry import angles_between, without_coordinates
 from condensation.analysis.orientations import FollowedPrediction, Prediction, formed_lines, full_batch_remarks
 from condensation.core import Doubt, some_of
-from condensation.verify.models.predicting._following import FollowedRun, LayerEnd, is_determined
+from condensation.verify.models.predicting._following import LEAST_GROWTH, FollowedRun, LayerEnd, is_determined
 from condensation.verify.models.predicting._hidden_layers import HiddenLayer
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 
 _LOOSE = 4.0  # degrees of scatter, from which a real run may well end over 5° from the lines
 _SAME_LINE = 2.0  # degrees
-_HARDLY_GROWS = 2.0
-_MOST_NAMED = 12
 
 
 def followed_layers(
@@ -39,7 +37,7 @@ def followed_layers(
         if doubt:
             doubted[doubt].append(name)
     for doubt, names in doubted.items():
-        who = f"{'Layers' if len(names) > 1 else 'Layer'} {some_of([repr(name) for name in names], _MOST_NAMED)}"
+        who = f"{'Layers' if len(names) > 1 else 'Layer'} {some_of([repr(name) for name in names])}"
         found |= {name: replace(found[name], notes=(Doubt(f"{who}: {doubt}"), *found[name].notes)) for name in names}
     return found
 
@@ -145,7 +143,7 @@ def _what_is_open(copy: WorkingCopy) -> str:
 
 def _doubt(end: LayerEnd, run: FollowedRun) -> str:
     remedy = "`init_small_` gives smaller weights"
-    if end.growth < _HARDLY_GROWS:
+    if end.growth < LEAST_GROWTH:
         further = "`forecast_model` looks past the first drop"
         return f"no condensation, as the neurons hardly grow in the initial stage. {remedy}, and {further}."
     if not len(end.formed.lines):

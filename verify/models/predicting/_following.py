@@ -31,7 +31,7 @@ _PASSES, _SHORT_TRIAL, _LONG_TRIAL = (3000, 20_000), (300, 2000), (2000, 2000)
 _EARLIEST_END = 0.25  # of the stage's change of the output. Settled layers stop here, which leaves a check new steps
 _SETTLED, _TIGHT = 1.0, 2.0  # degrees that lines turned while the layer last doubled, and that neurons scatter
 _SCATTERED = 15.0  # degrees: neurons that stay further from their lines show none in a map of cosines
-_MOVED = 2.0  # times its first size: a layer that has grown less keeps the directions that it started with
+LEAST_GROWTH = 2.0  # times its first size: a layer that has grown less keeps the directions that it started with
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +131,7 @@ def _points(objective: ModelObjective, optimizer: Optimizer, rng: np.random.Gene
 
 def _end_of(growth: Growth) -> LayerEnd:
     formed = formed_lines(growth.now)
-    if growth.factor < _MOVED or formed.scatter > _SCATTERED:
+    if growth.factor < LEAST_GROWTH or formed.scatter > _SCATTERED:
         formed = formed_lines(np.zeros_like(growth.now))
     is_settled = formed.scatter <= _TIGHT
     if is_settled:

@@ -131,7 +131,7 @@ class ModelForecast(LossForecast):
             **self._facts(),
             "model": f"{self._objective.size:,} trained weights",
             "training": f"{copy.training_in_words}, {training_in_words(copy.optimizer)}",
-            "ε-ranks": f"how many neurons act independently (ε = {self.eps:g}), in {some_of(list(self.ranks), 8)}",
+            "ε-ranks": f"how many neurons act independently (ε = {self.eps:g}), in {some_of(list(self.ranks))}",
         }
         if self.stop != "interrupted":
             facts["start"] = self._first_plateau.in_words()

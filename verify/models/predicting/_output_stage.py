@@ -17,7 +17,8 @@ from condensation.verify.models.predicting._working_copy import WorkingCopy
 
 _DORMANT_GAIN = 0.03  # layers that start below this add nothing to the output until they have grown
 _WOKEN = 3.0  # times their first size
-_ALL_LOOKED_AT, _STEPS_BETWEEN_LOOKS = 100, 5  # the first steps, and after those
+STEPS_BETWEEN_LOOKS = 5  # at the stage, since each look costs a forward pass
+_ALL_LOOKED_AT = 100  # first steps
 
 
 class OutputStage:
@@ -36,7 +37,7 @@ class OutputStage:
         return bool(self._small)
 
     def is_due(self, step: int) -> bool:
-        return step < _ALL_LOOKED_AT or step % _STEPS_BETWEEN_LOOKS == 0
+        return step < _ALL_LOOKED_AT or step % STEPS_BETWEEN_LOOKS == 0
 
     def has_risen(self, loss: float) -> bool:
         """Tell whether the output has changed only because training diverges."""

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from condensation.core import Array
+from condensation.core import FLOAT32_NOISE, Array
 from condensation.verify.models.tracing import Columns, Layer, Reading, Value, WeightUse, evaluate
 
 _MOST_ENTRIES = 20_000_000  # of a pooling matrix
-_LINEAR = 1e-6  # of the activations' spread: the most by which a linear pooling misses, through rounding
 
 
 def kernel_shape(use: WeightUse) -> tuple[int, ...]:
@@ -61,5 +60,5 @@ def pooling_matrix(layer: Layer, activation: Reading, last_input: Reading) -> Ar
         rows.append(activation.tap.columns(gradient).reshape(given.shape)[: len(chosen), :, 0])
     matrix = torch.cat(rows)
     misfit = (matrix @ given - read.detach()).abs().max()
-    allowed = _LINEAR * (given.max() - given.min()) + 1e-13 * given.abs().max()
+    allowed = FLOAT32_NOISE * (given.max() - given.min()) + 1e-13 * given.abs().max()  # by rounding
     return np.asarray(matrix.cpu().numpy()) if misfit <= allowed * matrix.abs().sum(dim=1).max() else None

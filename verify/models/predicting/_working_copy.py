@@ -20,12 +20,11 @@ from condensation.analysis.run import (
     read_optimizer,
     untrained_by,
 )
-from condensation.core import Array, Indices, SettingError, TheoryError, check_count, in_float64
+from condensation.core import FLOAT64_NOISE, Array, Indices, SettingError, TheoryError, check_count, in_float64
 from condensation.verify.models.loss import ModelLoss, Residual, no_head
 from condensation.verify.models.predicting._unseen import outside_doubts, run_doubts
 from condensation.verify.models.tracing import Forward, Value, copy_of, device_of, replaced, tensors_in, unwrap
 
-_ROUNDING = 1e-12
 _SHRUNK, _FOLLOWS_WEIGHTS = 1e-3, 0.1  # a loss that shrinks to the second part with its weights has no level
 _IN_PLACE = re.compile(r".*[^_]_|__i(add|sub|mul|truediv|pow)__")
 
@@ -91,7 +90,9 @@ class WorkingCopy(ModelLoss):
             trained = tensors_in(batch.fresh(self.model).call(self.model))
         # Torch's attention takes another path in training mode, with other rounding.
         pairs = ((one, other) for one, other in zip(plain, trained, strict=False) if one.shape == other.shape)
-        return any(bool((one != other).any() and (one - other).norm() > _ROUNDING * one.norm()) for one, other in pairs)
+        return any(
+            bool((one != other).any() and (one - other).norm() > FLOAT64_NOISE * one.norm()) for one, other in pairs
+        )
 
     def _shrinks_with_weights(self) -> bool:
         first, kept = self(), [parameter.data for parameter in self.trained]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from condensation.analysis.rank import squared_norm
-from condensation.core import Array, DataError, in_float64
+from condensation.core import FLOAT32_SUM_NOISE, Array, DataError, in_float64
 from condensation.verify.models.pruning._choice import Choice
 from condensation.verify.models.pruning._groups import CannotCut, Group, ReadingLayer
 from condensation.verify.models.pruning._pruning import LayerCut
@@ -27,7 +27,6 @@ from condensation.verify.models.tracing import (
 )
 
 _RELIES_ON_WIDTH = "the model's code relies on its width"
-_SAME = 1e-3  # of the largest value; sums in another order differ by less, and a wrong width by more
 
 
 def can_shift(group: Group) -> bool:
@@ -134,7 +133,7 @@ def _shrink_and_test(traced: TracedModel, group: Group, choice: Choice, batches:
 def _agree(found: Tensor, expected: Tensor) -> bool:
     if found.shape != expected.shape or not found.numel():
         return found.shape == expected.shape
-    tolerance = max(_SAME, 16 * torch.finfo(found.dtype).eps) * expected.abs().max()
+    tolerance = max(FLOAT32_SUM_NOISE, 16 * torch.finfo(found.dtype).eps) * expected.abs().max()
     return bool((found - expected).abs().max() <= tolerance)
 
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from condensation.core import DataError
+from condensation.core import BLOCK, DataError
 from condensation.verify.models.tracing import Batch, TracedModel, tensors_in
 
-_CHUNK = 2**22  # numbers turned into float64 at a time
 _CONSTANT = 1e-10  # an output whose variance is below this part of its mean square varies only by rounding
 
 
@@ -39,7 +38,7 @@ class _Sums:
         self._n_rows = 0
 
     def add(self, old: Tensor, new: Tensor) -> None:
-        step = max(1, _CHUNK // old.shape[1])
+        step = max(1, BLOCK // old.shape[1])
         for old_rows, new_rows in zip(torch.split(old, step), torch.split(new, step), strict=True):
             exact = old_rows.cpu().double()
             self.error += float((new_rows.to(exact) - exact).square().sum())

@@ -15,13 +15,12 @@ from condensation.verify.models.pruning._groups import CannotCut, Group, group_o
 from condensation.verify.models.pruning._prune_error import OutputError, output_error
 from condensation.verify.models.pruning._pruning import LayerCut, Pruning
 from condensation.verify.models.pruning._received import Received, read_received
-from condensation.verify.models.pruning._refit import refit
+from condensation.verify.models.pruning._refit import NODES_PER_WEIGHT, refit
 from condensation.verify.models.pruning._sizes import given_widths, widths_within
 from condensation.verify.models.pruning._surgery import count_parameters, readouts
 from condensation.verify.models.tracing import Batches, Selection, TracedModel, copy_of, select
 
 _MOST_REMEMBERED_WIDTH = 1024  # of a layer whose eigenvectors are kept from one trial to the next
-_NODES_PER_NEURON = 2  # with no more than these, the kept neurons fit the data whatever they are
 
 
 @dataclass(frozen=True)
@@ -201,7 +200,7 @@ def _choose(
     readout = np.hstack(readouts(group))
     spectrum = received.spectrum
     if width is not None:
-        if spectrum.n_nodes <= _NODES_PER_NEURON * width < _NODES_PER_NEURON * group.width:
+        if width < group.width and spectrum.n_nodes <= NODES_PER_WEIGHT * width:
             notes.append(
                 Doubt(
                     f"Layer {group.members[0]!r} is fitted on only {spectrum.n_nodes} points, so the error on other "

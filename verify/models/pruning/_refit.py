@@ -9,7 +9,7 @@ from condensation.core import in_float64
 from condensation.verify.models.pruning._groups import ReadingLayer
 from condensation.verify.models.tracing import Batch, TracedModel
 
-_NODES_PER_INPUT = 2  # with fewer, a fit would learn the data by heart
+NODES_PER_WEIGHT = 2  # with fewer data points for each weight that it fits, a fit would learn the data by heart
 
 
 def refit(original: TracedModel, smaller: TracedModel, reader: ReadingLayer, batches: Iterable[Batch]) -> None:
@@ -31,7 +31,7 @@ def refit(original: TracedModel, smaller: TracedModel, reader: ReadingLayer, bat
         gram.add(torch.cat([in_float64(inputs), constant, errors], dim=1))
         n_nodes += len(wanted)
     count = len(weight) + 1
-    if n_nodes < _NODES_PER_INPUT * count:
+    if n_nodes < NODES_PER_WEIGHT * count:
         return
     matrix = gram_matrix(gram)
     change = torch.from_numpy(least_squares_from_gram(matrix[:count, :count], matrix[:count, count:]))

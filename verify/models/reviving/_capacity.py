@@ -112,7 +112,7 @@ def too_narrow(inquiry: Inquiry, to_beat: Score, rng: np.random.Generator) -> Fi
             inquiry.untested.setdefault("rank", "no layer has neurons to spare, and none was widened")
         return None
     score, loss = found
-    wider = f"{_WIDER} neurons in {some_of([*map(repr, names)], 4)}"
+    wider = f"{_WIDER} neurons in {some_of([*map(repr, names)])}"
     inquiry.tried[f"{wider}, and L-BFGS"] = score.value
     inquiry.fresh_floor = float(np.fmin(inquiry.fresh_floor, max(loss, score.value)))
     # The copy also got new neurons and L-BFGS. Where those help by themselves, its width has to add much.

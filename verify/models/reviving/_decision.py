@@ -11,7 +11,7 @@ from condensation.core import Indices, progress
 from condensation.verify.models.reviving._live_state import Saved
 from condensation.verify.models.reviving._run_loss import HALF, Score, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
-from condensation.verify.models.reviving._trial import TRIAL_PASSES, Trial, rate_of, run_trial
+from condensation.verify.models.reviving._trial import QUICK_PASSES, TRIAL_PASSES, Trial, rate_of, run_trial
 
 NOTHING, REFIT = "change nothing", "refit the last layer"
 # A refit may change the readout by so many times the size of the outputs. A large readout fits best, but can make the
@@ -22,7 +22,6 @@ _MOST_SLOPES, _STEEPEST = 5, 8.0
 _NO_WORSE = 1.1  # a steeper slope that loses less may be on its way to a frequency that none has reached yet
 _MOST_TRIALS = 3
 _LOWER_RATES = 10.0 ** -np.arange(1, 8)
-_QUICK_PASSES = 10  # enough to see whether a rate throws the weights off
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +124,7 @@ def _rate_that_keeps(stuck: StuckModel, candidate: Candidate) -> float | None:
     if not (has_rate and candidate.fair(candidate.score).beats(baseline(stuck))):
         return None
     for factor in map(float, _LOWER_RATES):
-        if not candidate.fair(_trial_of(stuck, candidate, factor, _QUICK_PASSES).score).beats(baseline(stuck)):
+        if not candidate.fair(_trial_of(stuck, candidate, factor, QUICK_PASSES).score).beats(baseline(stuck)):
             continue
         reached = candidate.fair(_trial_of(stuck, candidate, factor).score)
         if reached.beats(baseline(stuck)):

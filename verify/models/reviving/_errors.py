@@ -7,18 +7,17 @@ import torch
 from torch import Tensor
 from torch.optim import Adam
 
+from condensation.core import FLOAT32_NOISE
 from condensation.verify.models.reviving._capacity import best_refit
 from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._inquiry import Inquiry
-from condensation.verify.models.reviving._run_loss import FITTED, HALF, inputs_by_sample
+from condensation.verify.models.reviving._run_loss import FITTED, HALF, LEARNT_NOTHING, inputs_by_sample
 
 _NEIGHBOURS = 4
 _MOST_COMPARED = 1000  # samples whose neighbours are looked for
 _MOSTLY_NOISE = 0.3  # a correlation between neighbours' errors
 _NEARLY_CONSTANT = 0.03  # of the targets' variance; minibatches keep an output from resting at their mean
-_LEARNS_AT_ONCE = 0.9  # of the loss is left after a trial
 _SURE = 3.0  # standard errors
-_NO_DIRECTION = 1e-12  # of the inputs' largest variance
 
 
 class Errors:
@@ -42,7 +41,7 @@ class Errors:
         spaces = [inputs]
         if inputs.shape[1] ** 2 < len(inputs):  # with more inputs, uncorrelated samples are all about as far apart
             axes, sizes, _ = torch.linalg.svd(inputs, full_matrices=False)
-            spaces.append(axes * (sizes.square() > _NO_DIRECTION * sizes[0].square()))
+            spaces.append(axes * (sizes > FLOAT32_NOISE * sizes[0]))
         some = torch.arange(0, len(inputs), -(-len(inputs) // _MOST_COMPARED), device="cpu")
         distances = (torch.cdist(one[some], one).scatter(1, some[:, None], math.inf) for one in spaces)
         return [(some, one.topk(_NEIGHBOURS, largest=False).indices) for one in distances]
@@ -117,7 +116,7 @@ class Errors:
         if not (loss.has_targets and loss.is_sum_of_squares and loss.targets.y.shape[1] == 1):
             return None
         is_new = isinstance(stuck.optimizer, Adam) and not stuck.optimizer.state  # it has run no loop yet
-        if is_new or stuck.carried_on().loss > _LEARNS_AT_ONCE * stuck.first_loss:
+        if is_new or stuck.carried_on().loss > LEARNT_NOTHING * stuck.first_loss:
             return None
         stuck.start.restore()
         if not stuck.readout.norm():  # a last layer that starts at 0 gives a constant too

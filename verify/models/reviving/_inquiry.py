@@ -5,6 +5,7 @@ import math
 
 from torch import Tensor
 
+from condensation.core import FLOAT32_NOISE
 from condensation.verify.models.reviving._decision import Candidate, Decision, baseline
 from condensation.verify.models.reviving._diagnosis import Reason
 from condensation.verify.models.reviving._run_loss import FITTED, Score
@@ -13,7 +14,6 @@ from condensation.verify.models.reviving._trial import TRIAL_PASSES, USUAL_RATE,
 
 FAR_LOWER = 0.1  # of a loss
 USE_LBFGS = "Go on with `torch.optim.LBFGS`, in float64 and with `line_search_fn='strong_wolfe'`."
-_ROUNDING = 1e-12  # of the loss with outputs of 0
 
 
 def best_renewal(found: list[Candidate]) -> Candidate | None:
@@ -54,7 +54,7 @@ class Inquiry:
         stuck.readout.make_constant(0.0)
         at_zero = stuck.run.whole()
         stuck.start.restore()
-        return loss <= max(FITTED * constant, _ROUNDING * at_zero)
+        return loss <= max(FITTED * constant, FLOAT32_NOISE**2 * at_zero)
 
     def after_lbfgs(self, parameters: list[Tensor] | None = None, passes: int = TRIAL_PASSES) -> Score:
         self.stuck.start.restore()

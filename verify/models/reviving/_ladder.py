@@ -15,7 +15,7 @@ from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._errors import Errors
 from condensation.verify.models.reviving._inquiry import FAR_LOWER, USE_LBFGS, Inquiry
 from condensation.verify.models.reviving._limits import out_of_range
-from condensation.verify.models.reviving._outlook import LEARNT_NOTHING, Outlook
+from condensation.verify.models.reviving._outlook import Outlook
 from condensation.verify.models.reviving._rates import (
     FAR_TOO_LOW,
     rate_did_damage,
@@ -23,7 +23,7 @@ from condensation.verify.models.reviving._rates import (
     rate_too_high,
     rate_too_low,
 )
-from condensation.verify.models.reviving._run_loss import HALF, Score, part_of
+from condensation.verify.models.reviving._run_loss import HALF, LEARNT_NOTHING, Score, part_of
 from condensation.verify.models.reviving._scales import alike_inputs, input_scale, term_scale
 from condensation.verify.models.reviving._stuck_model import unfrozen
 from condensation.verify.models.reviving._trial import TRIAL_PASSES
@@ -219,9 +219,9 @@ class Ladder:
             score = inquiry.after_lbfgs([one for one in model.parameters() if one.requires_grad])
         inquiry.tried["L-BFGS, with the frozen weights too"] = score.value
         if not (score.beats(inquiry.baseline) and score.beats(inquiry.plain_lbfgs)):
-            inquiry.notes.append(f"Frozen weights were given no new neurons: {some_of([*frozen], 4)}.")
+            inquiry.notes.append(f"Frozen weights were given no new neurons: {some_of([*frozen])}.")
             return None
-        evidence = f"{some_of([*frozen], 4)} are frozen. Training them too, L-BFGS reached {inquiry.reached(score)}."
+        evidence = f"{some_of([*frozen])} are frozen. Training them too, L-BFGS reached {inquiry.reached(score)}."
         return Finding("no_gradient", evidence, "Unfreeze them, and make a new optimiser.")
 
 

@@ -4,22 +4,20 @@ import math
 
 import numpy as np
 
-from condensation.analysis.run import passage, read_optimizer
+from condensation.analysis.run import FALL, passage, read_optimizer
 from condensation.core import CondensationError
 from condensation.verify.models.predicting import steps_to_level
-from condensation.verify.models.reviving._run_loss import HALF, part_of
+from condensation.verify.models.reviving._run_loss import HALF, LEARNT_NOTHING, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
 from condensation.verify.models.reviving._trial import TRIAL_PASSES, run_trial
 
 _WINDOWS = 4  # into which a trial is cut. The first may only show an optimiser settling
 _USUAL_AGE = 1000  # steps, of a run whose optimiser does not count them
-_FLAT = 0.02  # a loss that falls by less in the first window is on a plateau
 _SPEEDS_UP = 1.02  # from one window to the next
 _RESTLESS = 0.02  # a typical step changes the loss by more than this part, and up as well as down
 _BURST = 0.2  # or the loss rises by this part from one window to the next
 _LONGEST_WAIT = 1_000_000  # steps
 _FORECAST_PASSES = 300
-LEARNT_NOTHING = 0.9  # of the loss of a constant
 
 
 def _fall_of(before: float, after: float) -> float:
@@ -72,7 +70,7 @@ class Outlook:
 
     def _steps_to_half(self, constant_loss: float) -> float | None:
         stuck = self._stuck
-        if not self._has_windows or abs(self.falls[1]) > _FLAT or self.is_restless:
+        if not self._has_windows or abs(self.falls[1]) > FALL or self.is_restless:
             return None
         if self._has_flow:
             has_learnt = stuck.first_loss < LEARNT_NOTHING * constant_loss
@@ -80,7 +78,7 @@ class Outlook:
             return None if has_learnt and is_slowing else self._forecast()
         earlier, latest = self.falls[-2:]
         n_windows = stuck.long_trial * _WINDOWS // TRIAL_PASSES
-        if not (latest > _SPEEDS_UP * earlier > 0 and latest * min(latest / earlier, 2.0) ** n_windows > _FLAT):
+        if not (latest > _SPEEDS_UP * earlier > 0 and latest * min(latest / earlier, 2.0) ** n_windows > FALL):
             return None  # it does not speed up, or too slowly for a trial to see the end
         stuck.start.restore()
         with stuck.run.on_all_samples():

@@ -10,13 +10,12 @@ from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._inquiry import Inquiry
 from condensation.verify.models.reviving._run_loss import Score
 from condensation.verify.models.reviving._stuck_model import StuckModel
-from condensation.verify.models.reviving._trial import TRIAL_PASSES, Trial, rate_of, run_trial
+from condensation.verify.models.reviving._trial import QUICK_PASSES, TRIAL_PASSES, Trial, rate_of, run_trial
 from condensation.verify.models.tracing import device_of
 
 FAR_TOO_LOW = 100.0  # a rate could be so many times higher
 _LOWER_RATES = (0.1, 0.01)
 _LEAST_USEFUL_RATE, _N_HIGHER_RATES = 1e-6, 7
-_STAGE = 10  # steps, which show whether a rate throws the weights off
 
 
 def _at_rate(inquiry: Inquiry, factor: float) -> Score:
@@ -57,9 +56,9 @@ def rate_did_damage(inquiry: Inquiry) -> Finding | None:
     stuck = inquiry.stuck
     if inquiry.rate is None or isinstance(stuck.optimizer, LBFGS):
         return None
-    if not _is_thrown_off(_from_new_start(stuck, 1.0, _STAGE)):
+    if not _is_thrown_off(_from_new_start(stuck, 1.0, QUICK_PASSES)):
         return None
-    factor = next((one for one in _LOWER_RATES if not _is_thrown_off(_from_new_start(stuck, one, _STAGE))), None)
+    factor = next((one for one in _LOWER_RATES if not _is_thrown_off(_from_new_start(stuck, one, QUICK_PASSES))), None)
     factor = factor or _LOWER_RATES[-1]
     own, lower = (_from_new_start(stuck, one, TRIAL_PASSES).score for one in (1.0, factor))
     if not lower.beats(own):
@@ -131,7 +130,7 @@ def _headroom(stuck: StuckModel) -> float:
     rate = rate_of(stuck.optimizer) or 1.0
     least = max(1, math.ceil(math.log10(_LEAST_USEFUL_RATE / rate)))
     for factor in (10.0**power for power in range(least, least + _N_HIGHER_RATES)):
-        if _is_thrown_off(run_trial(stuck.run, stuck.follower(factor), _STAGE)):
+        if _is_thrown_off(run_trial(stuck.run, stuck.follower(factor), QUICK_PASSES)):
             break
         found = factor
     return found

@@ -18,6 +18,7 @@ from condensation.verify.models.tracing import device_of
 Arithmetic: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
 
 HALF = 0.5  # a change counts if it leaves this part of the loss
+LEARNT_NOTHING = 0.9  # training that leaves more of a loss has hardly got anywhere
 FITTED = 1e-3  # of the loss of a constant output: the outputs are then right to 3%
 _SMALLER_GAIN = 0.8  # this part of the loss counts too, if nearly all groups of the left-out samples gain
 _GROUPS = 8  # by chance, 7 of 8 gain in one case of 28

@@ -14,6 +14,7 @@ from condensation.verify.models.reviving._run_loss import RunLoss, Score, Seen
 from condensation.verify.training import RunSoFar, train
 
 TRIAL_PASSES = 60  # over the data, forward and back
+QUICK_PASSES = 10  # enough to see whether a rate throws the weights off
 USUAL_RATE = 1e-3  # of Adam, for a user who names no optimiser
 _WARM_UP = 15  # steps, in which a new Adam learns how steep the loss is
 _JUDGED = 0.25  # the last part of a trial

@@ -15,7 +15,6 @@ from condensation.verify.models.reviving._stuck_model import StuckModel
 from condensation.verify.models.reviving._trial import run_trial
 from condensation.verify.models.tracing import owner_of, tensors_in
 
-_MOST_NAMES = 4
 _MOST_TERMS = 16  # a residual of so few numbers may be a list of the terms' losses
 
 
@@ -105,7 +104,7 @@ def dead_layers(stuck: StuckModel) -> Finding | None:
         stuck.start.restore()
     if not dead:
         return None
-    names = "every layer" if len(dead) == len(weights) else f"layer {some_of([*map(repr, dead)], _MOST_NAMES)}"
+    names = "every layer" if len(dead) == len(weights) else f"layer {some_of([*map(repr, dead)])}"
     if stuck.leaves.isdisjoint(weights[name] for name in dead):
         return Finding(
             "no_gradient",
@@ -136,8 +135,8 @@ def unseen_weights(stuck: StuckModel) -> Finding | None:
     if stray:
         return Finding(
             "no_gradient",
-            f"The weights of {some_of(stray, 2 * _MOST_NAMES)} are never trained: a plain Python list or dict does not "
-            "register them, so they are not among the model's parameters.",
+            f"The weights of {some_of(stray)} are never trained: a plain Python list or dict does not register them, "
+            "so they are not among the model's parameters.",
             "Put them in an `nn.ModuleList` or an `nn.ParameterList`, and make a new optimiser.",
         )
     left = [name for name, one in stuck.model.named_parameters() if one in stuck.leaves and one not in held]
@@ -147,7 +146,7 @@ def unseen_weights(stuck: StuckModel) -> Finding | None:
     if left:
         return Finding(
             "no_gradient",
-            f"The optimiser does not hold {some_of(left, _MOST_NAMES)}, so it never trains them.",
+            f"The optimiser does not hold {some_of(left)}, so it never trains them.",
             "Unless another optimiser does, make a new one that holds them too.",
         )
     return None

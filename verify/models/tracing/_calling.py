@@ -8,14 +8,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from condensation.core import CondensationError, DataError, Doubt, some_of
+from condensation.core import IGNORED_LABEL, CondensationError, DataError, Doubt, some_of
 from condensation.verify.models.tracing._graph import replaced, tensors_in
 from condensation.verify.models.tracing._masks import find_padding, is_padding_mask
 
 Forward: TypeAlias = Callable[[nn.Module, Any], Any]
 
 _LABELS = ("labels", "label", "y", "target", "targets")
-_IGNORED_LABEL = -100
 _BOOKKEEPING = ("id", "idx", "index", "length", "offset_mapping", "special_tokens_mask", "sample_weight")
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _ANY_NUMBER = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -147,7 +146,7 @@ class Caller:
         if unplaced and unfilled and not self._takes_any_name:
             raise DataError(
                 f"The batch holds {_listed(unplaced)}, which the model does not take. Rename it to one of "
-                f"{some_of(unfilled, 12)}, remove it, or {_OWN_CALL}."
+                f"{some_of(unfilled)}, remove it, or {_OWN_CALL}."
             )
         # Labels are passed too where the model takes them, since it may build a decoder's inputs from them.
         for keys in (known, inputs):
@@ -162,7 +161,7 @@ class Caller:
         notes = [*batch.notes, *map(Doubt, doubts)]
         labels = named.get("labels")
         has_decoder = "decoder_attention_mask" in self._names and "decoder_attention_mask" not in named
-        if has_decoder and isinstance(labels, Tensor) and (labels == _IGNORED_LABEL).any():
+        if has_decoder and isinstance(labels, Tensor) and (labels == IGNORED_LABEL).any():
             notes.append("All of the decoder's positions count. To leave out padding, give `decoder_attention_mask`.")
         return replace(batch, padding=padding, sample_axis=int(self.sequence_first is True), notes=tuple(notes))
 
@@ -180,7 +179,7 @@ def _parameters(model: nn.Module) -> list[inspect.Parameter]:
 
 
 def _listed(keys: list[str]) -> str:
-    return some_of([repr(key) for key in keys], 8)
+    return some_of([repr(key) for key in keys])
 
 
 def _could_be_mask(entry: Any, first: Any) -> bool:

@@ -14,8 +14,6 @@ from condensation.verify.models.tracing._weights import owner_of
 
 Selection: TypeAlias = str | nn.Module | Sequence[str | nn.Module] | None
 
-_MOST_NAMES = 12  # in a note
-
 
 def select(
     traced: TracedModel, selection: Selection, *, only_understood: bool = False, with_tables: bool = False
@@ -72,4 +70,4 @@ def skipped_notes(skipped: Mapping[str, str], verb: str = "Skipped") -> list[str
     by_reason = defaultdict(list)
     for name, reason in skipped.items():
         by_reason[reason].append(f"layer {name}" if name.isdigit() else name or "the model")
-    return [f"{verb} {some_of(names, _MOST_NAMES)}: {reason.rstrip('.')}." for reason, names in by_reason.items()]
+    return [f"{verb} {some_of(names)}: {reason.rstrip('.')}." for reason, names in by_reason.items()]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from condensation.core import DataError, Doubt, host_random_state, interrupt_held, random_state_kept
+from condensation.core import FLOAT16_NOISE, DataError, Doubt, host_random_state, interrupt_held, random_state_kept
 from condensation.verify.models.tracing._calling import Batch
 from condensation.verify.models.tracing._graph import Value, tensors_in
 from condensation.verify.models.tracing._layers import Layer, Site, Tap, Trace
@@ -20,7 +20,6 @@ from condensation.verify.models.tracing._watch import Listener, Reader, Recorder
 
 NOT_REACHED = "the data never reaches it"
 _MOST_TRACES = 32  # that are kept, each for one shape of batch
-_SAME_VALUES = 0.02  # even half precision rounds by less
 _MOST_TRIES = 4  # a model may fill a cache in its first pass, and so take another path in its second
 
 
@@ -214,7 +213,7 @@ class TracedModel:
             # Rows may be rearranged on the way, so each neuron's values are compared in the order of their size.
             x = torch.cat([x, x.new_ones(len(x), int(layer.has_bias))], dim=1)
             expected, sizes = x @ torch.from_numpy(rows).T, x.abs() @ torch.from_numpy(rows).abs().T
-            if (expected.sort(dim=0).values - z.sort(dim=0).values).norm() > _SAME_VALUES * sizes.norm():
+            if (expected.sort(dim=0).values - z.sort(dim=0).values).norm() > FLOAT16_NOISE * sizes.norm():
                 layer.weights_doubt = "the weights that were read do not give its values"
 
     def _discover(self, batches: Iterable[Batch]) -> None:

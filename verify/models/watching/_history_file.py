@@ -59,7 +59,7 @@ def read_file(path: str | os.PathLike[str]) -> StoredHistory:
         damaged.pop()
         notes.append(Doubt("The file's last record was cut off, and is left out."))
     if damaged:
-        notes.append(Doubt(f"Left out what is damaged in the file: line {some_of(list(map(str, damaged)), 8)}."))
+        notes.append(Doubt(f"Left out what is damaged in the file: line {some_of(list(map(str, damaged)))}."))
     return StoredHistory(header, records, notes)
 
 

@@ -35,7 +35,6 @@ _LEGEND = {
     "dormant": "the neurons that hardly ever fire",
     "lines": "groups of neurons with parallel input weights",
 }
-_MOST_NAMED = 4  # groups of layers in a note
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -272,6 +271,6 @@ def _shared_notes(layers: Mapping[str, Layer], chosen: Mapping[str, Layer]) -> l
             is_gated = layers[names[0]].neurons.is_gated
             by_cause["gate" if is_gated else "sum"].append((" × " if is_gated else " + ").join(names))
     return [
-        f"The rows of a {cause} give the rank of the neurons that they make together: {some_of(found, _MOST_NAMED)}."
+        f"The rows of a {cause} give the rank of the neurons that they make together: {some_of(found)}."
         for cause, found in by_cause.items()
     ]

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from condensation.core import Array
+from condensation.core import FLOAT32_SUM_NOISE, Array
 from condensation.verify.models.tracing import device_of
 
 _MOST_WAIT = 10.0  # seconds
@@ -130,4 +130,4 @@ class Processes:
 
 def _are_alike(weights: list[list[float]]) -> bool:
     first = weights[0]
-    return all(len(one) == len(first) and np.allclose(one, first, rtol=1e-3, equal_nan=True) for one in weights)
+    return all(len(one) == len(first) and np.allclose(one, first, FLOAT32_SUM_NOISE, equal_nan=True) for one in weights)

@@ -104,7 +104,7 @@ class ModelLoss:
         self._output = find_output(self.traced, given[0].shape, classifies=classifies)
         self.last_layer = self._output.layer
         with self.quietly(grad=False):
-            outputs = [self.rows([batch.fresh(self.model).call(self.model)]).detach() for batch in self.batches]
+            outputs = [self.rows([batch.run(self.model)]).detach() for batch in self.batches]
             self.targets = Targets(self.loss, given, outputs, weights, has_classes_first=self._output.has_classes_first)
         self.loss = self.targets.loss
         if self.loss.applies_sigmoid and self.head() is torch.sigmoid:
@@ -129,7 +129,7 @@ class ModelLoss:
                 norm.reset_running_stats()  # type: ignore[operator]
                 vars(norm).update(training=True, momentum=None)  # a plain mean over the batches
             for batch in self.batches:
-                batch.fresh(self.model).call(self.model)
+                batch.run(self.model)
             statistics = {one: one.clone() for norm in norms for one in norm.buffers() if one.is_floating_point()}
         for buffer, value in statistics.items():
             buffer.data.copy_(value)
@@ -151,7 +151,7 @@ class ModelLoss:
         return value.reshape(())
 
     def output(self) -> Tensor:
-        return self.rows(batch.fresh(self.model).call(self.model) for batch in self.batches)
+        return self.rows(batch.run(self.model) for batch in self.batches)
 
     def rows(self, returned: Iterable[object]) -> Tensor:
         """Join what the model returned for each batch into one matrix, with a row for each sample and position."""

@@ -27,7 +27,7 @@ def find_output(traced: TracedModel, target_shape: tuple[int, ...], *, classifie
     doubt = None
     if len(set(fitting)) > 1:
         doubt = f"Several of the model's outputs fit the targets. Number {index + 1} is taken; `forward` picks another."
-    below = [layer for layer in traced.layers.values() if not layer.use.output.layers & ~chosen.layers]
+    below = [layer for layer in traced.layers.values() if chosen.is_downstream_of(layer.use.output)]
     below = below or list(traced.layers.values())
     layer = next((layer for layer in below if layer.is_last), below[-1])
     return ModelOutput(index, layer, classifies and _has_classes_first(chosen, layer, target_shape), doubt)

@@ -14,7 +14,7 @@ def is_covered(copy: WorkingCopy, layer: Layer) -> bool:
     """Its inputs must stay as they are, and so must the signal that drives it, up to a factor for each neuron."""
     if not copy.has_targets or copy.batches[0].differentiates or not _is_plain(layer):
         return False
-    below = (other for other in copy.traced.layers.values() if _is_below(other, layer))
+    below = (other for other in copy.traced.layers.values() if layer.use.input.is_downstream_of(other.use.output))
     if any(is_trained(copy, other) for other in below):
         return False
     has_fixed_signal = layer.multiplicity == 1 or layer.neurons.flow.readers == [copy.last_layer.use]
@@ -30,14 +30,10 @@ def made_by(value: Value | None) -> str | None:
     return None
 
 
-def _is_below(other: Layer, layer: Layer) -> bool:
-    return not other.use.output.layers & ~layer.use.input.layers
-
-
 def _is_plain(layer: Layer) -> bool:
     """Tell whether each neuron is one formula of its own weights times inputs that all neurons share."""
     neurons = layer.neurons
-    is_shared = layer.use.layout.groups == 1 and len(layer.calls) == 1 and layer.calls[0].linear.is_plain
+    is_shared = layer.use.layout.groups == 1 and len(layer.calls) == 1 and layer.linear.is_plain
     is_mixed = layer.doubt or neurons.flow.roles or neurons.is_gated or neurons.bypassed or not neurons.is_direct
     return is_shared and not is_mixed and neurons.term is not None and not (neurons.is_guarded or layer.weights_doubt)
 
@@ -46,7 +42,7 @@ def _moves_freely(copy: WorkingCopy, layer: Layer) -> bool:
     """Under gradient descent, weight norm changes how fast a neuron turns, but not where it comes to rest."""
     makers = (None, "weight_norm") if copy.optimizer.has_flow else (None,)
     is_partly_frozen = len(set(copy.is_trained(layer.use.weight))) > 1
-    return made_by(layer.use.weight) in makers and not made_by(layer.calls[0].linear.bias) and not is_partly_frozen
+    return made_by(layer.use.weight) in makers and not made_by(layer.linear.bias) and not is_partly_frozen
 
 
 def _patch_entries(copy: WorkingCopy, layer: Layer) -> int:

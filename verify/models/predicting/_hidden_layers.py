@@ -52,7 +52,7 @@ def _tied_embeddings(copy: WorkingCopy) -> dict[str, Tensor]:
 
 
 def is_trained(copy: WorkingCopy, layer: Layer) -> bool:
-    return any(copy.is_trained(layer.use.weight) + copy.is_trained(layer.calls[0].linear.bias or layer.use.bias))
+    return any(copy.is_trained(layer.use.weight) + copy.is_trained(layer.linear.bias or layer.use.bias))
 
 
 def _makes_output(layer: Layer) -> bool:
@@ -63,7 +63,7 @@ def _makes_output(layer: Layer) -> bool:
 
 def _hidden(layer: Layer) -> HiddenLayer:
     rows = functools.partial(_rows_of_layer, layer)
-    linear, shape = layer.calls[0].linear, kernel_shape(layer.use) if layer.use.is_convolution else None
+    linear, shape = layer.linear, kernel_shape(layer.use) if layer.use.is_convolution else None
     has_bias = (linear.bias if linear.source is None else layer.use.bias) is not None
     coordinates = _coordinates(rows().shape[1], has_bias=has_bias)
     return HiddenLayer(rows, coordinates, layer.activation, layer.multiplicity, shape, layer)

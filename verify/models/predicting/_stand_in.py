@@ -47,7 +47,7 @@ def stand_in(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals,
         raise TheoryError("A minibatch draws all positions of a sample together.")
     x, names = problem.x.copy(), [f"x{k}" for k in range(problem.x.shape[1] - layer.has_bias)]
     frozen = [] if any(copy.is_trained(layer.use.weight)) else list(range(len(names)))
-    has_free_bias = any(copy.is_trained(layer.calls[0].linear.bias))
+    has_free_bias = any(copy.is_trained(layer.linear.bias))
     if layer.has_bias and not has_free_bias:
         frozen.append(len(names))
     x[:, frozen] = 0

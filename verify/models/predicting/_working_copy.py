@@ -84,10 +84,10 @@ class WorkingCopy(ModelLoss):
     def _differs_in_training(self, training: Sequence[nn.Module]) -> bool:
         batch = self.batches[0]
         with self.quietly(grad=False):
-            plain = tensors_in(batch.fresh(self.model).call(self.model))
+            plain = tensors_in(batch.run(self.model))
             for part in training:
                 part.training = True
-            trained = tensors_in(batch.fresh(self.model).call(self.model))
+            trained = tensors_in(batch.run(self.model))
         # Torch's attention takes another path in training mode, with other rounding.
         pairs = ((one, other) for one, other in zip(plain, trained, strict=False) if one.shape == other.shape)
         return any(
@@ -124,7 +124,7 @@ class WorkingCopy(ModelLoss):
 
     @property
     def has_output_bias(self) -> bool:
-        return any(self.is_trained(self.last_layer.calls[0].linear.bias))
+        return any(self.is_trained(self.last_layer.linear.bias))
 
     @property
     def has_constant(self) -> bool:

@@ -145,7 +145,7 @@ def _trains(traced: TracedModel, batch: Batch) -> bool:
         try:
             for module in owners:
                 module.training = True
-            batch.fresh(traced.model).call(traced.model)
+            batch.run(traced.model)
         except DataError:
             return False
         finally:

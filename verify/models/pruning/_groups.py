@@ -175,7 +175,7 @@ def _add_reader(group: Group, trace: Trace, use: WeightUse, flow: Flow) -> None:
         raise CannotCut(f"{name} reads only some of its neurons")
     weight = Slice(stored, axis, neurons, _INPUT_SIZES)
     _add_slice(group, weight)
-    linear = trace.layers[name].calls[0].linear
+    linear = trace.layers[name].linear
     bias = use.bias if linear.steps else linear.bias  # a later one has another scale than the weight
     owners = () if bias is None or bias.size != use.width else unchanged(bias).owners
     group.readers[name] = ReadingLayer(name, use, weight, columns, owners[0] if len(owners) == 1 else None)

@@ -191,7 +191,7 @@ def _removes_neurons(cuts: Mapping[str, LayerCut]) -> bool:
 def _is_inside_adapter(traced: TracedModel, group: Group) -> bool:
     """An adapter that is not yet trained adds nothing, so it would seem free to cut."""
     is_linear = not traced.layers[group.members[0]].neurons.is_nonlinear
-    return is_linear and all(traced.layers[name].calls[0].linear.source is not None for name in group.readers)
+    return is_linear and all(traced.layers[name].linear.source is not None for name in group.readers)
 
 
 def _choose(
@@ -224,7 +224,7 @@ def _input_weights(traced: TracedModel, group: Group) -> np.ndarray:
     """Return the weights of the one layer that makes a group's neurons."""
     layers = [traced.layers[name] for name in group.members]
     rows = layers[0].neuron_weights()
-    is_one_map = len({layer.calls[0].linear.output for layer in layers}) == 1
+    is_one_map = len({layer.linear.output for layer in layers}) == 1
     if layers[0].weights_doubt:
         raise CannotCut(layers[0].weights_doubt)
     if rows is None or len(rows) != group.width or not is_one_map:

@@ -123,7 +123,7 @@ class Errors:
             return None
         batch, y, data = loss.batches[0], loss.targets.y, stuck.task.data
         given = data[-1] if isinstance(data, tuple) else batch.target  # a batch may have made a column of a vector
-        n_axes = {getattr(one, "ndim", None) for one in (batch.fresh(stuck.model).call(stuck.model), given)}
+        n_axes = {getattr(one, "ndim", None) for one in (batch.run(stuck.model), given)}
         n = len(y)
         if n_axes != {1, 2} or (loss.output() - y.mean()).square().mean() > _NEARLY_CONSTANT * y.var():
             return None

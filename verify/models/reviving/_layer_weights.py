@@ -33,7 +33,7 @@ class LayerWeights:
         if weight.shape != self._matrix.shape or weight.shape[self._axis] != use.width:
             raise CannotCut("its weight is a part of another, or a product of others")
         self._lengths = self._weight_norm(weight)
-        linear = layer.calls[0].linear
+        linear = layer.linear
         self.is_as_applied = (bool(weight.owners) or self._lengths is not None) and not linear.steps
         bias = linear.bias
         owners = () if bias is None or bias.size != use.width else _reshaped_from(bias).owners

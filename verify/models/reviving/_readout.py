@@ -30,8 +30,8 @@ def last_layers(traced: TracedModel) -> list[Layer]:
     """Return the layers that no other reads. Neurons that multiply one's outputs, as in a DeepONet, are hidden."""
     ends = []
     for name, layer in traced.layers.items():
-        own = layer.calls[-1].linear.output.layers
-        is_read = any(not own & ~use.input.layers for use in traced.traces[name].names)
+        output = layer.calls[-1].linear.output
+        is_read = any(use.input.is_downstream_of(output) for use in traced.traces[name].names)
         if layer.use.output.live and not is_read:
             ends.append(layer)
     return [layer for layer in ends if not _is_basis(layer)] or ends

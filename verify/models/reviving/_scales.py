@@ -77,7 +77,7 @@ class _InputScales:
         readers = [part for part in stuck.model.modules() if _has_own_matrix(part)]
         stuck.start.restore()
         with _hooked(readers, self._measure):
-            stuck.loss.batches[0].fresh(stuck.model).call(stuck.model)
+            stuck.loss.batches[0].run(stuck.model)
         means, spreads = (
             np.concatenate([np.zeros(0), *(one[k].flatten().cpu().double().numpy() for one in self._moments.values())])
             for k in range(2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import os
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from condensation.analysis.data import Dataset, Target, as_population, read_data
+from condensation.analysis.run import as_numbers_or_classes
 from condensation.core import DataError, as_floats, random_state_kept, to_numpy
 from condensation.verify.models.tracing._calling import Batch, Caller, Forward
 from condensation.verify.models.tracing._graph import tensors_in
@@ -22,7 +24,6 @@ from condensation.verify.models.tracing._preserve import device_of, undisturbed,
 
 _NUMBERS = 2**19  # of the input in one batch, where the data comes whole
 _POPULATION_ROWS = 4096
-_DRAWN = "A fixed draw"
 _EXAMPLES = 256  # in one batch, where it comes one by one
 
 
@@ -49,11 +50,11 @@ class Batches:
         if first_matrix is not None and first_matrix.shape[1:] == (1,):
             self._n_inputs = 1
         data = self._read_table(data, target)
-        self._may_draw = True
+        self._may_draw, self._has_drawn = True, False
         try:
             self._start(data)
         except DataError:
-            if not any(note.startswith(_DRAWN) for note in self.notes):
+            if not self._has_drawn:
                 raise
             self.notes, self._may_draw = [], False  # the model may need them all, as on a grid or a graph
             self._start(data)
@@ -72,8 +73,8 @@ class Batches:
 
     def _read(self) -> Generator[tuple[Any, Batch], None, None]:
         count = 0
-        can_draw = not isinstance(self._source, list)
-        with random_state_kept(device_of(self._model), loader=self._source) if can_draw else contextlib.nullcontext():
+        is_loader = not isinstance(self._source, list)
+        with random_state_kept(device_of(self._model), loader=self._source) if is_loader else contextlib.nullcontext():
             for item in self._source:
                 ways = list(itertools.islice(self._caller.ways(self._as_tensors(item)), self._way + 1))
                 batch = replace(ways[-1], differentiates=self._differentiates)
@@ -114,7 +115,7 @@ class Batches:
 
     def _try(self, batch: Batch) -> Any:
         with undisturbed(list(self._model.modules()), device_of(self._model), grad=batch.differentiates):
-            return batch.fresh(self._model).call(self._model)
+            return batch.run(self._model)
 
     def _read_table(self, data: Any, target: Target) -> Any:
         if (population := as_population(data)) is not None:  # here all rows count alike, as its nodes do not
@@ -123,10 +124,7 @@ class Batches:
         has_extra_column = is_table and self._n_inputs is not None and data.shape[1] == self._n_inputs + 1
         if not (isinstance(data, str | os.PathLike | Dataset) or target is not None or has_extra_column):
             return data
-        try:
-            found = read_data(data, target=target)
-        except DataError:  # the target may hold the names of classes
-            found = read_data(data, target=target, labels=True)
+        found = as_numbers_or_classes(functools.partial(read_data, data, target=target))
         return found.x, found.y
 
     def _as_items(self, data: Any) -> Iterable[Any]:
@@ -177,7 +175,8 @@ class Batches:
         if not self._may_draw or sequence_first is None or len(set(counts)) > 1 or is_square:
             self.notes.append("The data's samples cannot be told apart, so all are read. Give batches to read fewer.")
             return data
-        self.notes.append(f"{_DRAWN} of {self._most:,} of the {count:,} samples is read: `max_samples`.")
+        self._has_drawn = True
+        self.notes.append(f"A fixed draw of {self._most:,} of the {count:,} samples is read: `max_samples`.")
         rows = np.sort(np.random.default_rng(0).choice(count, int(self._most), replace=False))
 
         def drawn(part: Any) -> Any:

@@ -83,25 +83,41 @@ def _replayed(op: Op, data: Tensor) -> Tensor:
 
 
 def linear_map(use: WeightUse, uses: Uses) -> LinearMap:
-    found = _with_branches(use, uses)
-    return found if found.source is not None else _with_later_biases(found, uses)
+    return _with_later_biases(_sum_of_branches(use, uses) or LinearMap(use, use.output, use.bias), uses)
 
 
 def _with_later_biases(found: LinearMap, uses: Uses) -> LinearMap:
-    """Go on to the last bias that the product meets through calls with constants alone, as in z/√d + b."""
+    """Go on to the last bias that the map meets through calls with constants alone, as in z/√d + b.
+
+    A factor after that is left to the activation, as in sin(30z).
+    """
     use = found.use
-    value, steps = use.output, []
+    value, steps = found.output, []
     while len(users := _users(value)) == 1 and users[0] not in uses and _is_affine_step(users[0], value):
         steps.append(op := users[0])
-        shifts = [one for one in op.inputs if one is not value and op.name not in ("mul", "div")]
         constants = [unspread(one, use.width) for one in op.inputs if one is not value]
-        if kind_of(op) is Kind.ENTRYWISE and any(one.size not in (1, use.width) for one in constants):
+        is_entrywise = kind_of(op) is Kind.ENTRYWISE
+        if is_entrywise and any(one.size not in (1, use.width) for one in constants):
             break  # it differs between positions
+        biases = [one for one in constants if _may_be_bias(one, use)]
+        if value is found.output and not found.steps and (plain := _with_plain_step(found, op, uses)):
+            found = plain
+        elif found.source is not None:
+            break
+        elif biases and is_entrywise and op.name not in ("mul", "div"):
+            found = LinearMap(use, op.outputs[0], found.bias or biases[0], steps=tuple(steps))
         value = op.outputs[0]
-        bias = next((one for one in (unspread(one, use.width) for one in shifts) if _may_be_bias(one, use)), None)
-        if kind_of(op) is Kind.ENTRYWISE and bias is not None and _comes_after(value, found.output):
-            found = LinearMap(use, value, found.bias or bias, steps=tuple(steps))
     return found
+
+
+def _with_plain_step(found: LinearMap, op: Op, uses: Uses) -> LinearMap | None:
+    """Take in a cast, or a first bias that is added as it is stored. Neither has to be replayed to read the weights."""
+    result = op.outputs[0]
+    if kind_of(op) is Kind.SAME:
+        return replace(found, output=result)
+    bias = next((other for other in op.inputs if other.stored and other.size == found.use.width), None)
+    adds_row = op.name == "add" and _affine_parts(op, uses) and result.shape == found.output.shape
+    return replace(found, output=result, bias=bias) if adds_row and bias and found.bias is None else None
 
 
 def _is_affine_step(op: Op, value: Value) -> bool:
@@ -124,13 +140,9 @@ def _may_be_bias(constant: Value, use: WeightUse) -> bool:
     return constant.size == use.width and (use.width > 1 or bool(constant.stored))
 
 
-def _comes_after(value: Value, other: Value) -> bool:
-    return value.op is not None and other.op is not None and value.op.position > other.op.position
-
-
-def _with_branches(use: WeightUse, uses: Uses) -> LinearMap:
-    """Follow a layer's output for as long as it only meets its bias, or is added to other layers of its input."""
-    found = LinearMap(use, use.output, use.bias)
+def _sum_of_branches(use: WeightUse, uses: Uses) -> LinearMap | None:
+    """Follow a layer's output through affine calls, to the last sum with other layers of its input, if there is one."""
+    found = None
     own = {use.output}  # the values that are affine in it
     waiting = set(_users(use.output))
     source = None
@@ -144,8 +156,8 @@ def _with_branches(use: WeightUse, uses: Uses) -> LinearMap:
             source = _common_source(parts, uses)
             if source is None:
                 break
-        if not waiting:  # every path from the layer passes here
-            found = _extended(found, op, source if len(parts) == 2 else None)
+        if source is not None and len(parts) == 2 and not waiting:  # every path from the layer passes this sum
+            found = LinearMap(use, result, None, source)
         own.add(result)
         waiting.update(_users(result))
     return found
@@ -153,20 +165,6 @@ def _with_branches(use: WeightUse, uses: Uses) -> LinearMap:
 
 def _users(value: Value) -> list[Op]:
     return [op for op in value.users if value in sources_of(op) and (op.outputs[0].live or not value.live)]
-
-
-def _extended(found: LinearMap, op: Op, source: Value | None) -> LinearMap:
-    """Take in a sum of branches, a bias or a cast. A factor is left to the activation, as in sin(30z)."""
-    use, result = found.use, op.outputs[0]
-    if source is not None:
-        return LinearMap(use, result, None, source)
-    if found.output not in op.inputs:
-        return found
-    if kind_of(op) is Kind.SAME:
-        return replace(found, output=result)
-    bias = next((other for other in op.inputs if other.stored and other.size == use.width), None)
-    is_bias = op.name == "add" and found.bias is None and bias is not None
-    return replace(found, output=result, bias=bias) if is_bias else found
 
 
 def _affine_parts(op: Op, uses: Uses) -> list[Value]:

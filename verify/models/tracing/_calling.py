@@ -60,6 +60,10 @@ class Batch:
         args, keywords = replaced((self.args, self.keywords), Tensor, copied)
         return replace(self, args=args, keywords=keywords)
 
+    def run(self, model: nn.Module) -> Any:
+        """Call the model on a fresh copy of the inputs."""
+        return self.fresh(model).call(model)
+
     def call(self, model: nn.Module) -> Any:
         try:
             return self.forward(model, *self.args) if self.forward else model(*self.args, **self.keywords)

@@ -154,7 +154,9 @@ class Flow:
             self.obstacles.append(f"it feeds `{op.name}`")
         for value, found in zip(op.outputs, results, strict=True):
             if (found != NO_NEURON).any():
-                argument = joined.argument if op.name in KEEP_ORDER else None if joined.activated else value
+                argument = joined.argument
+                if op.name not in KEEP_ORDER:  # an activation that is still to come is a function of the moved values
+                    argument = None if joined.activated else value
                 self._carry(value, replace(joined, labels=found, argument=argument))
         return True
 
@@ -162,7 +164,7 @@ class Flow:
         """Return the labels of these values, with new ones where the same outputs are set side by side again."""
         labels = [self.carried[value].labels for value in mine]
         axis = 1 if op.name in ("hstack", "column_stack") else op.argument(1, "dim", op.keywords.get("axis", 0))
-        if len(labels) < 2 or not (labels[0].shape[axis] > 1 if op.name != "stack" else axis != 0):
+        if len(labels) < 2 or (axis == 0 if op.name == "stack" else labels[0].shape[axis] == 1):  # as further rows
             return labels
         width = len(self.neuron_of)
         for k, own in enumerate(labels[1:], start=1):
@@ -276,7 +278,8 @@ class Flow:
         labels = self.carried[mine[0]].labels
         across_neurons = any(labels.shape[axis] > 1 for axis in reduced_axes(op))
         if any(self._rescales(value, mine[0].size) for value in op.outputs):  # a norm that is written by hand
-            self.obstacles += ["it is normalised across its neurons"] if across_neurons else []
+            if across_neurons:
+                self.obstacles.append("it is normalised across its neurons")
         elif across_neurons:
             self._exit(mine, op, f"it feeds `{op.name}`", understood=op.name in ("sum", "mean"))
         else:
@@ -325,7 +328,8 @@ class Flow:
     def _product(self, op: Op, mine: list[Value]) -> bool:
         roles = [role for value in dict.fromkeys(mine) for role in role_in(op, value, self.carried[value].labels)]
         if roles:
-            self.roles += [] if self._joined(mine).activated else roles
+            if not self._joined(mine).activated:
+                self.roles += roles
             self._exit(mine, op, "it is part of attention")
             return True
         product = product_of(op)

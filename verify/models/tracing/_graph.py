@@ -56,6 +56,10 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def is_downstream_of(self, other: "Value") -> bool:
+        """Tell whether it depends on every layer call that ``other`` does."""
+        return not other.layers & ~self.layers
+
 
 @dataclass(eq=False, repr=False)
 class Op:

@@ -73,6 +73,10 @@ class Layer:
         return self.calls[0].use
 
     @property
+    def linear(self) -> LinearMap:
+        return self.calls[0].linear
+
+    @property
     def neurons(self) -> LayerNeurons:
         return self.calls[0].neurons
 
@@ -112,12 +116,12 @@ class Layer:
 
     @property
     def has_bias(self) -> bool:
-        return self.calls[0].linear.bias is not None
+        return self.linear.bias is not None
 
     @property
     def parameters(self) -> list[Tensor]:
         """What its weight and its bias are made of."""
-        values = [self.use.weight, self.calls[0].linear.bias]
+        values = [self.use.weight, self.linear.bias]
         return [leaf.owners[0].tensor for value in values if value is not None for leaf in value.stored]
 
     def feeds_only(self, other: "Layer") -> bool:
@@ -129,11 +133,12 @@ class Layer:
     @functools.cached_property
     def weights_doubt(self) -> str | None:
         """Why its weights and bias may not be all that acts before the activation, if that is so."""
-        linear, flow = self.calls[0].linear, self.calls[0].flow
+        linear, flow = self.linear, self.calls[0].flow
         width = self.use.width
         for value, carried in flow.carried.items():
-            is_before = not (carried.activated or carried.past) and _is_only_moved(value, linear.output, flow)
-            for op in value.users if is_before else ():
+            if carried.activated or carried.past or not _is_only_moved(value, linear.output, flow):
+                continue
+            for op in value.users:
                 may_shift = op.name == "stack" or (op.name not in _NO_SHIFT and kind_of(op) is Kind.ENTRYWISE)
                 constants = (unspread(one, width) for one in op.inputs if not one.from_data)
                 if may_shift and any(one.size == width > 1 for one in constants):
@@ -142,7 +147,7 @@ class Layer:
 
     def neuron_weights(self, *, with_branches: bool = True) -> Array | None:
         """Return each output's input weights and then its bias, as they are now, with those of summed branches."""
-        linear = self.calls[0].linear
+        linear = self.linear
         if linear.source is not None and not with_branches:
             linear = LinearMap(self.use, self.use.output, self.use.bias)
         if self.weights_doubt and with_branches:

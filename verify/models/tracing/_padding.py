@@ -21,8 +21,9 @@ class Padding:
         self.lost_at: str | None = None  # a call that changed the positions in a way that cannot be followed
         # Token numbers may be rebuilt on their way to an embedding, as labels are shifted into a decoder's inputs.
         self._of_tokens = {value: marks for value, marks in self.of.items() if not value.dtype.is_floating_point}
-        for op in graph.ops if self.of else ():
-            self._step(op)
+        if self.of:
+            for op in graph.ops:
+                self._step(op)
 
     def _step(self, op: Op) -> None:
         sources = sources_of(op)

@@ -106,7 +106,11 @@ class TracedModel:
     def predictions(self) -> list[Value]:
         """Pass over returned inputs, a loss, and features from which another returned tensor is computed."""
         computed = [value for value in self.returned if value.layers and value.ndim] or self.returned[:1]
-        return [value for value in computed if not any(_comes_before(value, other) for other in computed)]
+        return [
+            value
+            for value in computed
+            if not any(other.is_downstream_of(value) and other.layers != value.layers for other in computed)
+        ]
 
     def output_padding(self, batch: Batch) -> list[Tensor | None]:
         """Return the padding of each tensor that the model returns, or nothing if the batch has none."""
@@ -199,7 +203,7 @@ class TracedModel:
     def _check_weights(self, batch: Batch, layers: list[Layer]) -> None:
         """Where a layer is spelt in an unusual way, see that the weights that were read give its values."""
         for layer in layers:
-            use, linear = layer.use, layer.calls[0].linear
+            use, linear = layer.use, layer.linear
             is_usual = use.op.name == "linear" and linear.output is use.output
             if is_usual or use.is_convolution or use.layout.groups > 1 or linear.source or layer.outputs is not None:
                 continue
@@ -247,11 +251,6 @@ class TracedModel:
                 self.skipped.setdefault(
                     name, f"it goes into `{other_uses[tensor]}`, which is no layer that can be read"
                 )
-
-
-def _comes_before(value: Value, other: Value) -> bool:
-    """Tell whether ``other`` depends on all the layers that ``value`` does, and on more."""
-    return value.layers != other.layers and not value.layers & ~other.layers
 
 
 def _vanishes(layer: Layer) -> bool:

@@ -18,7 +18,12 @@ Shape: TypeAlias = Literal["rows", "vectors", "labels"]
 
 @dataclass(frozen=True, eq=False)
 class TorchLoss:
-    """A loss module, or a function of the output and the target."""
+    """A loss module, or a function of the output and the target.
+
+    The package holds both as (n, K) rows, and they get back the user's shapes in two steps. First ``shape`` says how
+    the targets were given. A user's model skips that step, and hands its own shapes to ``as_given``. Then come the
+    ``spare_axes``, which trials have shown the loss to need, as one does that indexes ``output[:, 0]``.
+    """
 
     function: Callable[..., Any]
     name: str

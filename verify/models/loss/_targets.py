@@ -124,24 +124,27 @@ class Targets:
         y[counts] = named.y
         return y, counts
 
+    def rows_of(self, rows: Tensor, samples: Indices | None) -> Tensor:
+        """Pick the rows of some samples, or of all. A sequence or an image has a row for each position."""
+        return rows if samples is None else torch.unflatten(rows, 0, (self.n_samples, -1))[samples].flatten(0, 1)
+
     def loss_at(self, output: Tensor, samples: Indices | None = None) -> Tensor:
         """Return the loss of (rows, K) outputs, on all samples or on some."""
-
-        def chosen(rows: Tensor) -> Tensor:
-            return rows if samples is None else torch.unflatten(rows, 0, (self.n_samples, -1))[samples].flatten(0, 1)
-
-        output, counts = chosen(output), chosen(self.counts)
-        weights = chosen(self.weights) if self._is_weighted else None
+        output, counts = self.rows_of(output, samples), self.rows_of(self.counts, samples)
+        weights = self.rows_of(self.weights, samples) if self._is_weighted else None
         if self.loss.function is not None:
             given = self._as_given if samples is None else self._as_given[samples]
             return self._own_loss(self.loss.function, output, given, weights)
-        y = chosen(self.y)
+        y = self.rows_of(self.y, samples)
         if not counts.all():
             output, y, weights = output[counts], y[counts], None if weights is None else weights[counts]
         return mean_loss(self.loss, output, y, weights) if len(output) else output.sum()
 
     def _own_loss(self, function: TorchLoss, output: Tensor, given: NDArray[Any], weights: Tensor | None) -> Tensor:
-        """Give the outputs back the shape that the user's own loop has for them."""
+        """Give the outputs back the shape that the user's own loop has for them.
+
+        Here the model and the targets show that shape, so ``function.shape`` is not used.
+        """
         target = torch.tensor(given, dtype=torch.long if self.are_labels else output.dtype, device=output.device)
         shape = list(target.shape)
         if self.are_labels and not self._has_classes_first and (function.is_module or shape[1:] in ([], [1])):

@@ -4,11 +4,10 @@ import contextlib
 import math
 
 import numpy as np
-from torch.optim import LBFGS
 
 from condensation.core import CondensationError, counted, some_of
 from condensation.verify.models.pruning import CannotCut, group_of, widen
-from condensation.verify.models.reviving._decision import Candidate, Decision, candidates, judge
+from condensation.verify.models.reviving._decision import Decision, candidates, judge
 from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._inquiry import FAR_LOWER, USE_LBFGS, Inquiry, best_renewal
 from condensation.verify.models.reviving._run_loss import Score, part_of
@@ -38,10 +37,6 @@ def _with_room(inquiry: Inquiry) -> list[str]:
     return [name for name, slots in redundant.items() if len(slots) >= _ROOM * renewable[name].width]
 
 
-def best_refit(decision: Decision) -> Candidate:
-    return min((one for one in decision.candidates if not one.slots), key=lambda one: one.fair_loss)
-
-
 def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
     """Return what the decision that ``revive_`` would take says of the rank and the readout."""
     decision = inquiry.decision
@@ -49,9 +44,9 @@ def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
         return []
     # Only the chosen candidate's loss is promised, since that is the one that ``revive_`` will take.
     chosen, settings = decision.chosen, inquiry.rate_for_revival
-    promised = min(chosen.score, decision.reached, key=lambda one: one.value)
-    refit = best_refit(decision) if chosen.slots else chosen
-    refit_helps = refit.fair(refit.score).beats(inquiry.baseline)
+    promised = min(chosen.score, decision.reached)
+    refit = decision.best_refit if chosen.slots else chosen
+    refit_helps = refit.fair_score.beats(inquiry.baseline)
     refitted = min(refit.score.value, promised.value) if chosen is refit else refit.score.value
     evidence = f"The last layer is not fitted to its neurons. A refit reached {inquiry.reached(Score(refitted))}."
     which = ", which refits it" + (f", renews some neurons, and reached {promised.value:.3g}" if chosen.slots else "")
@@ -67,17 +62,14 @@ def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
     rank = Finding("rank", evidence, remedy, settings | {"layer": layer})
     if not refit_helps:
         return [rank]
-    return (
-        [readout, rank]
-        if part_of(refit.fair_loss, inquiry.baseline.value, promised.value) < FAR_LOWER
-        else [rank, readout]
-    )
+    refit_does_most = part_of(refit.fair_loss, inquiry.baseline.value, promised.value) < FAR_LOWER
+    return [readout, rank] if refit_does_most else [rank, readout]
 
 
 def revived_for_lbfgs(inquiry: Inquiry) -> tuple[Finding, Score] | None:
     """New neurons that the run's optimiser makes little of can be just what L-BFGS lacks."""
     stuck, decision = inquiry.stuck, inquiry.decision
-    if isinstance(stuck.optimizer, LBFGS) or inquiry.renewal is None or stuck.run.is_random:
+    if stuck.uses_lbfgs or inquiry.renewal is None or stuck.run.is_random:
         return None
     with_lbfgs = stuck.followed_by(lbfgs(stuck.trained))
     found = judge(with_lbfgs, decision.candidates, decision.redundant, 2 if stuck.long_trial else 1)
@@ -151,5 +143,5 @@ def _when_wider(stuck: StuckModel, names: list[str], rng: np.random.Generator) -
             stuck.run.n_passes += wide.run.n_passes
             if math.isfinite(score.value) and score.value < best.score.value:
                 return best.fair(score), wide.run.whole()
-            return best.fair(best.score), best.loss
+            return best.fair_score, best.loss
     return None

@@ -1,11 +1,10 @@
 """Whether a revival pays. ``diagnose`` reports this decision, and ``revive_`` carries it out."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from torch.optim import LBFGS
 
 from condensation.core import Indices, progress
 from condensation.verify.models.reviving._live_state import Saved
@@ -36,11 +35,20 @@ class Candidate:
     reach: float = REACH  # of its refit
 
     def fair(self, score: Score) -> Score:
+        """Take back what a score owes to the refit's having seen the points that judge it."""
         return replace(score, value=score.value * self.optimism)
 
     @property
+    def fair_score(self) -> Score:
+        return self.fair(self.score)
+
+    @property
     def fair_loss(self) -> float:
-        return self.fair(self.score).value
+        return self.fair_score.value
+
+
+def best_of(found: Iterable[Candidate]) -> Candidate:
+    return min(found, key=lambda one: one.fair_loss)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,13 +63,21 @@ class Decision:
     @property
     def best(self) -> Candidate:
         """The change with the lowest loss, whatever the trial says."""
-        return min(self.candidates[1:] or self.candidates, key=lambda one: one.fair_loss)
+        return best_of(self.candidates[1:] or self.candidates)
+
+    @property
+    def best_refit(self) -> Candidate:
+        """The best of those that keep the present neurons."""
+        return best_of(one for one in self.candidates if not one.slots)
+
+    @property
+    def pays_at_own_rate(self) -> bool:
+        return self.chosen is not None and self.factor == 1
 
 
 def baseline(stuck: StuckModel, factor: float = 1.0) -> Score:
     """Return what a change has to beat: the loss now, or after training on, whichever is lower."""
-    scores = stuck.first_score, stuck.carried_on().score, stuck.carried_on(factor).score
-    return min(scores, key=lambda score: score.value)
+    return min(stuck.first_score, stuck.carried_on().score, stuck.carried_on(factor).score)
 
 
 def decide(stuck: StuckModel, rng: np.random.Generator) -> Decision:
@@ -79,8 +95,8 @@ def judge(
 
     def reached(one: Candidate) -> Score:
         # Without the run's optimiser, a trial that goes badly may only show that the usual rate does not suit.
-        scores = [trials[one.name].score, *([one.score] if stuck.optimizer is None else [])]
-        return min(scores, key=lambda score: score.value)
+        score = trials[one.name].score
+        return min(score, one.score) if stuck.optimizer is None else score
 
     def pays(one: Candidate) -> bool:
         score = one.fair(reached(one))
@@ -120,8 +136,7 @@ def _trial_of(stuck: StuckModel, candidate: Candidate, factor: float = 1.0, pass
 
 def _rate_that_keeps(stuck: StuckModel, candidate: Candidate) -> float | None:
     """Return the highest part of the optimiser's rate at which it does not undo a candidate's gain."""
-    has_rate = rate_of(stuck.optimizer) is not None and not isinstance(stuck.optimizer, LBFGS)
-    if not (has_rate and candidate.fair(candidate.score).beats(baseline(stuck))):
+    if rate_of(stuck.optimizer) is None or stuck.uses_lbfgs or not candidate.fair_score.beats(baseline(stuck)):
         return None
     for factor in map(float, _LOWER_RATES):
         if not candidate.fair(_trial_of(stuck, candidate, factor, QUICK_PASSES).score).beats(baseline(stuck)):
@@ -144,14 +159,14 @@ def candidates(stuck: StuckModel, rng: np.random.Generator) -> tuple[list[Candid
     if any(map(len, redundant.values())):
         found += _renewals(stuck, "new neurons", redundant, rng, 1.0, lambda _: True)
         # The neurons that stay may be of no use, and leave too few slots for the new ones to get through.
-        partial = min(found[2:], key=lambda one: one.fair_loss)
-        to_beat = partial.fair_loss if partial.fair(partial.score).beats(stuck.first_score) else math.inf
+        partial = best_of(found[2:])
+        to_beat = partial.fair_loss if partial.fair_score.beats(stuck.first_score) else math.inf
         everything = {name: np.arange(one.width) for name, one in stuck.renewable.items()}
         stuck.start.restore()
         found += _renewals(
             stuck, "all neurons new,", everything, rng, partial.slope, lambda one: one.fair_loss < to_beat
         )
-    best = min(found[1:], key=lambda one: one.fair_loss)
+    best = best_of(found[1:])
     best.weights.restore()
     larger = _refitted(stuck, f"{best.name}, with larger output weights", best.slots, _LONG_REACH)
     larger = replace(larger, slope=best.slope, reach=_LONG_REACH)
@@ -174,12 +189,9 @@ def _renewals(
         stuck.redraw(slots, slope, rng)
         tried[slope] = replace(_refitted(stuck, f"{name} of slope {slope:g}", slots), slope=slope)
         best = min(tried, key=lambda slope: tried[slope].fair_loss)
-        has_gained = tried[best].fair(tried[best].score).beats(stuck.first_score)
-        if (
-            not has_gained
-            and len(tried) > 1
-            and part_of(tried[max(tried)].fair_loss, tried[best].fair_loss) < _NO_WORSE
-        ):
+        has_gained = tried[best].fair_score.beats(stuck.first_score)
+        steepest_keeps_up = part_of(tried[max(tried)].fair_loss, tried[best].fair_loss) < _NO_WORSE
+        if steepest_keeps_up and not has_gained:
             best = max(tried)
         if min(tried) < best < max(tried) or not is_promising(tried[best]):
             break

@@ -25,6 +25,7 @@ from condensation.verify.models.reviving._wiring import misread_residual
 from condensation.verify.models.tracing import Forward, unwrap
 from condensation.verify.models.watching import Meeting, read_spectra
 
+_ALL_FROZEN = "Every weight is frozen. They count as trainable here, so unfreeze them to go on."
 _KINK_IN_EQUATION = (
     "An activation here has a kink, as ReLU has, which a second derivative cannot see: if your equation has one, "
     "switch to tanh or sin first."
@@ -72,8 +73,7 @@ def diagnose(
     with torch.inference_mode(False), without_autocast(model) as arithmetic, unfrozen(weights if is_frozen else []):
         stuck = StuckModel(model, task, arithmetic, optimizer)
         with stuck.studied():
-            notes = ["Every weight is frozen. They count as trainable here, so unfreeze them to go on."] * is_frozen
-            return _diagnosis(stuck, eps, random, notes)
+            return _diagnosis(stuck, eps, random, [_ALL_FROZEN] if is_frozen else [])
 
 
 def _diagnosis(stuck: StuckModel, eps: float, rng: np.random.Generator, notes: list[str]) -> Diagnosis:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.optim import Adam
 
 from condensation.core import FLOAT32_NOISE
-from condensation.verify.models.reviving._capacity import best_refit
 from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._inquiry import Inquiry
 from condensation.verify.models.reviving._run_loss import FITTED, HALF, LEARNT_NOTHING, inputs_by_sample
@@ -54,6 +53,7 @@ class Errors:
 
     @functools.cached_property
     def _shared(self) -> float:
+        """That correlation at the first weights, or NaN if the samples have no neighbours."""
         self._stuck.start.restore()
         return self._correlation() if self._neighbours else math.nan
 
@@ -79,7 +79,7 @@ class Errors:
         self._stuck.start.restore()
         output = loss.output().detach()
         if y.shape[1] == 1:
-            middle = HALF if ((output >= 0) & (output <= 1)).all() else 0.0  # of probabilities, or of logits
+            middle = 0.5 if ((output >= 0) & (output <= 1)).all() else 0.0  # of probabilities, or of logits
             output, y = torch.cat([middle - output, output - middle], dim=1), torch.cat([1 - y, y], dim=1)
         n_wrong = int((output.argmax(dim=1) != y.argmax(dim=1)).sum())
         is_one_class_each = bool((y.sum(dim=1) == 1).all())
@@ -100,7 +100,7 @@ class Errors:
 
     def of_linear_model(self) -> Finding | None:
         """A linear model is right for some data. Its errors are then noise, or the readout can remove them."""
-        refit = best_refit(self._inquiry.decision)
+        refit = self._inquiry.decision.best_refit
         refit.weights.restore()
         shared = self._correlation() if self._neighbours else math.nan
         if shared < _SURE * self._by_chance or refit.loss <= FITTED * self._inquiry.constant:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -34,6 +35,16 @@ class Inquiry:
         self.untested: dict[Reason, str] = {}
         self.notes: list[str] = []
         self.fresh_floor = math.nan if self.renewal is None else max(self.renewal.loss, self.renewal.score.value)
+
+    def gains(self, change: str, score: Score) -> bool:
+        """Record what a change reached, and tell whether that beats leaving the run alone."""
+        self.tried[change] = score.value
+        return score.beats(self.baseline)
+
+    def given_longer(self, short: Score, trial: Callable[[int], Score]) -> Score:
+        """Where a likely change has not shown in a ``short`` trial, run a long one, if there are passes left for it."""
+        passes = self.stuck.long_trial
+        return trial(passes) if passes and not short.beats(self.baseline) else short
 
     def reached(self, score: Score) -> str:
         return f"{score.value:.3g}{self.where}, against {self.baseline.value:.3g} without"

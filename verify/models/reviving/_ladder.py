@@ -7,10 +7,9 @@ import functools
 import math
 
 import numpy as np
-from torch.optim import LBFGS
 
 from condensation.core import some_of
-from condensation.verify.models.reviving._capacity import best_refit, rank_or_readout, revived_for_lbfgs, too_narrow
+from condensation.verify.models.reviving._capacity import rank_or_readout, revived_for_lbfgs, too_narrow
 from condensation.verify.models.reviving._diagnosis import Finding
 from condensation.verify.models.reviving._errors import Errors
 from condensation.verify.models.reviving._inquiry import FAR_LOWER, USE_LBFGS, Inquiry
@@ -79,12 +78,9 @@ class Ladder:
         if part_of(stuck.carried_on().loss, constant) <= HALF:
             return True
         has_begun = stuck.optimizer is not None or part_of(stuck.first_loss, constant) < LEARNT_NOTHING
-        is_quick = self._outlook.expected_fall >= _FALLING_QUICKLY
-        return (
-            has_begun
-            and is_quick
-            and part_of(stuck.carried_on(1.0, stuck.long_trial or TRIAL_PASSES).loss, constant) <= HALF
-        )
+        if not (has_begun and self._outlook.expected_fall >= _FALLING_QUICKLY):
+            return False
+        return part_of(stuck.carried_on(1.0, stuck.long_trial or TRIAL_PASSES).loss, constant) <= HALF
 
     def _in_training(self) -> list[Finding]:
         """Return the reasons for which a model that is put together rightly does not get on."""
@@ -98,8 +94,7 @@ class Ladder:
             return [alike, *revival]
         too_low, higher = rate_too_low(inquiry) or (None, inquiry.baseline)
         if too_low and inquiry.rate and too_low.settings["lr"] / inquiry.rate > FAR_TOO_LOW / 2:
-            is_refit_better = revival[:1] and best_refit(self._decision).fair_loss < higher.value
-            if is_refit_better and revival[0].reason == "readout":
+            if revival and revival[0].reason == "readout" and self._decision.best_refit.fair_score < higher:
                 return [*revival, too_low]
             return [too_low, *revival]
         if self._saddle:
@@ -111,7 +106,7 @@ class Ladder:
         stuck, untested = self._stuck, self._inquiry.untested
         if stuck.optimizer is None:
             untested["rate"] = "no `optimizer` was passed"
-        elif not self._inquiry.rate and not isinstance(stuck.optimizer, LBFGS):
+        elif not self._inquiry.rate and not stuck.uses_lbfgs:
             untested["rate"] = "the optimiser's is 0, or it has none"
         if stuck.run.is_random:
             untested["conditioning"] = "L-BFGS needs a loss without dropout or random points"
@@ -128,8 +123,7 @@ class Ladder:
         conditioning = self._conditioning(TRIAL_PASSES)
         found, lowest = _found(*revival, conditioning), inquiry.baseline
         if revival:
-            best = self._decision.best
-            lowest = min(best.fair(best.score), self._decision.reached, key=lambda one: one.value)
+            lowest = min(self._decision.best.fair_score, self._decision.reached)
         is_revival_first = revival and (conditioning is None or lowest.beats(inquiry.plain_lbfgs))
         if conditioning and not is_revival_first:
             found, lowest = [conditioning, *revival], inquiry.plain_lbfgs
@@ -145,11 +139,10 @@ class Ladder:
 
     def _conditioning(self, passes: int) -> Finding | None:
         inquiry, stuck = self._inquiry, self._stuck
-        if isinstance(stuck.optimizer, LBFGS) or stuck.run.is_random or not passes:
+        if stuck.uses_lbfgs or stuck.run.is_random or not passes:
             return None
         score = inquiry.plain_lbfgs if passes == TRIAL_PASSES else inquiry.after_lbfgs(passes=passes)
-        inquiry.tried["L-BFGS"] = score.value
-        if not score.beats(inquiry.baseline):
+        if not inquiry.gains("L-BFGS", score):
             return None
         # Leaving samples out can by itself shake a run out of a local minimum, though seldom into a good fit.
         if stuck.run.fitted is not None and not self._is_far_lower(score):
@@ -178,7 +171,7 @@ class Ladder:
 
     def _not_stuck(self, evidence: str, advice: str = "") -> list[Finding]:
         advice += "Check the error on held-out points."
-        if self._decision.chosen is not None and self._decision.factor == 1:
+        if self._decision.pays_at_own_rate:
             reached = self._inquiry.reached(self._decision.reached)
             advice += f" If you need less, `revive_` pays all the same: it reached {reached}."
         self.without_cause = f"Nothing looks stuck. {evidence}", advice
@@ -217,8 +210,7 @@ class Ladder:
             return None
         with unfrozen(list(frozen.values())):
             score = inquiry.after_lbfgs([one for one in model.parameters() if one.requires_grad])
-        inquiry.tried["L-BFGS, with the frozen weights too"] = score.value
-        if not (score.beats(inquiry.baseline) and score.beats(inquiry.plain_lbfgs)):
+        if not (inquiry.gains("L-BFGS, with the frozen weights too", score) and score.beats(inquiry.plain_lbfgs)):
             inquiry.notes.append(f"Frozen weights were given no new neurons: {some_of([*frozen])}.")
             return None
         evidence = f"{some_of([*frozen])} are frozen. Training them too, L-BFGS reached {inquiry.reached(score)}."

@@ -90,9 +90,7 @@ def _column(vector: Tensor) -> Tensor:
 
 def _reshaped_from(value: Value) -> Value:
     value = unchanged(value)
-    is_reshaped = value.op is not None and value.op.name in ("view", "reshape", "unsqueeze", "getitem")
-    return (
-        _reshaped_from(value.op.inputs[0])
-        if value.op and is_reshaped and value.op.inputs[0].size == value.size
-        else value
-    )
+    op = value.op
+    if op is not None and op.name in ("view", "reshape", "unsqueeze", "getitem") and op.inputs[0].size == value.size:
+        return _reshaped_from(op.inputs[0])
+    return value

@@ -11,12 +11,13 @@ from torch import Tensor
 from condensation.core import Array
 from condensation.verify.models.loss import no_head
 from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._readout import DESCENT_STEPS
 from condensation.verify.models.reviving._run_loss import HALF, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
 from condensation.verify.models.tracing import Reading, Site
 
-_SIZES = (1.0, 30.0, 1e8)  # of the values that the last layer is made to give
-_MOST_ITERATIONS = 30
+# Sizes of the values that the last layer is made to give, beside 1. The second stands for infinity.
+_LARGE, _HUGE = 30.0, 1e8
 _PRESSES = 0.1  # of the bound: what the loss would lose, to first order, if the range were three times as wide
 
 
@@ -37,15 +38,17 @@ def out_of_range(stuck: StuckModel) -> Finding | None:
     nearest = targets.y.cpu().numpy().ravel().clip(low, high)
     bound, gradient = loss_at(nearest)
     if part_of(bound / len(nearest), stuck.first_loss) > HALF and (low < high).any():
-        options = {"maxiter": _MOST_ITERATIONS}
+        options = {"maxiter": DESCENT_STEPS}
         found = minimize(loss_at, nearest, jac=True, method="L-BFGS-B", bounds=Bounds(low, high), options=options)
         nearest, (bound, gradient) = found.x, loss_at(found.x)
+    # The range is to blame only if the gradient pushes outputs against its ends.
     is_pressed = ((nearest <= low) & (gradient > 0)) | ((nearest >= high) & (gradient < 0))
     pressure = np.abs(gradient[is_pressed]) @ np.maximum(high - low, np.abs(gradient))[is_pressed]
     if not (part_of(bound / len(nearest), stuck.first_loss) > HALF and pressure > _PRESSES * abs(bound)):
         return None
     ends = low[is_pressed].min(), high[is_pressed].max()
-    least, most = (f"{end:.3g}" if abs(end) < _SIZES[-1] / _SIZES[1] else f"{end * math.inf}" for end in ends)
+    # An end that has followed the huge values is no limit.
+    least, most = (f"{end if abs(end) < _HUGE / _LARGE else end * math.inf:.3g}" for end in ends)
     y = targets.y.cpu().numpy().ravel()[is_pressed]
     has_numbers = ((y < low[is_pressed]) | (y > high[is_pressed])).any()
     wanted = (
@@ -75,12 +78,12 @@ def _range_of_outputs(stuck: StuckModel) -> tuple[Array, Array]:
 
     def one_large(shift: int, shape: tuple[int, ...]) -> Array:
         is_large = (np.arange(math.prod(shape[:-1]))[:, None] + shift) % shape[-1] == np.arange(shape[-1])
-        return np.where(is_large, _SIZES[-1], -_SIZES[-1]).reshape(shape)
+        return np.where(is_large, _HUGE, -_HUGE).reshape(shape)
 
     n_rows, n_outputs = loss.targets.y.shape
-    patterns = [functools.partial(at_random, size) for size in _SIZES]
+    patterns = [functools.partial(at_random, size) for size in (1.0, _LARGE, _HUGE)]
     patterns += [functools.partial(one_large, shift) for shift in range(0, n_outputs, n_rows)]
-    patterns += [functools.partial(np.full, fill_value=sign * _SIZES[-1]) for sign in (-1, 1)]
+    patterns += [functools.partial(np.full, fill_value=sign * _HUGE) for sign in (-1, 1)]
     outputs = torch.cat([loss.output().detach(), *map(outputs_with, patterns)]).cpu().numpy()
     outputs = outputs.clip(-np.finfo(np.float32).max, np.finfo(np.float32).max)
     return np.nanmin(outputs, axis=0), np.nanmax(outputs, axis=0)

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from torch.optim import LBFGS
 
 from condensation.core import random_state_kept
 from condensation.verify.models.reviving._diagnosis import Finding
@@ -54,7 +53,7 @@ def rate_too_high(inquiry: Inquiry) -> Finding | None:
 def rate_did_damage(inquiry: Inquiry) -> Finding | None:
     """A rate can kill or saturate the neurons, and leave a loss that is calm. Only a new start still shows that."""
     stuck = inquiry.stuck
-    if inquiry.rate is None or isinstance(stuck.optimizer, LBFGS):
+    if inquiry.rate is None or stuck.uses_lbfgs:
         return None
     if not _is_thrown_off(_from_new_start(stuck, 1.0, QUICK_PASSES)):
         return None
@@ -63,11 +62,9 @@ def rate_did_damage(inquiry: Inquiry) -> Finding | None:
     own, lower = (_from_new_start(stuck, one, TRIAL_PASSES).score for one in (1.0, factor))
     if not lower.beats(own):
         return None
-    is_enough = lower.beats(inquiry.baseline) or not stuck.long_trial
-    reached = lower if is_enough else _from_new_start(stuck, factor, stuck.long_trial).score
+    reached = inquiry.given_longer(lower, lambda passes: _from_new_start(stuck, factor, passes).score)
     rate = inquiry.rate * factor
-    inquiry.tried[f"start again at a rate of {rate:.2g}"] = reached.value
-    if not reached.beats(inquiry.baseline):
+    if not inquiry.gains(f"start again at a rate of {rate:.2g}", reached):
         return None
     evidence = (
         f"A rate of {inquiry.rate:.2g} throws off even a new start, and has probably done so to this run. From torch's "
@@ -98,11 +95,9 @@ def rate_has_run_out(inquiry: Inquiry) -> Finding | None:
     optimizer = stuck.follower()
     for own in optimizer.param_groups:
         own["lr"] = own.get("initial_lr", own["lr"])
-    score = run_trial(stuck.run, optimizer).score
-    if not score.beats(inquiry.baseline) and stuck.long_trial:
-        score = run_trial(stuck.run, optimizer, stuck.long_trial).score
-    inquiry.tried[f"train on at a rate of {first:.2g}"] = score.value
-    if not score.beats(inquiry.baseline):
+    short = run_trial(stuck.run, optimizer).score
+    score = inquiry.given_longer(short, lambda passes: run_trial(stuck.run, optimizer, passes).score)
+    if not inquiry.gains(f"train on at a rate of {first:.2g}", score):
         return None
     evidence = f"A schedule has taken the rate to {now:.2g}. At its first, training reached {inquiry.reached(score)}."
     return Finding("rate", evidence, f"Raise the rate to {first:.2g}, and let it fall more slowly.", {"lr": first})
@@ -110,7 +105,7 @@ def rate_has_run_out(inquiry: Inquiry) -> Finding | None:
 
 def rate_too_low(inquiry: Inquiry) -> tuple[Finding, Score] | None:
     """Return the finding, and what the higher rate reached."""
-    if inquiry.rate is None or isinstance(inquiry.stuck.optimizer, LBFGS):
+    if inquiry.rate is None or inquiry.stuck.uses_lbfgs:
         return None
     most = _headroom(inquiry.stuck)
     for factor in (most, most / 10):

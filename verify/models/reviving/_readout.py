@@ -19,7 +19,7 @@ _MOST_DIFFERENTIATED = 200  # weights, each of which costs a backward pass. More
 _FREE_BIAS = 1e3  # a bias's column is stretched so much that the limit on the change does not bind it
 _MOST_ROUNDS = 4  # of Gauss–Newton, for a loss that is not linear in the readout
 _MOST_HALVINGS = 5
-_MOST_PASSES = 30  # of a descent
+DESCENT_STEPS = 30  # of SciPy's L-BFGS, on a problem that has been scaled for it
 _FLATNESS = 100.0  # a fitted softmax curves about this much less than a squared loss
 _AS_EXPECTED = 0.01  # of the loss before a round
 _LINEAR = 1e-3  # of the gain that was planned: errors that miss it by less are linear in the readout
@@ -167,9 +167,7 @@ class Readout:
         return before
 
     def _fitted_rows(self, rows: Tensor) -> Tensor:
-        if self._run.fitted is None:
-            return rows
-        return torch.unflatten(rows, 0, (self._loss.targets.n_samples, -1))[self._run.fitted].flatten(0, 1)
+        return rows if self._run.fitted is None else self._loss.targets.rows_of(rows, self._run.fitted)
 
     def _inputs(self, weights: LayerWeights) -> Tensor:
         inputs = self._rows(weights, "input")
@@ -228,7 +226,7 @@ class Readout:
                 best = value, start + change
             return value / unit, through_bases(gradient) / unit
 
-        options = {"maxfun": _MOST_PASSES, "ftol": 1e-5, "gtol": 0, "maxcor": _MOST_PASSES}
+        options = {"maxfun": DESCENT_STEPS, "ftol": 1e-5, "gtol": 0, "maxcor": DESCENT_STEPS}
         minimize(objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options)
         self._write(best[1])
 

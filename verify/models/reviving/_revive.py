@@ -149,9 +149,10 @@ def revive_(
         with stuck.studied():
             loss_before, doubts = whole.whole(), misread_residual(stuck)
             decision = decide(stuck, random)
-            pays = decision.chosen is not None and decision.factor == 1
-            chosen = decision.chosen if decision.chosen and (pays or force) else decision.candidates[0]
-            chosen = _finished(stuck, decision.best if force and decision.chosen is None else chosen)
+            chosen = decision.candidates[0]
+            if force or decision.pays_at_own_rate:
+                chosen = decision.chosen or decision.best
+            _load(stuck, chosen)
             loss_after = whole.whole()
             if not (force or loss_after <= loss_before):  # a change may have helped on the sample alone
                 chosen, loss_after = decision.candidates[0], loss_before
@@ -162,7 +163,7 @@ def revive_(
     return _revival(stuck, decision, chosen, (loss_before, loss_after), doubts)
 
 
-def _finished(stuck: StuckModel, chosen: Candidate) -> Candidate:
+def _load(stuck: StuckModel, chosen: Candidate) -> None:
     """Give the model a candidate's weights. The samples that have judged it may now be fitted too."""
     chosen.weights.restore()
     if chosen.name != NOTHING:
@@ -170,7 +171,6 @@ def _finished(stuck: StuckModel, chosen: Candidate) -> Candidate:
             with stuck.run.on_all_samples():
                 stuck.readout.refit(REACH)
         stuck.loss.settle_batch_norms()
-    return chosen
 
 
 def _commit(stuck: StuckModel, after: Saved, mending: Mending | None) -> None:
@@ -219,5 +219,5 @@ def _revival(
         skipped=stuck.skipped,
         notes=tuple(notes),
         lr=None if rate is None or decision.factor == 1 else rate * decision.factor,
-        forced=is_changed and (decision.chosen is None or decision.factor != 1),
+        forced=is_changed and not decision.pays_at_own_rate,
     )

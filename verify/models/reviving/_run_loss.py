@@ -47,6 +47,9 @@ class Score:
     value: float
     groups: Array = field(default_factory=lambda: np.zeros(0))  # the same on each of a few groups of those
 
+    def __lt__(self, other: "Score") -> bool:
+        return self.value < other.value
+
     def beats(self, other: "Score") -> bool:
         part = part_of(self.value, other.value)
         has_groups = len(self.groups) == len(other.groups) == _GROUPS
@@ -182,6 +185,5 @@ def _left_out(loss: ModelLoss) -> Indices:
 def _is_truth_table(inputs: Tensor | None) -> bool:
     if inputs is None or len(inputs) != 2 ** inputs.shape[1]:
         return False
-    return all(len(torch.unique(column)) == 2 for column in inputs.T) and len(torch.unique(inputs, dim=0)) == len(
-        inputs
-    )
+    are_bits = all(len(torch.unique(column)) == 2 for column in inputs.T)
+    return are_bits and len(torch.unique(inputs, dim=0)) == len(inputs)

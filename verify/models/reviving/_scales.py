@@ -54,8 +54,7 @@ def alike_inputs(inquiry: Inquiry) -> Finding | None:
         return None
     with scales.standardised():
         score = inquiry.after_lbfgs()
-    inquiry.tried["L-BFGS on whitened inputs"] = score.value
-    if not (score.beats(inquiry.baseline) and score.beats(inquiry.plain_lbfgs)):
+    if not (inquiry.gains("L-BFGS on whitened inputs", score) and score.beats(inquiry.plain_lbfgs)):
         return None
     return Finding(
         "conditioning",

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from condensation.analysis.data import DataLike, Target
 from condensation.analysis.run import Loss
@@ -99,6 +99,10 @@ class StuckModel:
     @property
     def trained(self) -> list[Tensor]:
         return [one for one in parameters_of(self.optimizer) or self.model.parameters() if one.requires_grad]
+
+    @property
+    def uses_lbfgs(self) -> bool:
+        return isinstance(self.optimizer, LBFGS)
 
     def followed_by(self, optimizer: Optimizer) -> "StuckModel":
         other = copy.copy(self)

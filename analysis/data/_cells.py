@@ -28,7 +28,7 @@ _NUMBERS = {
 }
 
 
-class Formula(str):
+class UncalculatedFormula(str):
     """A formula of a workbook that was saved without its value."""
 
 
@@ -75,7 +75,7 @@ def likely_mark(shown: set[str], delimiter: str | None) -> str:
 
 
 def describe(cell: str) -> str:
-    if isinstance(cell, Formula):
+    if isinstance(cell, UncalculatedFormula):
         return f"the formula {cell[:40]!r}, which was never calculated"
     if cell.lower() in MISSING:
         return f"the missing value {cell!r}" if cell else "an empty cell"
@@ -130,7 +130,7 @@ class Cells:
 
 
 def _typed(cell: Any) -> float | str:
-    if isinstance(cell, Formula):
+    if isinstance(cell, UncalculatedFormula):
         return cell
     if isinstance(cell, numbers.Real | Decimal) and not isinstance(cell, bool):
         size: Any = abs(cell)  # a huge int cannot be made a float

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from condensation.analysis.data._cells import AMOUNT, MISSING, NO_LABEL, Cells, Formula, is_date
+from condensation.analysis.data._cells import AMOUNT, MISSING, NO_LABEL, Cells, UncalculatedFormula, is_date
 from condensation.analysis.data._table import Column
 from condensation.core import BLOCK, Doubt, Mask
 
@@ -38,7 +38,7 @@ class ColumnReading:
             return "numbers"
         if not isinstance(self.column, Cells):
             return "typos"
-        if any(isinstance(text, Formula) for text in self.column.texts):
+        if any(isinstance(text, UncalculatedFormula) for text in self.column.texts):
             return "formulas"
         if AMOUNT.fullmatch(self.cell(int(self.is_text.argmax()))):
             return "amounts"

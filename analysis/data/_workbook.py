@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from condensation.analysis.data._cells import Cells, Formula
+from condensation.analysis.data._cells import Cells, UncalculatedFormula
 from condensation.analysis.data._layout import SAMPLE, Rows, lay_out, usual_width
 from condensation.analysis.data._table import Column, Table, option
 from condensation.core import DataError, Progress
@@ -80,7 +80,7 @@ def _mark_formulas(rows: _Sheet, page: Any, is_uncalculated: bool) -> None:
     """Put each formula that has no value in its cell. XlsxWriter stores 0 for all of those in a column."""
     page.reset_dimensions()
     formulas = [
-        (line, k, Formula(getattr(cell.value, "text", cell.value)))
+        (line, k, UncalculatedFormula(getattr(cell.value, "text", cell.value)))
         for line, cells in enumerate(page.iter_rows(), start=1)
         for k, cell in enumerate(cells)
         if cell.data_type == "f"
@@ -97,7 +97,7 @@ def _sample(rows: _Sheet) -> Rows:
     return [
         (
             line,
-            ["0.5" if isinstance(cell, Formula) else _text(cell) for cell in rows[line]]
+            ["0.5" if isinstance(cell, UncalculatedFormula) else _text(cell) for cell in rows[line]]
             + [""] * (width - len(rows[line])),
         )
         for line in list(rows)[:SAMPLE]

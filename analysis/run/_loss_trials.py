@@ -12,7 +12,7 @@ from condensation.analysis.geometry import unit
 from condensation.core import FLOAT32_NOISE, Array, Indices, SettingError, TorchLoss
 
 # Calls a loss on fixed outputs, with the targets of these samples and with these weights. Gives its value and gradient.
-Trial: TypeAlias = Callable[[TorchLoss, Indices, Array | None], tuple[float, Array]]
+LossCall: TypeAlias = Callable[[TorchLoss, Indices, Array | None], tuple[float, Array]]
 
 TRIAL_SIZE = 0.01  # of the outputs on which a loss is tried; a small network's are near 0, and have both signs
 _SPARE_AXES = ((False, False), (True, False), (True, True))  # of one output and its target, in the order of trial
@@ -31,7 +31,7 @@ def takes_labels(function: TorchLoss, one_hot: Array) -> bool:
     return bool(np.ptp(gradient, axis=1).any() and gradient.any(axis=0).sum() > 1)
 
 
-def tried(function: TorchLoss, trial: Trial, n_samples: int, n_outputs: int, weights: Array | None) -> TorchLoss:
+def tried(function: TorchLoss, trial: LossCall, n_samples: int, n_outputs: int, weights: Array | None) -> TorchLoss:
     """Return the loss as it is to be called, or refuse it by name."""
     samples, failures = np.arange(n_samples), []
     for spare_axes in _SPARE_AXES if n_outputs == 1 else _SPARE_AXES[:1]:
@@ -48,7 +48,7 @@ def tried(function: TorchLoss, trial: Trial, n_samples: int, n_outputs: int, wei
     raise failures[0]
 
 
-def _checked_gradient(function: TorchLoss, trial: Trial, samples: Indices) -> Array:
+def _checked_gradient(function: TorchLoss, trial: LossCall, samples: Indices) -> Array:
     value, gradient = trial(function, samples, None)
     check_finite(function, value, gradient)
     if not are_close(trial(function, samples, None)[1], gradient):
@@ -63,7 +63,7 @@ def _checked_gradient(function: TorchLoss, trial: Trial, samples: Indices) -> Ar
     return gradient
 
 
-def _check_weighted(function: TorchLoss, trial: Trial, weights: Array, gradient: Array) -> None:
+def _check_weighted(function: TorchLoss, trial: LossCall, weights: Array, gradient: Array) -> None:
     """Each row's gradient must be multiplied by its weight, apart from one factor for all."""
     with contextlib.suppress(SettingError):  # it cannot be called row by row
         found = trial(function, np.arange(len(weights)), weights)[1]

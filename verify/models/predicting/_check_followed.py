@@ -27,7 +27,7 @@ from condensation.verify.models.predicting._hidden_layers import HiddenLayer
 from condensation.verify.models.predicting._layer_checks import Checked, LayerCheck
 from condensation.verify.models.predicting._layer_training import plan_for_layers, train_copy
 from condensation.verify.models.predicting._output_stage import OutputStage
-from condensation.verify.models.predicting._predict_layers import Predicted
+from condensation.verify.models.predicting._predict_layers import Derivation
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 from condensation.verify.training import Plan, RunSoFar
 
@@ -37,7 +37,7 @@ _LONGER, _SPARE_STEPS = 3, 200  # a run goes on to this many times its initial s
 
 
 def check_followed(
-    copy: WorkingCopy, found: Predicted, given: Mapping[str, Any], steps: int | None, rng: np.random.Generator
+    copy: WorkingCopy, found: Derivation, given: Mapping[str, Any], steps: int | None, rng: np.random.Generator
 ) -> Checked:
     run, layers = found.runs[0], {}
     for name, own in found.result.items():
@@ -45,7 +45,7 @@ def check_followed(
         ends = [one.layers[name] for one in found.runs]
         # Any lines for a followed layer may have come from the following, and so need fresh growth.
         needed = FRESH_GROWTH * ends[0].size if own.status == "followed" and len(claim.lines) else 0.0
-        layers[name] = _Layer(found.hidden[name], claim, tested, min(end.size for end in ends), needed)
+        layers[name] = _ClaimedLayer(found.hidden[name], claim, tested, min(end.size for end in ends), needed)
         if own.status != "followed" and holds_only_early(own, ends):
             layers[name].last_size = ends[0].size
     optimizer = run.optimizer.at_rate(copy.optimizer.lr)
@@ -54,14 +54,14 @@ def check_followed(
         is_worth_it = run.step < _MOST_USUAL_STEPS and any(map(run.decides, layers))
         wanted = int(min(_LONGER * run.step + _SPARE_STEPS, _MOST_USUAL_STEPS)) if is_worth_it else 0
     plan = plan_for_layers(copy, optimizer, found.hidden.values(), steps, wanted)
-    watcher = _Watcher(copy, list(layers.values()), plan)
+    watcher = _FollowedObserver(copy, list(layers.values()), plan)
     trajectory = train_copy(copy, plan, [watcher], rng)
     shortfall = _shortfall(trajectory, watcher, run)
     checks = {name: layer.check(found.result[name], trajectory, watcher, shortfall) for name, layer in layers.items()}
     return Checked(checks, {name: layer.tested for name, layer in layers.items()}, trajectory, [])
 
 
-class _Layer:
+class _ClaimedLayer:
     """One layer's claim, and what training shows of it."""
 
     def __init__(self, hidden: HiddenLayer, claim: Claim, tested: Prediction, size: float, needed: float) -> None:
@@ -94,7 +94,9 @@ class _Layer:
     def has_evidence(self) -> bool:
         return self._later is not None
 
-    def check(self, own: Prediction, trajectory: Trajectory, watcher: "_Watcher", shortfall: str) -> LayerCheck:
+    def check(
+        self, own: Prediction, trajectory: Trajectory, watcher: "_FollowedObserver", shortfall: str
+    ) -> LayerCheck:
         end, earlier, growth, step = self._end
         claim, tested = self._claim, self.tested
         is_complete = watcher.stage_end is not None or bool(length(end.ravel()) >= self._followed_size)
@@ -127,10 +129,10 @@ class _Layer:
         )
 
 
-class _Watcher:
-    """An observer. It stops the run once the stage is over, and each layer has grown past what was followed."""
+class _FollowedObserver:
+    """It stops the run once the stage is over, and each layer has grown past what was followed."""
 
-    def __init__(self, copy: WorkingCopy, layers: list[_Layer], plan: Plan) -> None:
+    def __init__(self, copy: WorkingCopy, layers: list[_ClaimedLayer], plan: Plan) -> None:
         self._layers = layers
         self._plan = plan
         self._stage = OutputStage(copy, [layer.growth for layer in layers])
@@ -151,7 +153,7 @@ class _Watcher:
             run.stop()
 
 
-def _shortfall(trajectory: Trajectory, watcher: _Watcher, run: FollowedRun) -> str:
+def _shortfall(trajectory: Trajectory, watcher: _FollowedObserver, run: FollowedRun) -> str:
     if trajectory.ending == "diverged":
         return "Training diverged. Lower `lr`."
     if trajectory.ending == "finished":

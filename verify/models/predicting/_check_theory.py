@@ -23,7 +23,7 @@ from condensation.verify.models.predicting._layer_checks import Checked, LayerCh
 from condensation.verify.models.predicting._layer_stage import LayerStage
 from condensation.verify.models.predicting._layer_training import plan_for_layers, train_copy
 from condensation.verify.models.predicting._output_stage import STEPS_BETWEEN_LOOKS
-from condensation.verify.models.predicting._predict_layers import Predicted
+from condensation.verify.models.predicting._predict_layers import Derivation
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 from condensation.verify.training import Plan, RunSoFar
 
@@ -32,14 +32,14 @@ _OUTRUN = 1.1  # times the largest weight; Adam's lines have a bias of at most t
 
 
 def check_theory(
-    copy: WorkingCopy, found: Predicted, given: Mapping[str, Any], steps: int | None, rng: np.random.Generator
+    copy: WorkingCopy, found: Derivation, given: Mapping[str, Any], steps: int | None, rng: np.random.Generator
 ) -> Checked:
     ((name, layer),) = found.hidden.items()
     own, setup, stage = found.result[name], found.theory.setups[name], found.theory.stage
     assert stage is not None
     claim, tested = _claim(stage, given.get(name, own), own, setup)
     plan = plan_for_layers(copy, copy.optimizer.with_tiny_eps(), [layer], steps)
-    watcher = _Watcher(layer, stage, plan, Approach(claim.lines, claim.left_out))
+    watcher = _TheoryObserver(layer, stage, plan, Approach(claim.lines, claim.left_out))
     trajectory = train_copy(copy, plan, [watcher], rng, stage.curvature)
     paths = watcher.recorder.paths(replace(setup, optimizer=plan.optimizer, steps=steps))
     if plan.optimizer.has_flow:
@@ -63,8 +63,8 @@ def check_theory(
     return Checked({name: check}, {name: tested}, trajectory, _advice(copy, found.result.small, check))
 
 
-class _Watcher:
-    """An observer. It applies the rule for the stage every few steps, since that needs a traced forward pass."""
+class _TheoryObserver:
+    """It applies the rule for the stage every few steps, since that needs a traced forward pass."""
 
     def __init__(self, layer: HiddenLayer, stage: LayerStage, plan: Plan, approach: Approach) -> None:
         self._layer = layer

@@ -19,7 +19,7 @@ from condensation.verify.models.predicting._model_objective import ModelObjectiv
 from condensation.verify.models.predicting._output_stage import OutputStage
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 
-Ending: TypeAlias = Literal["stage", "settled", "rest", "work", "diverged"]
+WhyStopped: TypeAlias = Literal["stage", "settled", "rest", "work", "diverged"]
 
 # Only directions count here. Along a kink each stride moves the weights by about its tolerance, which is half a degree.
 _ACCURACY = replace(ROUGH, kink_tolerance=1e-2, resolves_seeds=False)
@@ -51,7 +51,7 @@ class FollowedRun:
     layers: dict[str, LayerEnd]
     step: float  # without a rate, the time of the flow
     loss: float
-    ending: Ending
+    ending: WhyStopped
     has_small_layers: bool
 
     def decides(self, name: str) -> bool:
@@ -89,7 +89,7 @@ def _follow(
     growths = {name: Growth(layer.weights()) for name, layer in layers.items()}
     stage = OutputStage(objective.copy, growths.values())
     next_look, last_pass = (objective.n_passes + count for count in passes)
-    ending: Ending = "work"
+    ending: WhyStopped = "work"
     next_progress = _EARLIEST_END
     with Progress("following the run", "pass") as work:
         for count, point in enumerate(_points(objective, optimizer, rng)):

@@ -105,7 +105,7 @@ class LayerPredictions(Result, Mapping[str, Prediction]):
 
 
 @dataclass(frozen=True, eq=False)
-class Predicted:
+class Derivation:
     """A result, with what a check needs to know of how it was found."""
 
     result: LayerPredictions
@@ -114,7 +114,7 @@ class Predicted:
     runs: list[FollowedRun]  # none, if the theory was enough
 
 
-def predicted(copy: WorkingCopy, selection: Selection, rng: np.random.Generator) -> Predicted:
+def predicted(copy: WorkingCopy, selection: Selection, rng: np.random.Generator) -> Derivation:
     hidden, skipped = hidden_layers(copy, selection)
     if not hidden:
         raise TheoryError(" ".join(["No layer can be predicted.", *skipped_notes(skipped)]))
@@ -128,7 +128,7 @@ def predicted(copy: WorkingCopy, selection: Selection, rng: np.random.Generator)
     shares = {name: 1.0 if one.status == "followed" else theory.signal_shares[name] for name, one in layers.items()}
     shapes = {name: layer.kernel_shape for name, layer in hidden.items() if layer.kernel_shape}
     notes = [*([] if small else [Doubt(_TOO_LARGE)]), *copy.notes, *notes]
-    return Predicted(LayerPredictions(layers, shares, small, skipped, tuple(notes), shapes), hidden, theory, runs)
+    return Derivation(LayerPredictions(layers, shares, small, skipped, tuple(notes), shapes), hidden, theory, runs)
 
 
 @shows_progress("predicting")

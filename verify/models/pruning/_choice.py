@@ -26,7 +26,7 @@ _MERGE_CUTOFF = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class KeptNeurons:
     kept: Indices
     readout: Array  # (width, K), with 0 for the neurons that go
     bound: float = math.nan
@@ -40,13 +40,13 @@ def _spread(kept: Indices, coefficients: Array, width: int) -> Array:
     return readout
 
 
-def by_rank(spectrum: Spectrum, readout: Array, eps: float) -> Choice:
+def by_rank(spectrum: Spectrum, readout: Array, eps: float) -> KeptNeurons:
     """Keep as many neurons as the ε-rank, and at least one, as in the proof of Theorem 3.1."""
     width = len(readout)
     rank = max(1, count_above(spectrum, eps))
     found = compress(spectrum, readout, rank=rank)
     paper_bound = max(found.paper_bound, float((readout**2).sum() * (rank + 1) * (width - rank) ** 2 * eps))
-    return Choice(found.kept, _spread(found.kept, found.coefficients, width), found.bound, paper_bound)
+    return KeptNeurons(found.kept, _spread(found.kept, found.coefficients, width), found.bound, paper_bound)
 
 
 def ranking_of(received: Received, readout: Array, count: int, may_shift: bool) -> tuple[Ranking, Array]:
@@ -58,10 +58,12 @@ def ranking_of(received: Received, readout: Array, count: int, may_shift: bool) 
     return rank_neurons(gram, readout, count, floor=received.spectrum.precision_floor), gram
 
 
-def by_width(received: Received, readout: Array, width: int, may_shift: bool) -> Choice:
+def by_width(received: Received, readout: Array, width: int, may_shift: bool) -> KeptNeurons:
     """Keep the neurons that matter most to the readers, unless the theorem's choice, whose bound holds, is better."""
     found = compress(received.spectrum, readout, rank=width)
-    theorems = Choice(found.kept, _spread(found.kept, found.coefficients, len(readout)), found.bound, found.paper_bound)
+    theorems = KeptNeurons(
+        found.kept, _spread(found.kept, found.coefficients, len(readout)), found.bound, found.paper_bound
+    )
     if width == len(readout):
         return theorems
     ranking, gram = ranking_of(received, readout, width, may_shift)
@@ -76,7 +78,7 @@ def by_width(received: Received, readout: Array, width: int, may_shift: bool) ->
     )
 
 
-def by_merging(w: Array, spectrum: Spectrum, readout: Array, angle: float) -> Choice:
+def by_merging(w: Array, spectrum: Spectrum, readout: Array, angle: float) -> KeptNeurons:
     """Let the neuron of median length stand for each direction. Equal neurons get the sum of their output weights."""
     found = measure_orientations(w, angle=angle)
     chosen = found.unassigned.tolist()
@@ -89,4 +91,4 @@ def by_merging(w: Array, spectrum: Spectrum, readout: Array, angle: float) -> Ch
     factor = gram_factor(spectrum)
     lost = factor @ readout - factor[:, kept] @ readout[kept]
     coefficients = readout[kept] + least_squares(factor[:, kept], lost, cutoff=_MERGE_CUTOFF)
-    return Choice(kept, _spread(kept, coefficients, len(readout)))
+    return KeptNeurons(kept, _spread(kept, coefficients, len(readout)))

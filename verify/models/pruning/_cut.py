@@ -9,7 +9,7 @@ from torch import Tensor
 
 from condensation.analysis.rank import squared_norm
 from condensation.core import FLOAT32_SUM_NOISE, Array, DataError, in_float64
-from condensation.verify.models.pruning._choice import Choice
+from condensation.verify.models.pruning._choice import KeptNeurons
 from condensation.verify.models.pruning._groups import CannotCut, Group, ReadingLayer
 from condensation.verify.models.pruning._pruning import LayerCut
 from condensation.verify.models.pruning._received import Received
@@ -40,7 +40,9 @@ def _is_one_product(group: Group) -> bool:
     return all(are_plain) and len(group.distinct_readers) == 1
 
 
-def cut(traced: TracedModel, group: Group, choice: Choice, received: Received, batches: Iterable[Batch]) -> LayerCut:
+def cut(
+    traced: TracedModel, group: Group, choice: KeptNeurons, received: Received, batches: Iterable[Batch]
+) -> LayerCut:
     """Change the model in place. After ``CannotCut`` it may be broken."""
     if len(choice.kept) == group.width:
         return LayerCut(group.width, choice.kept, 0.0, min(choice.bound, 0.0), choice.paper_bound)
@@ -58,7 +60,7 @@ def cut(traced: TracedModel, group: Group, choice: Choice, received: Received, b
     return LayerCut(group.width, choice.kept, error, bound, paper_bound)
 
 
-def cut_unmeasured(traced: TracedModel, group: Group, choice: Choice) -> LayerCut:
+def cut_unmeasured(traced: TracedModel, group: Group, choice: KeptNeurons) -> LayerCut:
     """Make the same change as ``cut``, for a trial with a group that has passed its tests."""
     if len(choice.kept) < group.width:
         fold(group, choice.readout, choice.shift)
@@ -113,7 +115,7 @@ def _applied(reader: ReadingLayer, weight: Tensor, inputs: Tensor) -> Tensor:
     return output
 
 
-def _shrink_and_test(traced: TracedModel, group: Group, choice: Choice, batches: Iterable[Batch]) -> None:
+def _shrink_and_test(traced: TracedModel, group: Group, choice: KeptNeurons, batches: Iterable[Batch]) -> None:
     """Take the folded neurons out. The readers' outputs must not notice, and training must still run."""
     places: list[tuple[str, Site]] = [(name, "preactivation") for name in group.readers if name not in group.members]
     outputs = ((batch, traced.rows_of_each([batch], places)) for batch in batches)

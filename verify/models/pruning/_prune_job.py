@@ -9,7 +9,7 @@ import numpy as np
 
 from condensation.analysis.rank import Spectrum, count_above, rank_notes
 from condensation.core import DataError, Doubt, SettingError, progress
-from condensation.verify.models.pruning._choice import Choice, by_merging, by_rank, by_width
+from condensation.verify.models.pruning._choice import KeptNeurons, by_merging, by_rank, by_width
 from condensation.verify.models.pruning._cut import can_shift, cut, cut_unmeasured
 from condensation.verify.models.pruning._groups import CannotCut, Group, group_of
 from condensation.verify.models.pruning._prune_error import OutputError, output_error
@@ -196,7 +196,7 @@ def _is_inside_adapter(traced: TracedModel, group: Group) -> bool:
 
 def _choose(
     traced: TracedModel, group: Group, received: Received, goal: SizeGoal, width: int | None, notes: list[str]
-) -> Choice:
+) -> KeptNeurons:
     readout = np.hstack(readouts(group))
     spectrum = received.spectrum
     if width is not None:

@@ -8,7 +8,7 @@ import numpy as np
 from condensation.core import CondensationError, counted, some_of
 from condensation.verify.models.pruning import CannotCut, group_of, widen
 from condensation.verify.models.reviving._decision import Decision, candidates, judge
-from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._diagnosis import FoundReason
 from condensation.verify.models.reviving._inquiry import FAR_LOWER, USE_LBFGS, Inquiry, best_renewal
 from condensation.verify.models.reviving._run_loss import Score, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
@@ -37,7 +37,7 @@ def _with_room(inquiry: Inquiry) -> list[str]:
     return [name for name, slots in redundant.items() if len(slots) >= _ROOM * renewable[name].width]
 
 
-def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
+def rank_or_readout(inquiry: Inquiry) -> list[FoundReason]:
     """Return what the decision that ``revive_`` would take says of the rank and the readout."""
     decision = inquiry.decision
     if decision.chosen is None:
@@ -50,7 +50,7 @@ def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
     refitted = min(refit.score.value, promised.value) if chosen is refit else refit.score.value
     evidence = f"The last layer is not fitted to its neurons. A refit reached {inquiry.reached(Score(refitted))}."
     which = ", which refits it" + (f", renews some neurons, and reached {promised.value:.3g}" if chosen.slots else "")
-    readout = Finding("readout", evidence, inquiry.call_revive(which), settings)
+    readout = FoundReason("readout", evidence, inquiry.call_revive(which), settings)
     if not chosen.slots or (refit_helps and not chosen.fair(promised).beats(refit.score)):
         return [readout]
     layer, counts = _poorest_layer(inquiry)
@@ -59,14 +59,14 @@ def rank_or_readout(inquiry: Inquiry) -> list[Finding]:
         f"{refit.score.value:.3g}."
     )
     remedy = inquiry.call_revive(", which turns redundant neurons into new ones")
-    rank = Finding("rank", evidence, remedy, settings | {"layer": layer})
+    rank = FoundReason("rank", evidence, remedy, settings | {"layer": layer})
     if not refit_helps:
         return [rank]
     refit_does_most = part_of(refit.fair_loss, inquiry.baseline.value, promised.value) < FAR_LOWER
     return [readout, rank] if refit_does_most else [rank, readout]
 
 
-def revived_for_lbfgs(inquiry: Inquiry) -> tuple[Finding, Score] | None:
+def revived_for_lbfgs(inquiry: Inquiry) -> tuple[FoundReason, Score] | None:
     """New neurons that the run's optimiser makes little of can be just what L-BFGS lacks."""
     stuck, decision = inquiry.stuck, inquiry.decision
     if stuck.uses_lbfgs or inquiry.renewal is None or stuck.run.is_random:
@@ -82,7 +82,7 @@ def revived_for_lbfgs(inquiry: Inquiry) -> tuple[Finding, Score] | None:
         f"{with_lbfgs.carried_on().score.value:.3g}."
     )
     remedy = f"{USE_LBFGS} First call `revive_`, with that optimiser."
-    return Finding("rank", evidence, remedy, {"layer": layer}), found.reached
+    return FoundReason("rank", evidence, remedy, {"layer": layer}), found.reached
 
 
 def _poorest_layer(inquiry: Inquiry) -> tuple[str, str]:
@@ -92,7 +92,7 @@ def _poorest_layer(inquiry: Inquiry) -> tuple[str, str]:
     return layer, f"Layer {layer!r} has {neurons} of {inquiry.stuck.hidden[layer].width}."
 
 
-def too_narrow(inquiry: Inquiry, to_beat: Score, rng: np.random.Generator) -> Finding | None:
+def too_narrow(inquiry: Inquiry, to_beat: Score, rng: np.random.Generator) -> FoundReason | None:
     """Try more neurons in the layers that have few and none to spare, or else in all that have few."""
     stuck, roomy = inquiry.stuck, _with_room(inquiry)
     narrow = [name for name, one in stuck.renewable.items() if one.group and one.width < _WIDER]
@@ -118,7 +118,7 @@ def too_narrow(inquiry: Inquiry, to_beat: Score, rng: np.random.Generator) -> Fi
     )
     remedy = "Make that layer wider." if len(names) == 1 else "Make those layers wider."
     then = "" if full else " As their neurons will again be alike, have `revive_` start them for L-BFGS."
-    return Finding("rank", evidence, remedy + then, {"layer": layer})
+    return FoundReason("rank", evidence, remedy + then, {"layer": layer})
 
 
 def _when_wider(stuck: StuckModel, names: list[str], rng: np.random.Generator) -> tuple[Score, float] | None:
@@ -126,13 +126,13 @@ def _when_wider(stuck: StuckModel, names: list[str], rng: np.random.Generator) -
     stuck.start.restore()
     with contextlib.suppress(CannotCut, CondensationError):  # its code may expect the present widths
         twin = copy_of(stuck.model)
-        traced = stuck.task.loss_of(twin).traced
+        traced = stuck.recipe.loss_of(twin).traced
         done: set[str] = set()
         for group in [group_of(traced.traces[name], name) for name in names]:
             if done.isdisjoint(group.members):
                 widen(group, _WIDER)
                 done.update(group.members)
-        wide = StuckModel(twin, stuck.task, stuck.run.arithmetic, None)
+        wide = StuckModel(twin, stuck.recipe, stuck.run.arithmetic, None)
         with wide.studied():
             best = best_renewal(candidates(wide, rng)[0])
             if best is None:

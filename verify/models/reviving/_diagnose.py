@@ -15,12 +15,12 @@ from condensation.multiplicity import has_sharp_kink
 from condensation.verify.models.loss import Residual
 from condensation.verify.models.reviving._capacity import floor_of
 from condensation.verify.models.reviving._decision import decide
-from condensation.verify.models.reviving._diagnosis import Diagnosis, Finding, Reason
+from condensation.verify.models.reviving._diagnosis import Diagnosis, FoundReason, Reason
 from condensation.verify.models.reviving._inquiry import Inquiry
 from condensation.verify.models.reviving._ladder import Ladder
 from condensation.verify.models.reviving._live_state import read_live_optimizer
 from condensation.verify.models.reviving._run_loss import without_autocast
-from condensation.verify.models.reviving._stuck_model import MOST_SAMPLES, StuckModel, Task, unfrozen
+from condensation.verify.models.reviving._stuck_model import MOST_SAMPLES, LossRecipe, StuckModel, unfrozen
 from condensation.verify.models.reviving._wiring import misread_residual
 from condensation.verify.models.tracing import Forward, unwrap
 from condensation.verify.models.watching import Meeting, read_spectra
@@ -67,11 +67,11 @@ def diagnose(
     check_positive("eps", eps, or_zero=True)
     random = generator(rng)
     optimizer = read_live_optimizer(optimizer, unwrap(model))
-    task = Task(data, read_loss(loss, mse=MEAN), residual, objective, target, forward)
+    recipe = LossRecipe(data, read_loss(loss, mse=MEAN), residual, objective, target, forward)
     weights = [one for one in model.parameters() if one.is_floating_point()]
     is_frozen = not any(one.requires_grad for one in weights)
     with torch.inference_mode(False), without_autocast(model) as arithmetic, unfrozen(weights if is_frozen else []):
-        stuck = StuckModel(model, task, arithmetic, optimizer)
+        stuck = StuckModel(model, recipe, arithmetic, optimizer)
         with stuck.studied():
             return _diagnosis(stuck, eps, random, [_ALL_FROZEN] if is_frozen else [])
 
@@ -118,7 +118,7 @@ def _diagnosis(stuck: StuckModel, eps: float, rng: np.random.Generator, notes: l
     )
 
 
-def _by_reason(findings: list[Finding], part: str) -> dict[Reason, str]:
+def _by_reason(findings: list[FoundReason], part: str) -> dict[Reason, str]:
     reasons = dict.fromkeys(one.reason for one in findings)
     return {reason: " ".join(getattr(one, part) for one in findings if one.reason == reason) for reason in reasons}
 

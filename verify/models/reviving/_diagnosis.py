@@ -39,7 +39,7 @@ _TITLES: dict[Reason, str] = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class FoundReason:
     reason: Reason
     evidence: str
     remedy: str

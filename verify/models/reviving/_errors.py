@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Adam
 
 from condensation.core import FLOAT32_NOISE
-from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._diagnosis import FoundReason
 from condensation.verify.models.reviving._inquiry import Inquiry
 from condensation.verify.models.reviving._run_loss import FITTED, HALF, LEARNT_NOTHING, inputs_by_sample
 
@@ -85,12 +85,12 @@ class Errors:
         is_one_class_each = bool((y.sum(dim=1) == 1).all())
         return is_one_class_each and n_wrong <= math.sqrt(FITTED) * float(len(y) - y.sum(dim=0).max())
 
-    def noise(self) -> Finding | None:
+    def noise(self) -> FoundReason | None:
         if math.isnan(self._shared) and self._stuck.loss.has_targets:
             self._inquiry.untested["noise"] = "the samples are too few, or are not rows of numbers"
         if not self._shared <= max(_MOSTLY_NOISE, self._by_chance):
             return None
-        return Finding(
+        return FoundReason(
             "noise",
             f"No change lowered the loss by much{self._inquiry.where}, and a sample's error says little of its "
             f"neighbours' (a correlation of {self._shared:.2f}). What is left is noise in the targets, or finer than "
@@ -98,7 +98,7 @@ class Errors:
             "Stop here, or get more or cleaner data.",
         )
 
-    def of_linear_model(self) -> Finding | None:
+    def of_linear_model(self) -> FoundReason | None:
         """A linear model is right for some data. Its errors are then noise, or the readout can remove them."""
         refit = self._inquiry.decision.best_refit
         refit.weights.restore()
@@ -108,9 +108,11 @@ class Errors:
         evidence = "The model has no activation before its last layer, so it is one linear map."
         if not math.isnan(shared):
             evidence += f" What a refit leaves is no noise: neighbours' errors have a correlation of {shared:.2f}."
-        return Finding("linear", evidence, "Give it hidden layers with an activation, such as `nn.Tanh()`, after each.")
+        return FoundReason(
+            "linear", evidence, "Give it hidden layers with an activation, such as `nn.Tanh()`, after each."
+        )
 
-    def of_broadcast_targets(self) -> Finding | None:
+    def of_broadcast_targets(self) -> FoundReason | None:
         """We match the shapes of outputs and targets. A loop that does not is fitted best by the targets' mean."""
         stuck, loss = self._stuck, self._stuck.loss
         if not (loss.has_targets and loss.is_sum_of_squares and loss.targets.y.shape[1] == 1):
@@ -121,13 +123,13 @@ class Errors:
         stuck.start.restore()
         if not stuck.readout.norm():  # a last layer that starts at 0 gives a constant too
             return None
-        batch, y, data = loss.batches[0], loss.targets.y, stuck.task.data
+        batch, y, data = loss.batches[0], loss.targets.y, stuck.recipe.data
         given = data[-1] if isinstance(data, tuple) else batch.target  # a batch may have made a column of a vector
         n_axes = {getattr(one, "ndim", None) for one in (batch.run(stuck.model), given)}
         n = len(y)
         if n_axes != {1, 2} or (loss.output() - y.mean()).square().mean() > _NEARLY_CONSTANT * y.var():
             return None
-        return Finding(
+        return FoundReason(
             "shape",
             f"The model gives the targets' mean everywhere, though it learns at once here. Its outputs and the targets "
             f"have the shapes ({n}, 1) and ({n},), which your own loop may broadcast to ({n}, {n}).",

@@ -10,11 +10,11 @@ import numpy as np
 
 from condensation.core import some_of
 from condensation.verify.models.reviving._capacity import rank_or_readout, revived_for_lbfgs, too_narrow
-from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._diagnosis import FoundReason
 from condensation.verify.models.reviving._errors import Errors
 from condensation.verify.models.reviving._inquiry import FAR_LOWER, USE_LBFGS, Inquiry
 from condensation.verify.models.reviving._limits import out_of_range
-from condensation.verify.models.reviving._outlook import Outlook
+from condensation.verify.models.reviving._prospects import Prospects
 from condensation.verify.models.reviving._rates import (
     FAR_TOO_LOW,
     rate_did_damage,
@@ -35,11 +35,11 @@ _FALLING_QUICKLY = 1.0
 class Ladder:
     def __init__(self, inquiry: Inquiry, rng: np.random.Generator) -> None:
         self._inquiry, self._stuck, self._decision, self._rng = inquiry, inquiry.stuck, inquiry.decision, rng
-        self._outlook, self._errors = Outlook(inquiry.stuck), Errors(inquiry)
+        self._prospects, self._errors = Prospects(inquiry.stuck), Errors(inquiry)
         self.is_fitted = False
         self.without_cause = "", ""  # the explanation and the advice, if nothing is found
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[FoundReason]:
         """A run is first cleared if it has nothing left to learn, and later if it is still learning."""
         inquiry, stuck = self._inquiry, self._stuck
         drowned = term_scale(inquiry)
@@ -52,19 +52,19 @@ class Ladder:
             return self._not_stuck("The model gives nearly every sample its right class.")
         if found := self._against_the_data(drowned):
             return found
-        if self._outlook.expected_fall < _FALLING or self._saddle:
+        if self._prospects.expected_fall < _FALLING or self._saddle:
             return self._in_training() or self._last_resorts()
         if self._decision.chosen is None and self._errors.are_at_noise_level():
             return _found(self._errors.noise())
         return ([] if self._is_learning() else self._in_training()) or self._still_falling()
 
-    def _in_the_code(self) -> list[Finding]:
+    def _in_the_code(self) -> list[FoundReason]:
         inquiry, stuck = self._inquiry, self._stuck
         dead = cut_term(stuck) or dead_layers(stuck)
         causes = (input_scale(inquiry), rate_did_damage(inquiry)) if dead else ()  # which kill neurons
         return _found(broadcast(stuck), dead, unseen_weights(stuck), out_of_range(stuck), *causes)
 
-    def _against_the_data(self, drowned: Finding | None) -> list[Finding]:
+    def _against_the_data(self, drowned: FoundReason | None) -> list[FoundReason]:
         """Return the ways in which the model or the loss does not suit the data."""
         if is_linear(self._stuck) and (linear := self._errors.of_linear_model()):
             return [linear]
@@ -78,16 +78,16 @@ class Ladder:
         if part_of(stuck.carried_on().loss, constant) <= HALF:
             return True
         has_begun = stuck.optimizer is not None or part_of(stuck.first_loss, constant) < LEARNT_NOTHING
-        if not (has_begun and self._outlook.expected_fall >= _FALLING_QUICKLY):
+        if not (has_begun and self._prospects.expected_fall >= _FALLING_QUICKLY):
             return False
         return part_of(stuck.carried_on(1.0, stuck.long_trial or TRIAL_PASSES).loss, constant) <= HALF
 
-    def _in_training(self) -> list[Finding]:
+    def _in_training(self) -> list[FoundReason]:
         """Return the reasons for which a model that is put together rightly does not get on."""
         inquiry = self._inquiry
         self._note_what_cannot_be_tried()
         revival = rank_or_readout(inquiry)
-        too_high = rate_too_high(inquiry) if self._outlook.is_restless else None
+        too_high = rate_too_high(inquiry) if self._prospects.is_restless else None
         if rate := too_high or rate_has_run_out(inquiry) or rate_did_damage(inquiry):
             return [rate, *revival]
         if alike := alike_inputs(inquiry):
@@ -117,7 +117,7 @@ class Ladder:
         if not stuck.readout.weights:
             untested["rank"] = untested["readout"] = "no last layer can be refitted"
 
-    def _neurons_or_optimizer(self, revival: list[Finding]) -> list[Finding]:
+    def _neurons_or_optimizer(self, revival: list[FoundReason]) -> list[FoundReason]:
         """Put first whichever gets lowest: a revival, L-BFGS, both, or, if none gets far, more neurons."""
         inquiry = self._inquiry
         conditioning = self._conditioning(TRIAL_PASSES)
@@ -137,7 +137,7 @@ class Ladder:
     def _is_far_lower(self, score: Score) -> bool:
         return part_of(score.value, self._inquiry.baseline.value) <= FAR_LOWER
 
-    def _conditioning(self, passes: int) -> Finding | None:
+    def _conditioning(self, passes: int) -> FoundReason | None:
         inquiry, stuck = self._inquiry, self._stuck
         if stuck.uses_lbfgs or stuck.run.is_random or not passes:
             return None
@@ -149,13 +149,13 @@ class Ladder:
             with stuck.run.on_all_samples():
                 if not inquiry.after_lbfgs(passes=passes).beats(inquiry.baseline):
                     return None
-        return Finding(
+        return FoundReason(
             "conditioning",
             f"From the same weights, in {passes} passes, L-BFGS reached {inquiry.reached(score)}.",
             USE_LBFGS,
         )
 
-    def _last_resorts(self) -> list[Finding]:
+    def _last_resorts(self) -> list[FoundReason]:
         if found := self._errors.noise() or self._conditioning(self._stuck.long_trial):
             return [found]
         stuck = self._stuck
@@ -169,7 +169,7 @@ class Ladder:
         self.without_cause = explanation, advice
         return []
 
-    def _not_stuck(self, evidence: str, advice: str = "") -> list[Finding]:
+    def _not_stuck(self, evidence: str, advice: str = "") -> list[FoundReason]:
         advice += "Check the error on held-out points."
         if self._decision.pays_at_own_rate:
             reached = self._inquiry.reached(self._decision.reached)
@@ -177,7 +177,7 @@ class Ladder:
         self.without_cause = f"Nothing looks stuck. {evidence}", advice
         return []
 
-    def _still_falling(self) -> list[Finding]:
+    def _still_falling(self) -> list[FoundReason]:
         losses = self._stuck.carried_on().losses
         doubt = "If your own loop does not get on, pass its `optimizer`. " if self._stuck.optimizer is None else ""
         return self._not_stuck(
@@ -187,13 +187,13 @@ class Ladder:
         )
 
     @functools.cached_property
-    def _saddle(self) -> Finding | None:
-        steps = self._outlook.steps_on_saddle(self._inquiry.constant)
+    def _saddle(self) -> FoundReason | None:
+        steps = self._prospects.steps_on_saddle(self._inquiry.constant)
         if steps is None:
             return None
         wait = int(float(f"{math.ceil(steps):.2g}"))
         sooner = f" Or leave it now. {self._inquiry.call_revive()}" if self._decision.chosen else ""
-        return Finding(
+        return FoundReason(
             "saddle",
             f"The loss is flat, but the run is on its way off a saddle: followed on full batches with "
             f"{self._inquiry.trainer}, it halves after about {wait:,} more steps.",
@@ -201,7 +201,7 @@ class Ladder:
             {"wait": wait} | self._inquiry.rate_for_revival,
         )
 
-    def _frozen(self) -> Finding | None:
+    def _frozen(self) -> FoundReason | None:
         inquiry, model = self._inquiry, self._stuck.model
         frozen = {
             name: one for name, one in model.named_parameters() if one.is_floating_point() and not one.requires_grad
@@ -214,8 +214,8 @@ class Ladder:
             inquiry.notes.append(f"Frozen weights were given no new neurons: {some_of([*frozen])}.")
             return None
         evidence = f"{some_of([*frozen])} are frozen. Training them too, L-BFGS reached {inquiry.reached(score)}."
-        return Finding("no_gradient", evidence, "Unfreeze them, and make a new optimiser.")
+        return FoundReason("no_gradient", evidence, "Unfreeze them, and make a new optimiser.")
 
 
-def _found(*findings: Finding | None) -> list[Finding]:
+def _found(*findings: FoundReason | None) -> list[FoundReason]:
     return [one for one in findings if one is not None]

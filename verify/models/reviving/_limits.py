@@ -10,7 +10,7 @@ from torch import Tensor
 
 from condensation.core import Array
 from condensation.verify.models.loss import no_head
-from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._diagnosis import FoundReason
 from condensation.verify.models.reviving._readout import DESCENT_STEPS
 from condensation.verify.models.reviving._run_loss import HALF, part_of
 from condensation.verify.models.reviving._stuck_model import StuckModel
@@ -21,7 +21,7 @@ _LARGE, _HUGE = 30.0, 1e8
 _PRESSES = 0.1  # of the bound: what the loss would lose, to first order, if the range were three times as wide
 
 
-def out_of_range(stuck: StuckModel) -> Finding | None:
+def out_of_range(stuck: StuckModel) -> FoundReason | None:
     """Set the last layer's outputs free, and see which values the model can then give at all."""
     from scipy.optimize import Bounds, minimize
 
@@ -54,7 +54,7 @@ def out_of_range(stuck: StuckModel) -> Finding | None:
     wanted = (
         f"the targets run from {targets.y.min():.3g} to {targets.y.max():.3g}" if has_numbers else "the loss needs more"
     )
-    return Finding(
+    return FoundReason(
         "out_of_range",
         f"Whatever the last layer gives, the model's outputs stay in the range from {least} to {most}, but {wanted}. "
         f"So {bound / len(nearest):.4g} is a lower bound on the loss, which is {stuck.first_loss:.4g}.",

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from condensation.core import random_state_kept
-from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._diagnosis import FoundReason
 from condensation.verify.models.reviving._inquiry import Inquiry
 from condensation.verify.models.reviving._run_loss import Score
 from condensation.verify.models.reviving._stuck_model import StuckModel
@@ -30,7 +30,7 @@ def _is_thrown_off(trial: Trial) -> bool:
     return trial.diverged or trial.losses[-1] > first or trial.losses.max() - first > abs(first)
 
 
-def rate_too_high(inquiry: Inquiry) -> Finding | None:
+def rate_too_high(inquiry: Inquiry) -> FoundReason | None:
     """For a loss that jumps about. A lower rate has to beat where that usually is, and also where it is now."""
     trial, decision = inquiry.stuck.carried_on(), inquiry.decision
     if inquiry.rate is None:
@@ -42,15 +42,15 @@ def rate_too_high(inquiry: Inquiry) -> Finding | None:
         if (score.beats(trial.score) or score.beats(usual)) and score.value < inquiry.baseline.value:
             rate = inquiry.rate * factor
             evidence = f"{thrown} At {rate:.2g} it fell to {inquiry.reached(score)}."
-            return Finding("rate", evidence, f"Lower the rate to {rate:.2g}.", {"lr": rate})
+            return FoundReason("rate", evidence, f"Lower the rate to {rate:.2g}.", {"lr": rate})
     if decision.chosen is None or decision.factor == 1:
         inquiry.notes.append(f"{thrown} It went up to {np.nanmax(trial.losses):.3g}, but a lower rate gained little.")
         return None
     evidence = f"{thrown} It also undoes a revival, which reached {inquiry.reached(decision.chosen.score)}."
-    return Finding("rate", evidence, inquiry.call_revive(), inquiry.rate_for_revival)
+    return FoundReason("rate", evidence, inquiry.call_revive(), inquiry.rate_for_revival)
 
 
-def rate_did_damage(inquiry: Inquiry) -> Finding | None:
+def rate_did_damage(inquiry: Inquiry) -> FoundReason | None:
     """A rate can kill or saturate the neurons, and leave a loss that is calm. Only a new start still shows that."""
     stuck = inquiry.stuck
     if inquiry.rate is None or stuck.uses_lbfgs:
@@ -70,7 +70,7 @@ def rate_did_damage(inquiry: Inquiry) -> Finding | None:
         f"A rate of {inquiry.rate:.2g} throws off even a new start, and has probably done so to this run. From torch's "
         f"default start, a rate of {rate:.2g} reached {inquiry.reached(reached)}."
     )
-    return Finding("rate", evidence, f"Start again, at a rate of {rate:.2g}.", {"lr": rate})
+    return FoundReason("rate", evidence, f"Start again, at a rate of {rate:.2g}.", {"lr": rate})
 
 
 def _from_new_start(stuck: StuckModel, factor: float, passes: int) -> Trial:
@@ -84,7 +84,7 @@ def _from_new_start(stuck: StuckModel, factor: float, passes: int) -> Trial:
     return run_trial(stuck.run, optimizer, passes)
 
 
-def rate_has_run_out(inquiry: Inquiry) -> Finding | None:
+def rate_has_run_out(inquiry: Inquiry) -> FoundReason | None:
     """A schedule may have taken the rate to nothing. Torch's leave the first one in the optimiser."""
     stuck = inquiry.stuck
     group = stuck.optimizer.param_groups[0] if stuck.optimizer else {}
@@ -100,10 +100,10 @@ def rate_has_run_out(inquiry: Inquiry) -> Finding | None:
     if not inquiry.gains(f"train on at a rate of {first:.2g}", score):
         return None
     evidence = f"A schedule has taken the rate to {now:.2g}. At its first, training reached {inquiry.reached(score)}."
-    return Finding("rate", evidence, f"Raise the rate to {first:.2g}, and let it fall more slowly.", {"lr": first})
+    return FoundReason("rate", evidence, f"Raise the rate to {first:.2g}, and let it fall more slowly.", {"lr": first})
 
 
-def rate_too_low(inquiry: Inquiry) -> tuple[Finding, Score] | None:
+def rate_too_low(inquiry: Inquiry) -> tuple[FoundReason, Score] | None:
     """Return the finding, and what the higher rate reached."""
     if inquiry.rate is None or inquiry.stuck.uses_lbfgs:
         return None
@@ -114,7 +114,7 @@ def rate_too_low(inquiry: Inquiry) -> tuple[Finding, Score] | None:
             evidence = (
                 f"At a rate of {rate:.2g}, and not {inquiry.rate:.2g}, training reached {inquiry.reached(score)}."
             )
-            return Finding("rate", evidence, f"Raise the rate to {rate:.2g}.", {"lr": rate}), score
+            return FoundReason("rate", evidence, f"Raise the rate to {rate:.2g}.", {"lr": rate}), score
     return None
 
 

@@ -29,7 +29,7 @@ from condensation.verify.models.loss import Residual
 from condensation.verify.models.reviving._decision import NOTHING, REACH, Candidate, Decision, decide
 from condensation.verify.models.reviving._live_state import AVERAGES, Mending, Saved, read_live_optimizer
 from condensation.verify.models.reviving._run_loss import RunLoss, without_autocast
-from condensation.verify.models.reviving._stuck_model import MOST_SAMPLES, StuckModel, Task
+from condensation.verify.models.reviving._stuck_model import MOST_SAMPLES, LossRecipe, StuckModel
 from condensation.verify.models.reviving._trial import rate_of
 from condensation.verify.models.reviving._wiring import misread_residual
 from condensation.verify.models.tracing import Forward, skipped_notes, tensors_in, unwrap
@@ -141,11 +141,11 @@ def revive_(
     optimizer = read_live_optimizer(optimizer, unwrap(model))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise SettingError("Every weight of the model is frozen, so none may change. Call `requires_grad_()`.")
-    task = Task(data, read_loss(loss, mse=MEAN), residual, objective, target, forward)
+    recipe = LossRecipe(data, read_loss(loss, mse=MEAN), residual, objective, target, forward)
     with torch.inference_mode(False), without_autocast(model) as arithmetic:
-        stuck = StuckModel(model, task, arithmetic, optimizer)
+        stuck = StuckModel(model, recipe, arithmetic, optimizer)
         is_large = sum(map(len, stuck.loss.batches)) >= MOST_SAMPLES
-        whole = RunLoss(task.loss_of(model, math.inf), arithmetic) if is_large else stuck.run
+        whole = RunLoss(recipe.loss_of(model, math.inf), arithmetic) if is_large else stuck.run
         with stuck.studied():
             loss_before, doubts = whole.whole(), misread_residual(stuck)
             decision = decide(stuck, random)

@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from condensation.core import some_of
 from condensation.verify.models.loss import leaves_of
-from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._diagnosis import FoundReason
 from condensation.verify.models.reviving._inquiry import Inquiry
 from condensation.verify.models.reviving._run_loss import HALF, Score
 from condensation.verify.models.reviving._stuck_model import StuckModel
@@ -25,7 +25,7 @@ _UNEVEN_TERMS = 30.0  # times as much as another, one term responds to the weigh
 _PROBES = 6  # random directions along which a term's response to the weights is measured
 
 
-def input_scale(inquiry: Inquiry) -> Finding | None:
+def input_scale(inquiry: Inquiry) -> FoundReason | None:
     scales = _InputScales(inquiry.stuck)
     if not len(scales.sizes) or (scales.sizes.max() < _LARGE_INPUT and scales.spreads.min() > _SMALL_INPUT):
         return None
@@ -39,7 +39,7 @@ def input_scale(inquiry: Inquiry) -> Finding | None:
         score, how = inquiry.renewal.score, "New neurons that were scaled to the inputs"
     if not (score.beats(inquiry.baseline) and (is_plain or score.beats(inquiry.plain_lbfgs))):
         return None
-    return Finding(
+    return FoundReason(
         "input_scale",
         f"The inputs have sizes up to {scales.sizes.max():.2g} and spreads down to {scales.spreads.min():.2g}, "
         f"where starts and rates are made for 1. {how} reached {inquiry.reached(score)}.",
@@ -47,7 +47,7 @@ def input_scale(inquiry: Inquiry) -> Finding | None:
     )
 
 
-def alike_inputs(inquiry: Inquiry) -> Finding | None:
+def alike_inputs(inquiry: Inquiry) -> FoundReason | None:
     """Inputs that nearly repeat each other hide their differences from every optimiser."""
     scales = _InputScales(inquiry.stuck, whitens=True)
     if scales.thinnest > _SMALL_INPUT:
@@ -56,7 +56,7 @@ def alike_inputs(inquiry: Inquiry) -> Finding | None:
         score = inquiry.after_lbfgs()
     if not (inquiry.gains("L-BFGS on whitened inputs", score) and score.beats(inquiry.plain_lbfgs)):
         return None
-    return Finding(
+    return FoundReason(
         "conditioning",
         f"The inputs nearly repeat each other: once standardised, they vary by only {scales.thinnest:.2g} in one "
         f"direction. On whitened inputs, L-BFGS reached {inquiry.reached(score)}.",
@@ -123,7 +123,7 @@ def _hooked(modules: list[nn.Module], hook: Any) -> Iterator[None]:
         yield
 
 
-def term_scale(inquiry: Inquiry) -> Finding | None:
+def term_scale(inquiry: Inquiry) -> FoundReason | None:
     stuck = inquiry.stuck
     responses = np.array(_term_responses(stuck) if stuck.loss.equation is not None else [0.0])
     responds = np.isfinite(responses) & (responses > 0)
@@ -140,7 +140,7 @@ def term_scale(inquiry: Inquiry) -> Finding | None:
     if not score.beats(Score(float(squares.sum()))):
         return None
     weak = int(np.argmax(squares * is_weak))
-    return Finding(
+    return FoundReason(
         "term_scale",
         f"Term {weak + 1} of the residual is neglected: term {np.argmax(responses * responds) + 1} responds to the "
         f"weights {responses[responds].max() / responses[weak]:,.0f} times as strongly. With the terms evened out, "

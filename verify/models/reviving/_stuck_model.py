@@ -30,7 +30,7 @@ _MOST_PASSES = 620  # of a diagnosis, which then costs less than 1,000 steps of 
 
 
 @dataclass(eq=False)
-class Task:
+class LossRecipe:
     """The user's data and loss. It can be set to a model many times, even if the batches can be read only once."""
 
     data: DataLike
@@ -54,9 +54,11 @@ class Task:
 class StuckModel:
     """A model with its readout, the layers that can be renewed, and the optimiser that will go on with it."""
 
-    def __init__(self, model: nn.Module, task: Task, arithmetic: Arithmetic, optimizer: Optimizer | None) -> None:
-        self.task, self.optimizer = task, optimizer
-        self.loss = task.loss_of(model)
+    def __init__(
+        self, model: nn.Module, recipe: LossRecipe, arithmetic: Arithmetic, optimizer: Optimizer | None
+    ) -> None:
+        self.recipe, self.optimizer = recipe, optimizer
+        self.loss = recipe.loss_of(model)
         self.model, self.traced = self.loss.model, self.loss.traced
         self.run = RunLoss(self.loss, arithmetic)
         self.readout = Readout(self.run)

@@ -70,7 +70,7 @@ def scale_rate_(optimizer: Optimizer, factor: float) -> Optimizer:
 def run_trial(run: RunLoss, optimizer: Optimizer, passes: int = TRIAL_PASSES) -> Trial:
     """Step ``optimizer``, which is never the user's own. The weights are left where it takes them."""
     gradients = {parameter: parameter.grad for parameter in parameters_of(optimizer)}
-    steps = _Steps(run, optimizer, passes)
+    steps = _TrialSteps(run, optimizer, passes)
     try:
         with run.same_draws():
             course = train(steps.loss, steps.take, passes, [steps.watch])
@@ -85,7 +85,7 @@ def run_trial(run: RunLoss, optimizer: Optimizer, passes: int = TRIAL_PASSES) ->
     return Trial(course.loss, run.score_of(typical), whole.item())
 
 
-class _Steps:
+class _TrialSteps:
     """The objective, the step rule and the observer of a trial. Passes are counted, since L-BFGS makes many a step."""
 
     def __init__(self, run: RunLoss, optimizer: Optimizer, passes: int) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from condensation.core import Doubt, counted, some_of
-from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._diagnosis import FoundReason
 from condensation.verify.models.reviving._live_state import parameters_of
 from condensation.verify.models.reviving._run_loss import HALF
 from condensation.verify.models.reviving._stuck_model import StuckModel
@@ -40,7 +40,7 @@ class _Broadcasts(TorchFunctionMode):
         return result
 
 
-def broadcast(stuck: StuckModel) -> Finding | None:
+def broadcast(stuck: StuckModel) -> FoundReason | None:
     """An equation that sums a square away again, as an integral does, means it."""
     loss = stuck.loss
     if loss.has_targets:
@@ -51,7 +51,7 @@ def broadcast(stuck: StuckModel) -> Finding | None:
     if not sizes:
         return None
     n = max(sizes)
-    return Finding(
+    return FoundReason(
         "shape",
         f"In the loss, a column of shape ({n}, 1) meets a vector of shape ({n},). They are broadcast to ({n}, {n}), so "
         "each point is compared with every other.",
@@ -64,11 +64,11 @@ def _is_square(term: Tensor, n: int) -> bool:
     return term.numel() == n * n or (term.ndim == 2 and term.shape[1] == n and len(term) > 1)
 
 
-def cut_term(stuck: StuckModel) -> Finding | None:
+def cut_term(stuck: StuckModel) -> FoundReason | None:
     """Name a term of an equation that holds most of the loss, and has no gradient."""
     for k, term in enumerate(stuck.loss.terms() if stuck.loss.equation is not None else ()):
         if not term.requires_grad and (square := float(term.abs().square().mean())) > HALF * stuck.first_loss:
-            return Finding(
+            return FoundReason(
                 "no_gradient",
                 f"Term {k + 1} of the residual has no gradient, though it makes {square:.3g} of the loss of "
                 f"{stuck.first_loss:.3g}.",
@@ -91,7 +91,7 @@ def misread_residual(stuck: StuckModel) -> list[str]:
     return [Doubt(doubt)]
 
 
-def dead_layers(stuck: StuckModel) -> Finding | None:
+def dead_layers(stuck: StuckModel) -> FoundReason | None:
     """Name the layers that get no gradient. One behind weights that start at 0 does, after a few steps."""
     layers = {name: layer for name, layer in stuck.traced.layers.items() if layer.use.output.live}
     weights = {name: owner_of(layer.use).tensor for name, layer in layers.items()}
@@ -106,12 +106,12 @@ def dead_layers(stuck: StuckModel) -> Finding | None:
         return None
     names = "every layer" if len(dead) == len(weights) else f"layer {some_of([*map(repr, dead)])}"
     if stuck.leaves.isdisjoint(weights[name] for name in dead):
-        return Finding(
+        return FoundReason(
             "no_gradient",
             f"No gradient reaches {names}: autograd's graph is cut after that.",
             "Take out the `detach`, `no_grad`, `.data` or new tensor that cuts it.",
         )
-    return Finding(
+    return FoundReason(
         "no_gradient",
         f"The gradient of {names} is exactly 0, so training cannot move it.",
         f"Look at what follows layer {dead[-1]!r}: a ReLU that is off at every point, a saturated function, a "
@@ -128,12 +128,12 @@ def _without_gradient(stuck: StuckModel, weights: Mapping[str, Tensor]) -> list[
     return [name for name, own in zip(weights, gradients, strict=True) if own is None or not own.any()]
 
 
-def unseen_weights(stuck: StuckModel) -> Finding | None:
+def unseen_weights(stuck: StuckModel) -> FoundReason | None:
     """Name the weights that get a gradient, but that the optimiser does not hold."""
     held = set(parameters_of(stuck.optimizer) or stuck.model.parameters())
     stray = [name for name, own in _unregistered(stuck.model) if (own & stuck.leaves) - held]
     if stray:
-        return Finding(
+        return FoundReason(
             "no_gradient",
             f"The weights of {some_of(stray)} are never trained: a plain Python list or dict does not register them, "
             "so they are not among the model's parameters.",
@@ -144,7 +144,7 @@ def unseen_weights(stuck: StuckModel) -> Finding | None:
     if n_outside := sum(isinstance(one, nn.Parameter) for one in outside):
         left.append(f"{counted(n_outside, 'parameter')} of the loss outside the model")
     if left:
-        return Finding(
+        return FoundReason(
             "no_gradient",
             f"The optimiser does not hold {some_of(left)}, so it never trains them.",
             "Unless another optimiser does, make a new one that holds them too.",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from condensation.verify.models.tracing._graph import Op, Value, tensors_in
-from condensation.verify.models.tracing._operations import JOINS, Product, reduced_axes
+from condensation.verify.models.tracing._operations import JOINS, MatrixProduct, reduced_axes
 
 NO_NEURON = -1
 
@@ -64,7 +64,7 @@ def reduced(op: Op, marks: Tensor) -> Tensor:
     return marks if op.outputs[0].ndim == marks.ndim else marks.squeeze(reduced_axes(op))
 
 
-def multiplied(product: Product, factor: int, marks: Tensor) -> Tensor | None:
+def multiplied(product: MatrixProduct, factor: int, marks: Tensor) -> Tensor | None:
     """Return the marks of a product's result, or ``None`` if it sums over an axis along which they differ."""
     letters = product.letters[factor]
     varying = [letters[axis] for axis in varying_axes(marks)]

@@ -137,7 +137,7 @@ def unchanged(value: Value) -> Value:
     return value
 
 
-class Product(NamedTuple):
+class MatrixProduct(NamedTuple):
     """A product of two tensors as ``einsum`` would write it, with a letter for each axis."""
 
     factors: tuple[Value, Value]
@@ -146,7 +146,7 @@ class Product(NamedTuple):
     added: Value | None = None
 
 
-def product_of(op: Op) -> Product | None:
+def product_of(op: Op) -> MatrixProduct | None:
     if kind_of(op) is not Kind.PRODUCT or len(op.inputs) < 2:
         return None
     if op.name == "einsum":
@@ -155,7 +155,7 @@ def product_of(op: Op) -> Product | None:
         x, weight = op.argument(0, "input"), op.argument(1, "weight")
         rows = string.ascii_uppercase[: x.ndim - 1]
         neurons = "n" if weight.ndim == 2 else ""
-        return Product((x, weight), (rows + "k", neurons + "k"), rows + neurons, op.argument(2, "bias"))
+        return MatrixProduct((x, weight), (rows + "k", neurons + "k"), rows + neurons, op.argument(2, "bias"))
     if op.name in ("tensordot", "inner"):
         return _contraction(op)
     added = op.inputs[0] if op.name in ("addmm", "addmv", "baddbmm") else None
@@ -164,10 +164,10 @@ def product_of(op: Op) -> Product | None:
     rows = "m" if first.ndim > 1 else ""
     columns = "n" if second.ndim > 1 else ""
     letters = (shared + rows + "k")[-first.ndim :], (shared + "k" + columns)[-second.ndim :]
-    return Product((first, second), letters, shared + rows + columns, added)
+    return MatrixProduct((first, second), letters, shared + rows + columns, added)
 
 
-def _contraction(op: Op) -> Product | None:
+def _contraction(op: Op) -> MatrixProduct | None:
     first, second = op.inputs[:2]
     axes = ([-1], [-1]) if op.name == "inner" else op.argument(2, "dims", 2)
     if isinstance(axes, Value) or not (first.ndim and second.ndim):
@@ -177,10 +177,10 @@ def _contraction(op: Op) -> Product | None:
     for own, other in pairs:
         right[other] = left[own]
     result = "".join(letter for letter in (*left, *right) if (letter in left) != (letter in right))
-    return Product((first, second), (left, "".join(right)), result)
+    return MatrixProduct((first, second), (left, "".join(right)), result)
 
 
-def _einsum(op: Op) -> Product | None:
+def _einsum(op: Op) -> MatrixProduct | None:
     if len(op.inputs) != 2 or not isinstance(op.args[0], str):
         return None
     given, arrow, result = op.args[0].replace(" ", "").partition("->")
@@ -192,4 +192,4 @@ def _einsum(op: Op) -> Product | None:
     first, second = (
         part.replace("...", ellipsis[len(ellipsis) - count :]) for part, count in zip(parts, counts, strict=True)
     )
-    return Product((op.inputs[0], op.inputs[1]), (first, second), result.replace("...", ellipsis))
+    return MatrixProduct((op.inputs[0], op.inputs[1]), (first, second), result.replace("...", ellipsis))

@@ -13,7 +13,7 @@ from condensation.analysis.orientations import WeightLayout
 from condensation.verify.models.tracing._graph import Graph, Op, Stored, Value
 from condensation.verify.models.tracing._operations import (
     Kind,
-    Product,
+    MatrixProduct,
     is_linear,
     kind_of,
     product_of,
@@ -155,7 +155,7 @@ def _dense(op: Op) -> WeightUse | None:
     )
 
 
-def _side_of_weight(op: Op, product: Product) -> int | None:
+def _side_of_weight(op: Op, product: MatrixProduct) -> int | None:
     """Tell which factor is the weight. A product of two weights is no layer, but only makes a new weight."""
     first, second = map(_is_weight, product.factors)
     if op.name == "linear":

@@ -25,7 +25,7 @@ def _fall_of(before: float, after: float) -> float:
     return -math.log(min(max(part_of(after, before), np.finfo(float).tiny), np.finfo(float).max))
 
 
-class Outlook:
+class Prospects:
     """What the trial of changing nothing shows."""
 
     def __init__(self, stuck: StuckModel) -> None:
@@ -99,7 +99,7 @@ class Outlook:
             return False
 
     def _forecast(self) -> float | None:
-        stuck, task = self._stuck, self._stuck.task
+        stuck, recipe = self._stuck, self._stuck.recipe
         if stuck.run.is_random:
             return None
         stuck.start.restore()
@@ -107,16 +107,16 @@ class Outlook:
         try:
             return steps_to_level(
                 stuck.model,
-                task.read_data(),
+                recipe.read_data(),
                 self._level(stuck.first_loss),
                 optimizer=stuck.optimizer,
                 steps=_LONGEST_WAIT,
                 passes=_FORECAST_PASSES,
-                loss=task.loss,
-                residual=task.residual,
-                objective=task.objective,
-                target=task.target,
-                forward=task.forward,
+                loss=recipe.loss,
+                residual=recipe.residual,
+                objective=recipe.objective,
+                target=recipe.target,
+                forward=recipe.forward,
             )
         except CondensationError:  # the model is not one that can be followed
             return None

@@ -12,6 +12,7 @@ _ACT_HELP = "a name such as gelu, or a formula such as 'x^2 tanh(x)'"
 _POPULATION = "population:FORMULA, a target in x1, x2, …"
 _OPTIMIZERS = ", ".join(OPTIMIZERS)
 _HALF = ", here with a factor ½: its gradient is half that of torch's mse_loss on one output"
+_STAND_IN = "\0"  # no word of a command line can hold this
 _LIST_FLAGS = {  # how many columns each takes, and what for
     "--columns": ("+", "the inputs (default: all but the target)"),
     "--exclude": ("+", "columns to leave out"),
@@ -22,10 +23,10 @@ _LIST_FLAGS = {  # how many columns each takes, and what for
 class _Command(argparse.ArgumentParser):
     """A command in which a list of columns leaves the last of its words to the arguments that would be missing."""
 
+    has_lists = False
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
-        words = list(args)
-        if _LIST_FLAGS.keys() <= self._option_string_actions.keys():
-            words = self._with_lists_ended(words)
+        words = self._with_lists_ended(list(args)) if self.has_lists else args
         options, unknown = super().parse_known_args(words, namespace)
         # Where FILE is optional, its default is a sample, which has no columns to list.
         lists = [flag for flag in _LIST_FLAGS if getattr(options, flag[2:].replace("-", "_"), None)]
@@ -38,11 +39,7 @@ class _Command(argparse.ArgumentParser):
         places = [k for k, word in enumerate(words) if self._is_list(word)]
         if not places or {"-h", "--help", "--"} & set(words):
             return words
-        positionals = self._get_positional_actions()
-        trial = argparse.ArgumentParser(self.prog, usage=self.format_usage().removeprefix("usage: "), add_help=False)
-        for action in self._get_optional_actions():
-            trial._add_action(action)
-        n_missing = len(positionals) - len(trial.parse_known_args(words)[1])
+        n_missing = self._count_missing(words)
         others = list(words)
         lists: list[str] = []
         for start in reversed(places):
@@ -52,6 +49,11 @@ class _Command(argparse.ArgumentParser):
             lists = [*others[start:end], *lists]
             others[start:end] = []
         return others + lists
+
+    def _count_missing(self, words: list[str]) -> int:
+        """Parse with stand-ins for ACT and FILE at the end, and count those that are taken. A flag ends any list."""
+        options = super().parse_known_args([*words, "--json", _STAND_IN, _STAND_IN])[0]
+        return list(vars(options).values()).count(_STAND_IN)
 
     def _is_list(self, word: str) -> bool:
         return len(word) > len("--") and any(flag.startswith(word) for flag in _LIST_FLAGS)
@@ -68,7 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=importlib.metadata.version("condensation"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
 
-    def command(name: str, function: str, purpose: str) -> argparse.ArgumentParser:
+    def command(name: str, function: str, purpose: str) -> _Command:
         sub = commands.add_parser(name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS)
         sub.set_defaults(function=function, command=sub)
         sub.add_argument("--json", action="store_true", default=False, help="print the result as JSON")
@@ -178,7 +180,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_reading_flags(command: argparse.ArgumentParser) -> None:
+def _add_reading_flags(command: _Command) -> None:
+    command.has_lists = True
     reading = command.add_argument_group("reading the file")
     for flag, (count, purpose) in _LIST_FLAGS.items():
         reading.add_argument(flag, nargs=count, action="extend", metavar="COLUMN", help=purpose)

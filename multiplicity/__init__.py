@@ -13,6 +13,7 @@ from condensation.multiplicity._leading import (
     leading_part,
     leading_term,
 )
+from condensation.multiplicity._nesting import degree_bound
 from condensation.multiplicity._parameters import Formula, Parameters
 from condensation.multiplicity._parse import parse_target
 from condensation.multiplicity._taylor import taylor
@@ -32,6 +33,7 @@ __all__ = [
     "as_activation",
     "cancelled",
     "canonical",
+    "degree_bound",
     "has_sharp_kink",
     "later_terms",
     "leading_cases",

@@ -10,7 +10,7 @@ import sympy as sp
 from condensation.core import ActivationError, Result, SettingError, Summary, shows_progress
 from condensation.multiplicity._activation import ActivationLike
 from condensation.multiplicity._leading import leading_term
-from condensation.multiplicity._nesting import has_more_parts
+from condensation.multiplicity._nesting import degree_bound, has_more_parts
 from condensation.multiplicity._parameters import Formula, Parameters, coefficients
 
 _MOST_ORDER, _MOST_CASES = 12, 40
@@ -127,19 +127,10 @@ def _first_term(expression: sp.Expr) -> tuple[int, sp.Expr | None, bool]:
 
 def _tidied(coefficient: sp.Expr) -> sp.Expr:
     is_wild = any(part.exp.is_Integer and abs(part.exp) > _MOST_DEGREE for part in coefficient.atoms(sp.Pow))
-    if is_wild or has_more_parts(coefficient, _MOST_PARTS) or _degree_bound(coefficient) > _MOST_DEGREE:
+    is_long = has_more_parts(coefficient, _MOST_PARTS)
+    if is_wild or is_long or degree_bound(coefficient, coefficient.free_symbols) > _MOST_DEGREE:
         raise ActivationError("A Taylor coefficient is too large to factor. Give some of the parameters a value.")
     return sp.factor(coefficient)
-
-
-def _degree_bound(expr: sp.Basic) -> int:
-    """Bound the degree in the parameters, without multiplying anything out."""
-    if not expr.args:
-        return int(expr.is_Symbol)
-    if expr.is_Pow and expr.exp.is_Integer:
-        return abs(int(expr.exp)) * _degree_bound(expr.base)
-    degrees = [_degree_bound(part) for part in expr.args]
-    return sum(degrees) if expr.is_Mul else max(degrees)
 
 
 def _zeros(coefficient: sp.Expr) -> tuple[list[tuple[sp.Symbol, sp.Expr]], list[sp.Expr]]:

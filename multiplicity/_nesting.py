@@ -16,6 +16,16 @@ def has_more_parts(expr: sp.Basic, most: int) -> bool:
     return next(itertools.islice(sp.preorder_traversal(expr), most, None), None) is not None
 
 
+def degree_bound(expr: sp.Basic, symbols: set[sp.Symbol]) -> int:
+    """Bound the degree in these symbols, without multiplying anything out."""
+    if not expr.args:
+        return int(expr in symbols)
+    if expr.is_Pow and expr.exp.is_Integer:
+        return abs(int(expr.exp)) * degree_bound(expr.base, symbols)
+    degrees = [degree_bound(part, symbols) for part in expr.args]
+    return sum(degrees) if expr.is_Mul else max(degrees)
+
+
 class Nested(sp.Function):  # type: ignore[misc]
     """``Nested(Lambda(u, body), inner)`` is the body with ``inner`` in the place of u."""
 

@@ -32,9 +32,13 @@ class UncalculatedFormula(str):
     """A formula of a workbook that was saved without its value."""
 
 
+def _with_plain_signs(cell: str) -> str:
+    return cell if cell.isascii() and "'" not in cell else cell.translate(_SIGNS)
+
+
 def number(cell: str, mark: str) -> float:
     """Return NaN for anything but a finite number. Thousands may be grouped by the other mark or by spaces."""
-    text = cell if cell.isascii() and "'" not in cell else cell.translate(_SIGNS)
+    text = _with_plain_signs(cell)
     if not _NUMBERS[mark].fullmatch(text):
         return math.nan
     ungrouped = text.replace(" ", "").replace("." if mark == "," else ",", "")
@@ -44,7 +48,7 @@ def number(cell: str, mark: str) -> float:
 
 @functools.lru_cache(maxsize=2**15)  # the search for the layout asks about each cell of its sample many times
 def is_number(cell: str) -> bool:
-    text = cell if cell.isascii() and "'" not in cell else cell.translate(_SIGNS)
+    text = _with_plain_signs(cell)
     return bool(_NUMBERS["."].fullmatch(text) or _NUMBERS[","].fullmatch(text))
 
 
@@ -100,9 +104,8 @@ class Cells:
         import pandas as pd
 
         column = self._column
-        if column.dtype == object or re.match(
-            r"(large_)?list|fixed_size|struct|map", str(column.dtype)
-        ):  # it may hold lists, which cannot be compared
+        may_hold_lists = column.dtype == object or re.match(r"(large_)?list|fixed_size|struct|map", str(column.dtype))
+        if may_hold_lists:  # which cannot be compared
             column = np.array([_typed(cell) for cell in column], dtype=object)
         which, values = pd.factorize(column, use_na_sentinel=False)
         return np.asarray(which), ["" if pd.isna(value) else _typed(value) for value in values]

@@ -69,10 +69,10 @@ class ColumnReading:
     def doubts(self, name: str) -> list[str]:
         """Say which classes may have been meant as one."""
         alike: dict[str, set[str]] = defaultdict(set)
-        for text in map(class_name, self.column.texts) if isinstance(self.column, Cells) else ():
-            alike[unicodedata.normalize("NFKC", text).casefold().rstrip(".")] |= (
-                {text} if text.lower() not in MISSING else set()
-            )
+        texts = self.column.texts if isinstance(self.column, Cells) else []
+        for text in map(class_name, texts):
+            if text.lower() not in MISSING:
+                alike[unicodedata.normalize("NFKC", text).casefold().rstrip(".")].add(text)
         pair = self.alike_numbers() or next((sorted(own) for own in alike.values() if len(own) > 1), [])
         if not pair:
             return []

@@ -53,8 +53,9 @@ def from_table(table: Table, options: Options, given: Mapping[str, Any], shown_a
     incomplete = np.any(list(gaps.values()), axis=0) if gaps else None
     may_drop = options.drop_incomplete and not (incomplete is not None and incomplete.all())
     if faulty := sorted(k for k in wanted if k not in values or (k in gaps and not may_drop)):
-        for k in set(weighing).intersection(faulty):
-            raise DataError(f"`sample_weight` needs a number in every row of {table.name(k)!r}. Correct that column.")
+        if weighing and weighing[0] in faulty:
+            name = table.name(weighing[0])
+            raise DataError(f"`sample_weight` needs a number in every row of {name!r}. Correct that column.")
         everything = {k: readings.get(k) or read_column(table.columns[k]) for k in inputs + outputs}
         raise columns_error(table, everything, faulty, gaps, outputs, given, shown_as)
     if incomplete is not None:

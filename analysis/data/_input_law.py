@@ -54,11 +54,8 @@ class InputLaw:
         unused = sorted(set(range(self.dim)) - set(used))
         is_grid = len(unused) <= _FEW_INPUTS
         n_others = 3 ** len(unused) if is_grid else 2 << (len(unused) - 1).bit_length()
-        count = (
-            least
-            if only
-            else max(least, min(_MOST_NODES, int((_USUAL_ROWS / n_others) ** (1 / (len(used) or 1)) + 1e-9)))
-        )
+        affordable = int((_USUAL_ROWS / n_others) ** (1 / (len(used) or 1)) + 1e-9)  # nodes on each used axis
+        count = least if only else max(least, min(_MOST_NODES, affordable))
         if len(used) * math.log(count) + math.log(n_others * self.dim) > math.log(MOST_NUMBERS):
             raise DataError(
                 f"A target of {len(used)} inputs in {self.dim} dimensions needs {count}^{len(used)} × {n_others} rows, "

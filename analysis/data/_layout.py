@@ -86,7 +86,8 @@ def lay_out(source: str, rows: Rows, header: bool | None, comments: Rows = (), *
         notes.append("There is no header, so the columns are numbered from 0.")
     elif len(names) == width - 1 and any(cells[-1] for _, cells in body):
         first = [cells[0] for _, cells in body]
-        if len(set(first)) < len(first) or not (quoted or header or not any(map(is_number, first))):
+        may_be_row_names = quoted or header or not any(map(is_number, first))
+        if len(set(first)) < len(first) or not may_be_row_names:
             raise DataError(
                 f"{source}, line {body[0][0]}, column {width}: {width} cells under {len(names)} names. Quote numbers "
                 f"that hold a comma. If the first column holds row names, set {option('header=True')}; if the line "
@@ -214,42 +215,58 @@ def _top(source: str, sample: _Sample, header: bool | None) -> tuple[int | None,
     return (start, start + 1) if header else (None, start)
 
 
+def _value(cell: str) -> float:
+    """Read a cell under either decimal mark, since the file's own is not known yet."""
+    return number(cell.replace(",", "."), ".")
+
+
+def _is_whole(cell: str) -> bool:
+    return cell.lstrip("-").isdigit()
+
+
 def _is_axis(rows: list[list[str]]) -> bool:
     """Tell whether the first column rises from its first row on, as a time does."""
-    values = [number(cells[0].replace(",", "."), ".") for cells in rows]
-    return all(earlier < later for earlier, later in itertools.pairwise(values))
+    return all(_value(earlier[0]) < _value(later[0]) for earlier, later in itertools.pairwise(rows))
 
 
 def _stands_apart(cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
-    """Tell a first row of numbers that are of another kind than those below it, as years or wavelengths are."""
-    values = np.array([[number(row[k].replace(",", "."), ".") for k in numeric] for row in (cells, *below)])
-    if min(values.shape) < 2 or np.isnan(values[0]).any() or np.isnan(values[1:]).all(axis=0).any():
+    """Tell a first row of numbers that are of another kind than those below it."""
+    values = np.array([[_value(row[k]) for k in numeric] for row in (cells, *below)])
+    first, others = values[0], values[1:]
+    if min(values.shape) < 2 or np.isnan(first).any() or np.isnan(others).all(axis=0).any():
         return False
+
     are_years = np.isin(values, _YEARS).all(axis=1) & (np.ptp(values, axis=1) <= _YEARS_APART * len(numeric))
-    is_scale = len(numeric) > 2 and all(cells[k].isdecimal() for k in numeric) and (np.diff(values[0]) > 0).all()
-    is_over_fractions = not any(row[k].lstrip("-").isdigit() for row in below for k in numeric)
-    low, high = np.nanmin(values[1:], axis=0), np.nanmax(values[1:], axis=0)
-    is_far = len(below) >= _ENOUGH_ROWS and ((values[0] > 2 * high - low) | (values[0] < 2 * low - high)).all()
-    has_names = len(numeric) < len(cells)
-    return bool(
-        (are_years[0] and not are_years[1:].any())
-        or (is_scale and is_over_fractions)
-        or (is_far and (is_scale or has_names))
-    )
+    if are_years[0] and not are_years[1:].any():
+        return True
+    # Whole numbers that rise along the row may be a scale, as the wavelengths of a spectrum are.
+    is_scale = len(numeric) > 2 and all(cells[k].isdecimal() for k in numeric) and (np.diff(first) > 0).all()
+    if is_scale and not any(_is_whole(row[k]) for row in below for k in numeric):
+        return True
+    # Each lies outside its column's range by more than the width of that. Alone, this could be an outlier.
+    low, high = np.nanmin(others, axis=0), np.nanmax(others, axis=0)
+    is_far = len(below) >= _ENOUGH_ROWS and ((first > 2 * high - low) | (first < 2 * low - high)).all()
+    has_column_of_words = len(numeric) < len(cells)
+    return bool(is_far and (is_scale or has_column_of_words))
 
 
 def _is_numbered_header(source: str, line: int, cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
-    """Tell a first row such as 0,1,2,y, as pandas writes for unnamed columns, from data."""
-    digits = [k for k, cell in enumerate(cells) if is_number(cell)]
-    counting = [cells[k] for k in digits] == [str(k) for k in range(len(digits))]
-    words = [k for k in numeric if not is_number(cells[k]) and cells[k].lower() not in MISSING]
-    fractions = any(not row[k].lstrip("-").isdigit() for row in below for k in digits if is_number(row[k]))
-    if counting and (words or not cells[0] or (fractions and len(digits) > 2 and not _is_axis([cells, *below]))):
+    """Tell whether a first row that holds numbers is a header, and refuse to guess where it may be either."""
+    numbers = [k for k, cell in enumerate(cells) if is_number(cell)]
+    words = [k for k in numeric if not is_number(cells[k]) and cells[k].lower() not in MISSING]  # above numbers
+    counts_from_zero = [cells[k] for k in numbers] == [str(k) for k in range(len(numbers))]
+    is_over_fractions = any(not _is_whole(row[k]) for row in below for k in numbers if is_number(row[k]))
+
+    # Pandas numbers the columns that have no name: 0,1,y, or ,0,1 with an index, or 0,1,2.
+    if counts_from_zero and (words or not cells[0]):
         return True
-    if words and len(words) >= len(digits) and all(cells[k].isdigit() for k in digits):
+    if counts_from_zero and is_over_fractions and len(numbers) > 2 and not _is_axis([cells, *below]):
         return True
-    is_counting = counting and (fractions or len(cells) > 2) and len(digits) == len(cells)
-    if words or is_counting or _stands_apart(cells, below, numeric):
+    if words and len(words) >= len(numbers) and all(cells[k].isdigit() for k in numbers):  # as in age,2020,y
+        return True
+
+    may_be_from_pandas = counts_from_zero and len(numbers) == len(cells) and (is_over_fractions or len(cells) > 2)
+    if words or may_be_from_pandas or _stands_apart(cells, below, numeric):
         raise DataError(
             f"{source}, line {line}, column {words[0] + 1 if words else 1}: the row {cells[:8]} may be a header or "
             f"data. Set {option('header=True')}, or `header=False`."

@@ -24,7 +24,7 @@ from condensation.core import (
     check_count,
     generator,
 )
-from condensation.multiplicity import array_function, parse_target
+from condensation.multiplicity import array_function, degree_bound, parse_target
 
 _INPUT = re.compile(r"x(\d+)")
 _MOST_INPUTS = 10_000
@@ -107,7 +107,7 @@ class Population:
         """The highest power of any one input, if the target is a polynomial."""
         if self._formula is None or not self._formula.is_polynomial():
             return None
-        degree = max((_degree_in(self._formula, symbol) for symbol in self._symbols), default=0)
+        degree = max((degree_bound(self._formula, {symbol}) for symbol in self._symbols), default=0)
         return degree if degree <= _MOST_DEGREE else None
 
     @functools.cached_property
@@ -144,16 +144,6 @@ class Population:
         moments = np.array([(z**order).T @ y for order in range(last_order + 1)])
         sizes = np.array([np.abs(z**order).T @ np.abs(y) for order in range(last_order + 1)])
         return moments.reshape(last_order + 1, -1), np.where(sizes > 0, sizes, 1).reshape(last_order + 1, -1)
-
-
-def _degree_in(expr: sp.Expr, symbol: sp.Symbol) -> int:
-    """Bound the degree of a polynomial, without multiplying it out."""
-    if not expr.has(symbol) or expr == symbol:
-        return int(expr == symbol)
-    if expr.is_Pow:
-        return int(expr.exp) * _degree_in(expr.base, symbol)
-    degrees = [_degree_in(part, symbol) for part in expr.args]
-    return sum(degrees) if expr.is_Mul else max(degrees)
 
 
 def rows_of_population(population: Population) -> Dataset:

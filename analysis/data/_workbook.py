@@ -94,14 +94,11 @@ def _mark_formulas(rows: _Sheet, page: Any, is_uncalculated: bool) -> None:
 def _sample(rows: _Sheet) -> Rows:
     """Spell out the first rows, only to find the layout. A formula stands for a number there."""
     width = max(map(len, rows.values()), default=0)
-    return [
-        (
-            line,
-            ["0.5" if isinstance(cell, UncalculatedFormula) else _text(cell) for cell in rows[line]]
-            + [""] * (width - len(rows[line])),
-        )
-        for line in list(rows)[:SAMPLE]
-    ]
+    sample = []
+    for line in list(rows)[:SAMPLE]:
+        texts = ["0.5" if isinstance(cell, UncalculatedFormula) else _text(cell) for cell in rows[line]]
+        sample.append((line, texts + [""] * (width - len(texts))))
+    return sample
 
 
 def _text(cell: object) -> str:

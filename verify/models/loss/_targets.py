@@ -124,6 +124,10 @@ class Targets:
         y[counts] = named.y
         return y, counts
 
+    def counting(self, n_rows: int) -> Mask:
+        """Tell which of a layer's rows the loss does not ignore. If they are not the output's rows, all count."""
+        return np.asarray(self.counts.cpu().numpy()) if n_rows == len(self.counts) else np.ones(n_rows, dtype=bool)
+
     def rows_of(self, rows: Tensor, samples: Indices | None) -> Tensor:
         """Pick the rows of some samples, or of all. A sequence or an image has a row for each position."""
         return rows if samples is None else torch.unflatten(rows, 0, (self.n_samples, -1))[samples].flatten(0, 1)

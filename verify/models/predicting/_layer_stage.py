@@ -16,9 +16,7 @@ class LayerStage:
     def __init__(self, copy: WorkingCopy, last: LastLayer, *, is_coupled: bool = False) -> None:
         self._copy = copy
         self.curvature = last.curvature
-        self._counts = (
-            copy.targets.counts.cpu().numpy() if len(last.targets) == len(copy.targets.counts) else slice(None)
-        )
+        self._counts = copy.targets.counting(len(last.targets))
         self._targets = last.targets[self._counts]
         misfit = self._targets - self._targets.mean(axis=0) * copy.fits_mean
         self._stage = Stage.under(

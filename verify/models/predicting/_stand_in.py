@@ -93,11 +93,7 @@ def _problem(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals)
     term, reader = layer.neurons.term, copy.last_layer.use
     assert term is not None
     x = input_matrix(signals.inputs[layer.name], bias=layer.has_bias)
-    counts = (
-        copy.targets.counts.cpu().numpy()
-        if len(last.residual) == len(copy.targets.counts)
-        else np.ones(len(last.residual), bool)
-    )
+    counts = copy.targets.counting(len(last.residual))
     has_free_readout = all(copy.is_trained(reader.weight)) and made_by(reader.weight) is None
     reads_one_position = not reader.is_convolution or set(kernel_shape(reader)[1:]) == {1}
     if has_free_readout and layer.name in signals.poolings:

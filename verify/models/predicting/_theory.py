@@ -52,7 +52,9 @@ def theory_for(copy: WorkingCopy, layers: Mapping[str, HiddenLayer], rng: np.ran
     signals, stage = signals_of(copy, list(covered), last), LayerStage(copy, last)
     small = not stage.is_over()
     theory = Theory()
-    for name in signals.inputs if last.is_smooth or not small else ():
+    if small and not last.is_smooth:  # what drives the layers hinges on the signs of their tiny outputs
+        return theory
+    for name in signals.inputs:
         layer = covered[name]
         try:
             twin = stand_in(copy, layer, last, signals, is_small=small)

@@ -140,9 +140,9 @@ class Job:
             if len(made.kept) < made.width:
                 self._has_passed.add(name)
                 traced = TracedModel(traced.model, self.batches)
-            for reader in group.readers.values() if _removes_neurons(cuts) else ():
+            for reader in group.readers.values():
                 # At an ε the errors are small, and each layer keeps the weights for which its bound holds.
-                if goal.is_size or traced.layers[reader.name].is_last:
+                if _removes_neurons(cuts) and (goal.is_size or traced.layers[reader.name].is_last):
                     refit(self.original, traced, reader, self.batches)
             cuts |= dict.fromkeys(group.members, made)
         return self._result(traced, goal.eps, cuts, notes)

@@ -1,5 +1,6 @@
 """Turn a target size into a width for each group of neurons."""
 
+import bisect
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -54,12 +55,11 @@ def widths_within(
     def widths_after(n_neurons: int) -> list[int]:
         return [1 + int(count) for count in np.bincount(in_turn[:n_neurons], minlength=len(listed))]
 
-    low, high = 0, len(in_turn)
-    while low < high:
-        middle = (low + high + 1) // 2
-        fits = count_parameters(model, listed, widths_after(middle)) <= keep * total
-        low, high = (middle, high) if fits else (low, middle - 1)
-    return dict(zip(groups, widths_after(low), strict=True))
+    def size_after(n_neurons: int) -> int:
+        return count_parameters(model, listed, widths_after(n_neurons))
+
+    most = bisect.bisect_right(range(len(in_turn) + 1), keep * total, key=size_after) - 1
+    return dict(zip(groups, widths_after(most), strict=True))
 
 
 def _relative_errors(traced: TracedModel, group: Group, batches: Iterable[Batch]) -> Array:

@@ -120,12 +120,8 @@ def _header_among(entries: list[Entry], path: object) -> Entry:
             )
         try:
             lengths = {len(header[key]) for key in _PER_LAYER}
-            if (
-                len(lengths) == 1
-                and lengths != {0}
-                and float(header["eps"]) >= 0
-                and isinstance(header["skipped"], dict)
-            ):
+            has_layers = len(lengths) == 1 and lengths != {0}
+            if has_layers and float(header["eps"]) >= 0 and isinstance(header["skipped"], dict):
                 return header
         except _DAMAGE:
             continue
@@ -140,11 +136,8 @@ def _is_record(entry: Entry, header: Entry) -> bool:
         for width, rank, sizes, values in zip(
             header["widths"], entry["ranks"], entry["line_sizes"], entry["eigenvalues"], strict=True
         ):
-            if (
-                type(rank) is not int
-                or not isinstance(sizes, list)
-                or np.array(values, dtype=float).shape not in ((0,), (width,))
-            ):
+            has_spectrum = np.array(values, dtype=float).shape in ((0,), (width,))
+            if not (type(rank) is int and isinstance(sizes, list) and has_spectrum):
                 return False
         has_notes = all(isinstance(note, str) for note in entry["notes"])
         return type(entry["step"]) is int and 0 <= entry["step"] < 2**62 and has_notes and "initial_stage" in entry

@@ -35,6 +35,6 @@ class PendingLosses:
         by_step = [[loss for loss in losses if loss is not None] for losses in zip(*by_process, strict=True)]
         means = [sum(losses) / len(losses) if losses else None for losses in by_step]
         not_finite = [k for k, mean in enumerate(means) if mean is not None and not math.isfinite(mean)]
-        return [mean if mean is not None and math.isfinite(mean) else None for mean in means], min(
-            not_finite, default=None
-        )
+        for k in not_finite:
+            means[k] = None
+        return means, min(not_finite, default=None)

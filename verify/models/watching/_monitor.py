@@ -143,7 +143,10 @@ class Monitor:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close() if kind is None else self._release_writer()
+        if kind is None:
+            self.close()
+        else:
+            self._release_writer()
 
     def close(self) -> None:
         """Take the last record and finish with TensorBoard, as leaving a ``with`` block does."""
@@ -157,8 +160,10 @@ class Monitor:
         if self._open_pipe is not None:
             self._open_pipe.close()
             self._path = self._open_pipe = None
-        if self._writer is not None:
-            self._writer.close() if self._owns_writer else self._writer.flush()
+        if self._writer is not None and self._owns_writer:
+            self._writer.close()
+        elif self._writer is not None:
+            self._writer.flush()
 
     def step(self, loss: Any = None) -> None:
         """Count one training step. Call it after the optimiser's. Every loss counts towards the plateaus."""
@@ -278,8 +283,7 @@ class Monitor:
             for kind, message in doubts.items():
                 self._doubt_once(name, kind, f"Layer {name!r}, from step {self._count}: {message}")
         for note in self._traced.notes:
-            self._notes += [] if ("", note) in self._noted else [note]
-            self._noted.add(("", note))
+            self._doubt_once("", note, note)
         measured: dict[str, list[Any]] = {"ranks": ranks, "line_sizes": sizes, "eigenvalues": eigenvalues}
         return measured | {"angles": angles} if self._watched else measured
 
@@ -314,11 +318,13 @@ class Monitor:
         if self._callback is None and self._writer is None:
             return
         scalars = {"initial_stage": float(record["initial_stage"])}
-        scalars |= {} if record["loss"] is None else {"loss": record["loss"]}
+        if record["loss"] is not None:
+            scalars["loss"] = record["loss"]
         for name, rank, sizes in zip(self._layers, record["ranks"], record["line_sizes"], strict=True):
             scalars |= {f"epsilon_rank/{name}": float(rank), f"n_lines/{name}": float(len(sizes))}
         for name, angle in zip(self._layers, record.get("angles", ()), strict=False):
-            scalars |= {} if angle is None else {f"angle/{name}": angle}
+            if angle is not None:
+                scalars[f"angle/{name}"] = angle
         if self._writer is not None:
             for tag, value in scalars.items():
                 self._writer.add_scalar(tag, value, self._count)

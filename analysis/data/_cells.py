@@ -28,13 +28,17 @@ _NUMBERS = {
 }
 
 
-class Formula(str):
+class UncalculatedFormula(str):
     """A formula of a workbook that was saved without its value."""
+
+
+def _with_plain_signs(cell: str) -> str:
+    return cell if cell.isascii() and "'" not in cell else cell.translate(_SIGNS)
 
 
 def number(cell: str, mark: str) -> float:
     """Return NaN for anything but a finite number. Thousands may be grouped by the other mark or by spaces."""
-    text = cell if cell.isascii() and "'" not in cell else cell.translate(_SIGNS)
+    text = _with_plain_signs(cell)
     if not _NUMBERS[mark].fullmatch(text):
         return math.nan
     ungrouped = text.replace(" ", "").replace("." if mark == "," else ",", "")
@@ -44,7 +48,7 @@ def number(cell: str, mark: str) -> float:
 
 @functools.lru_cache(maxsize=2**15)  # the search for the layout asks about each cell of its sample many times
 def is_number(cell: str) -> bool:
-    text = cell if cell.isascii() and "'" not in cell else cell.translate(_SIGNS)
+    text = _with_plain_signs(cell)
     return bool(_NUMBERS["."].fullmatch(text) or _NUMBERS[","].fullmatch(text))
 
 
@@ -75,7 +79,7 @@ def likely_mark(shown: set[str], delimiter: str | None) -> str:
 
 
 def describe(cell: str) -> str:
-    if isinstance(cell, Formula):
+    if isinstance(cell, UncalculatedFormula):
         return f"the formula {cell[:40]!r}, which was never calculated"
     if cell.lower() in MISSING:
         return f"the missing value {cell!r}" if cell else "an empty cell"
@@ -100,9 +104,8 @@ class Cells:
         import pandas as pd
 
         column = self._column
-        if column.dtype == object or re.match(
-            r"(large_)?list|fixed_size|struct|map", str(column.dtype)
-        ):  # it may hold lists, which cannot be compared
+        may_hold_lists = column.dtype == object or re.match(r"(large_)?list|fixed_size|struct|map", str(column.dtype))
+        if may_hold_lists:  # which cannot be compared
             column = np.array([_typed(cell) for cell in column], dtype=object)
         which, values = pd.factorize(column, use_na_sentinel=False)
         return np.asarray(which), ["" if pd.isna(value) else _typed(value) for value in values]
@@ -130,7 +133,7 @@ class Cells:
 
 
 def _typed(cell: Any) -> float | str:
-    if isinstance(cell, Formula):
+    if isinstance(cell, UncalculatedFormula):
         return cell
     if isinstance(cell, numbers.Real | Decimal) and not isinstance(cell, bool):
         size: Any = abs(cell)  # a huge int cannot be made a float

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from condensation.analysis.data._cells import AMOUNT, MISSING, NO_LABEL, Cells, Formula, is_date
+from condensation.analysis.data._cells import AMOUNT, MISSING, NO_LABEL, Cells, UncalculatedFormula, is_date
 from condensation.analysis.data._table import Column
 from condensation.core import BLOCK, Doubt, Mask
 
@@ -38,7 +38,7 @@ class ColumnReading:
             return "numbers"
         if not isinstance(self.column, Cells):
             return "typos"
-        if any(isinstance(text, Formula) for text in self.column.texts):
+        if any(isinstance(text, UncalculatedFormula) for text in self.column.texts):
             return "formulas"
         if AMOUNT.fullmatch(self.cell(int(self.is_text.argmax()))):
             return "amounts"
@@ -69,10 +69,10 @@ class ColumnReading:
     def doubts(self, name: str) -> list[str]:
         """Say which classes may have been meant as one."""
         alike: dict[str, set[str]] = defaultdict(set)
-        for text in map(class_name, self.column.texts) if isinstance(self.column, Cells) else ():
-            alike[unicodedata.normalize("NFKC", text).casefold().rstrip(".")] |= (
-                {text} if text.lower() not in MISSING else set()
-            )
+        texts = self.column.texts if isinstance(self.column, Cells) else []
+        for text in map(class_name, texts):
+            if text.lower() not in MISSING:
+                alike[unicodedata.normalize("NFKC", text).casefold().rstrip(".")].add(text)
         pair = self.alike_numbers() or next((sorted(own) for own in alike.values() if len(own) > 1), [])
         if not pair:
             return []

@@ -12,8 +12,19 @@ import sympy as sp
 
 from condensation.analysis.data._dataset import Dataset, from_pair
 from condensation.analysis.data._input_law import MOST_NUMBERS, InputLaw, Rule, read_law
-from condensation.core import EPS, Array, DataError, Doubt, Seed, SettingError, as_floats, check_count, generator
-from condensation.multiplicity import array_function, parse_target
+from condensation.core import (
+    EPS,
+    FLOAT64_NOISE,
+    Array,
+    DataError,
+    Doubt,
+    Seed,
+    SettingError,
+    as_floats,
+    check_count,
+    generator,
+)
+from condensation.multiplicity import array_function, degree_bound, parse_target
 
 _INPUT = re.compile(r"x(\d+)")
 _MOST_INPUTS = 10_000
@@ -21,7 +32,6 @@ _MOST_DEGREE = 60  # of a target that is taken as a polynomial
 _ORDERS = 4  # of the activation, for which a rule has to serve
 _FEWEST_NODES = 8  # on an axis, for a target that is no polynomial
 _MANY_INPUTS = 20  # past which a polynomial gets no more nodes than it needs
-_ROUNDING = 1e-12
 _DOUBTFUL_ERROR = 1e-3
 
 
@@ -97,7 +107,7 @@ class Population:
         """The highest power of any one input, if the target is a polynomial."""
         if self._formula is None or not self._formula.is_polynomial():
             return None
-        degree = max((_degree_in(self._formula, symbol) for symbol in self._symbols), default=0)
+        degree = max((degree_bound(self._formula, {symbol}) for symbol in self._symbols), default=0)
         return degree if degree <= _MOST_DEGREE else None
 
     @functools.cached_property
@@ -112,7 +122,7 @@ class Population:
         elif self._degree is not None:
             # A high power of the unused inputs counts only beside a moment of the target that is not 0.
             moments, sizes = self._moments(rule, self._degree + 1)
-            n_cancelled = int(np.argmax([*(np.abs(moments / sizes).max(axis=1) > _ROUNDING), True]))
+            n_cancelled = int(np.argmax([*(np.abs(moments / sizes).max(axis=1) > FLOAT64_NOISE), True]))
             exact_order = min(exact_order + n_cancelled, 2 * rule.n_nodes - 1 - self._degree)
             note += f". Its moments are exact up to order {exact_order}."
         else:
@@ -134,16 +144,6 @@ class Population:
         moments = np.array([(z**order).T @ y for order in range(last_order + 1)])
         sizes = np.array([np.abs(z**order).T @ np.abs(y) for order in range(last_order + 1)])
         return moments.reshape(last_order + 1, -1), np.where(sizes > 0, sizes, 1).reshape(last_order + 1, -1)
-
-
-def _degree_in(expr: sp.Expr, symbol: sp.Symbol) -> int:
-    """Bound the degree of a polynomial, without multiplying it out."""
-    if not expr.has(symbol) or expr == symbol:
-        return int(expr == symbol)
-    if expr.is_Pow:
-        return int(expr.exp) * _degree_in(expr.base, symbol)
-    degrees = [_degree_in(part, symbol) for part in expr.args]
-    return sum(degrees) if expr.is_Mul else max(degrees)
 
 
 def rows_of_population(population: Population) -> Dataset:

@@ -19,7 +19,7 @@ from condensation.verify.models.predicting._model_objective import ModelObjectiv
 from condensation.verify.models.predicting._output_stage import OutputStage
 from condensation.verify.models.predicting._working_copy import WorkingCopy
 
-Ending: TypeAlias = Literal["stage", "settled", "rest", "work", "diverged"]
+WhyStopped: TypeAlias = Literal["stage", "settled", "rest", "work", "diverged"]
 
 # Only directions count here. Along a kink each stride moves the weights by about its tolerance, which is half a degree.
 _ACCURACY = replace(ROUGH, kink_tolerance=1e-2, resolves_seeds=False)
@@ -31,7 +31,7 @@ _PASSES, _SHORT_TRIAL, _LONG_TRIAL = (3000, 20_000), (300, 2000), (2000, 2000)
 _EARLIEST_END = 0.25  # of the stage's change of the output. Settled layers stop here, which leaves a check new steps
 _SETTLED, _TIGHT = 1.0, 2.0  # degrees that lines turned while the layer last doubled, and that neurons scatter
 _SCATTERED = 15.0  # degrees: neurons that stay further from their lines show none in a map of cosines
-_MOVED = 2.0  # times its first size: a layer that has grown less keeps the directions that it started with
+LEAST_GROWTH = 2.0  # times its first size: a layer that has grown less keeps the directions that it started with
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class FollowedRun:
     layers: dict[str, LayerEnd]
     step: float  # without a rate, the time of the flow
     loss: float
-    ending: Ending
+    ending: WhyStopped
     has_small_layers: bool
 
     def decides(self, name: str) -> bool:
@@ -89,7 +89,7 @@ def _follow(
     growths = {name: Growth(layer.weights()) for name, layer in layers.items()}
     stage = OutputStage(objective.copy, growths.values())
     next_look, last_pass = (objective.n_passes + count for count in passes)
-    ending: Ending = "work"
+    ending: WhyStopped = "work"
     next_progress = _EARLIEST_END
     with Progress("following the run", "pass") as work:
         for count, point in enumerate(_points(objective, optimizer, rng)):
@@ -131,7 +131,7 @@ def _points(objective: ModelObjective, optimizer: Optimizer, rng: np.random.Gene
 
 def _end_of(growth: Growth) -> LayerEnd:
     formed = formed_lines(growth.now)
-    if growth.factor < _MOVED or formed.scatter > _SCATTERED:
+    if growth.factor < LEAST_GROWTH or formed.scatter > _SCATTERED:
         formed = formed_lines(np.zeros_like(growth.now))
     is_settled = formed.scatter <= _TIGHT
     if is_settled:

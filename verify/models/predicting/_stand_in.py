@@ -47,7 +47,7 @@ def stand_in(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals,
         raise TheoryError("A minibatch draws all positions of a sample together.")
     x, names = problem.x.copy(), [f"x{k}" for k in range(problem.x.shape[1] - layer.has_bias)]
     frozen = [] if any(copy.is_trained(layer.use.weight)) else list(range(len(names)))
-    has_free_bias = any(copy.is_trained(layer.calls[0].linear.bias))
+    has_free_bias = any(copy.is_trained(layer.linear.bias))
     if layer.has_bias and not has_free_bias:
         frozen.append(len(names))
     x[:, frozen] = 0
@@ -93,11 +93,7 @@ def _problem(copy: WorkingCopy, layer: Layer, last: LastLayer, signals: Signals)
     term, reader = layer.neurons.term, copy.last_layer.use
     assert term is not None
     x = input_matrix(signals.inputs[layer.name], bias=layer.has_bias)
-    counts = (
-        copy.targets.counts.cpu().numpy()
-        if len(last.residual) == len(copy.targets.counts)
-        else np.ones(len(last.residual), bool)
-    )
+    counts = copy.targets.counting(len(last.residual))
     has_free_readout = all(copy.is_trained(reader.weight)) and made_by(reader.weight) is None
     reads_one_position = not reader.is_convolution or set(kernel_shape(reader)[1:]) == {1}
     if has_free_readout and layer.name in signals.poolings:

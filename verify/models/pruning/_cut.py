@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from condensation.analysis.rank import squared_norm
-from condensation.core import Array, DataError, in_float64
-from condensation.verify.models.pruning._choice import Choice
+from condensation.core import FLOAT32_SUM_NOISE, Array, DataError, in_float64
+from condensation.verify.models.pruning._choice import KeptNeurons
 from condensation.verify.models.pruning._groups import CannotCut, Group, ReadingLayer
 from condensation.verify.models.pruning._pruning import LayerCut
 from condensation.verify.models.pruning._received import Received
@@ -27,7 +27,6 @@ from condensation.verify.models.tracing import (
 )
 
 _RELIES_ON_WIDTH = "the model's code relies on its width"
-_SAME = 1e-3  # of the largest value; sums in another order differ by less, and a wrong width by more
 
 
 def can_shift(group: Group) -> bool:
@@ -41,7 +40,9 @@ def _is_one_product(group: Group) -> bool:
     return all(are_plain) and len(group.distinct_readers) == 1
 
 
-def cut(traced: TracedModel, group: Group, choice: Choice, received: Received, batches: Iterable[Batch]) -> LayerCut:
+def cut(
+    traced: TracedModel, group: Group, choice: KeptNeurons, received: Received, batches: Iterable[Batch]
+) -> LayerCut:
     """Change the model in place. After ``CannotCut`` it may be broken."""
     if len(choice.kept) == group.width:
         return LayerCut(group.width, choice.kept, 0.0, min(choice.bound, 0.0), choice.paper_bound)
@@ -59,7 +60,7 @@ def cut(traced: TracedModel, group: Group, choice: Choice, received: Received, b
     return LayerCut(group.width, choice.kept, error, bound, paper_bound)
 
 
-def cut_unmeasured(traced: TracedModel, group: Group, choice: Choice) -> LayerCut:
+def cut_unmeasured(traced: TracedModel, group: Group, choice: KeptNeurons) -> LayerCut:
     """Make the same change as ``cut``, for a trial with a group that has passed its tests."""
     if len(choice.kept) < group.width:
         fold(group, choice.readout, choice.shift)
@@ -114,7 +115,7 @@ def _applied(reader: ReadingLayer, weight: Tensor, inputs: Tensor) -> Tensor:
     return output
 
 
-def _shrink_and_test(traced: TracedModel, group: Group, choice: Choice, batches: Iterable[Batch]) -> None:
+def _shrink_and_test(traced: TracedModel, group: Group, choice: KeptNeurons, batches: Iterable[Batch]) -> None:
     """Take the folded neurons out. The readers' outputs must not notice, and training must still run."""
     places: list[tuple[str, Site]] = [(name, "preactivation") for name in group.readers if name not in group.members]
     outputs = ((batch, traced.rows_of_each([batch], places)) for batch in batches)
@@ -134,7 +135,7 @@ def _shrink_and_test(traced: TracedModel, group: Group, choice: Choice, batches:
 def _agree(found: Tensor, expected: Tensor) -> bool:
     if found.shape != expected.shape or not found.numel():
         return found.shape == expected.shape
-    tolerance = max(_SAME, 16 * torch.finfo(found.dtype).eps) * expected.abs().max()
+    tolerance = max(FLOAT32_SUM_NOISE, 16 * torch.finfo(found.dtype).eps) * expected.abs().max()
     return bool((found - expected).abs().max() <= tolerance)
 
 
@@ -146,7 +147,7 @@ def _trains(traced: TracedModel, batch: Batch) -> bool:
         try:
             for module in owners:
                 module.training = True
-            batch.fresh(traced.model).call(traced.model)
+            batch.run(traced.model)
         except DataError:
             return False
         finally:

@@ -9,19 +9,18 @@ import numpy as np
 
 from condensation.analysis.rank import Spectrum, count_above, rank_notes
 from condensation.core import DataError, Doubt, SettingError, progress
-from condensation.verify.models.pruning._choice import Choice, by_merging, by_rank, by_width
+from condensation.verify.models.pruning._choice import KeptNeurons, by_merging, by_rank, by_width
 from condensation.verify.models.pruning._cut import can_shift, cut, cut_unmeasured
 from condensation.verify.models.pruning._groups import CannotCut, Group, group_of
 from condensation.verify.models.pruning._prune_error import OutputError, output_error
 from condensation.verify.models.pruning._pruning import LayerCut, Pruning
 from condensation.verify.models.pruning._received import Received, read_received
-from condensation.verify.models.pruning._refit import refit
+from condensation.verify.models.pruning._refit import NODES_PER_WEIGHT, refit
 from condensation.verify.models.pruning._sizes import given_widths, widths_within
 from condensation.verify.models.pruning._surgery import count_parameters, readouts
 from condensation.verify.models.tracing import Batches, Selection, TracedModel, copy_of, select
 
 _MOST_REMEMBERED_WIDTH = 1024  # of a layer whose eigenvectors are kept from one trial to the next
-_NODES_PER_NEURON = 2  # with no more than these, the kept neurons fit the data whatever they are
 
 
 @dataclass(frozen=True)
@@ -141,9 +140,9 @@ class Job:
             if len(made.kept) < made.width:
                 self._has_passed.add(name)
                 traced = TracedModel(traced.model, self.batches)
-            for reader in group.readers.values() if _removes_neurons(cuts) else ():
+            for reader in group.readers.values():
                 # At an ε the errors are small, and each layer keeps the weights for which its bound holds.
-                if goal.is_size or traced.layers[reader.name].is_last:
+                if _removes_neurons(cuts) and (goal.is_size or traced.layers[reader.name].is_last):
                     refit(self.original, traced, reader, self.batches)
             cuts |= dict.fromkeys(group.members, made)
         return self._result(traced, goal.eps, cuts, notes)
@@ -192,16 +191,16 @@ def _removes_neurons(cuts: Mapping[str, LayerCut]) -> bool:
 def _is_inside_adapter(traced: TracedModel, group: Group) -> bool:
     """An adapter that is not yet trained adds nothing, so it would seem free to cut."""
     is_linear = not traced.layers[group.members[0]].neurons.is_nonlinear
-    return is_linear and all(traced.layers[name].calls[0].linear.source is not None for name in group.readers)
+    return is_linear and all(traced.layers[name].linear.source is not None for name in group.readers)
 
 
 def _choose(
     traced: TracedModel, group: Group, received: Received, goal: SizeGoal, width: int | None, notes: list[str]
-) -> Choice:
+) -> KeptNeurons:
     readout = np.hstack(readouts(group))
     spectrum = received.spectrum
     if width is not None:
-        if spectrum.n_nodes <= _NODES_PER_NEURON * width < _NODES_PER_NEURON * group.width:
+        if width < group.width and spectrum.n_nodes <= NODES_PER_WEIGHT * width:
             notes.append(
                 Doubt(
                     f"Layer {group.members[0]!r} is fitted on only {spectrum.n_nodes} points, so the error on other "
@@ -225,7 +224,7 @@ def _input_weights(traced: TracedModel, group: Group) -> np.ndarray:
     """Return the weights of the one layer that makes a group's neurons."""
     layers = [traced.layers[name] for name in group.members]
     rows = layers[0].neuron_weights()
-    is_one_map = len({layer.calls[0].linear.output for layer in layers}) == 1
+    is_one_map = len({layer.linear.output for layer in layers}) == 1
     if layers[0].weights_doubt:
         raise CannotCut(layers[0].weights_doubt)
     if rows is None or len(rows) != group.width or not is_one_map:

@@ -7,18 +7,16 @@ import torch
 from torch import Tensor
 from torch.optim import Adam
 
-from condensation.verify.models.reviving._capacity import best_refit
-from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.core import FLOAT32_NOISE
+from condensation.verify.models.reviving._diagnosis import FoundReason
 from condensation.verify.models.reviving._inquiry import Inquiry
-from condensation.verify.models.reviving._run_loss import FITTED, HALF, inputs_by_sample
+from condensation.verify.models.reviving._run_loss import FITTED, HALF, LEARNT_NOTHING, inputs_by_sample
 
 _NEIGHBOURS = 4
 _MOST_COMPARED = 1000  # samples whose neighbours are looked for
 _MOSTLY_NOISE = 0.3  # a correlation between neighbours' errors
 _NEARLY_CONSTANT = 0.03  # of the targets' variance; minibatches keep an output from resting at their mean
-_LEARNS_AT_ONCE = 0.9  # of the loss is left after a trial
 _SURE = 3.0  # standard errors
-_NO_DIRECTION = 1e-12  # of the inputs' largest variance
 
 
 class Errors:
@@ -42,7 +40,7 @@ class Errors:
         spaces = [inputs]
         if inputs.shape[1] ** 2 < len(inputs):  # with more inputs, uncorrelated samples are all about as far apart
             axes, sizes, _ = torch.linalg.svd(inputs, full_matrices=False)
-            spaces.append(axes * (sizes.square() > _NO_DIRECTION * sizes[0].square()))
+            spaces.append(axes * (sizes > FLOAT32_NOISE * sizes[0]))
         some = torch.arange(0, len(inputs), -(-len(inputs) // _MOST_COMPARED), device="cpu")
         distances = (torch.cdist(one[some], one).scatter(1, some[:, None], math.inf) for one in spaces)
         return [(some, one.topk(_NEIGHBOURS, largest=False).indices) for one in distances]
@@ -55,6 +53,7 @@ class Errors:
 
     @functools.cached_property
     def _shared(self) -> float:
+        """That correlation at the first weights, or NaN if the samples have no neighbours."""
         self._stuck.start.restore()
         return self._correlation() if self._neighbours else math.nan
 
@@ -80,18 +79,18 @@ class Errors:
         self._stuck.start.restore()
         output = loss.output().detach()
         if y.shape[1] == 1:
-            middle = HALF if ((output >= 0) & (output <= 1)).all() else 0.0  # of probabilities, or of logits
+            middle = 0.5 if ((output >= 0) & (output <= 1)).all() else 0.0  # of probabilities, or of logits
             output, y = torch.cat([middle - output, output - middle], dim=1), torch.cat([1 - y, y], dim=1)
         n_wrong = int((output.argmax(dim=1) != y.argmax(dim=1)).sum())
         is_one_class_each = bool((y.sum(dim=1) == 1).all())
         return is_one_class_each and n_wrong <= math.sqrt(FITTED) * float(len(y) - y.sum(dim=0).max())
 
-    def noise(self) -> Finding | None:
+    def noise(self) -> FoundReason | None:
         if math.isnan(self._shared) and self._stuck.loss.has_targets:
             self._inquiry.untested["noise"] = "the samples are too few, or are not rows of numbers"
         if not self._shared <= max(_MOSTLY_NOISE, self._by_chance):
             return None
-        return Finding(
+        return FoundReason(
             "noise",
             f"No change lowered the loss by much{self._inquiry.where}, and a sample's error says little of its "
             f"neighbours' (a correlation of {self._shared:.2f}). What is left is noise in the targets, or finer than "
@@ -99,9 +98,9 @@ class Errors:
             "Stop here, or get more or cleaner data.",
         )
 
-    def of_linear_model(self) -> Finding | None:
+    def of_linear_model(self) -> FoundReason | None:
         """A linear model is right for some data. Its errors are then noise, or the readout can remove them."""
-        refit = best_refit(self._inquiry.decision)
+        refit = self._inquiry.decision.best_refit
         refit.weights.restore()
         shared = self._correlation() if self._neighbours else math.nan
         if shared < _SURE * self._by_chance or refit.loss <= FITTED * self._inquiry.constant:
@@ -109,26 +108,28 @@ class Errors:
         evidence = "The model has no activation before its last layer, so it is one linear map."
         if not math.isnan(shared):
             evidence += f" What a refit leaves is no noise: neighbours' errors have a correlation of {shared:.2f}."
-        return Finding("linear", evidence, "Give it hidden layers with an activation, such as `nn.Tanh()`, after each.")
+        return FoundReason(
+            "linear", evidence, "Give it hidden layers with an activation, such as `nn.Tanh()`, after each."
+        )
 
-    def of_broadcast_targets(self) -> Finding | None:
+    def of_broadcast_targets(self) -> FoundReason | None:
         """We match the shapes of outputs and targets. A loop that does not is fitted best by the targets' mean."""
         stuck, loss = self._stuck, self._stuck.loss
         if not (loss.has_targets and loss.is_sum_of_squares and loss.targets.y.shape[1] == 1):
             return None
         is_new = isinstance(stuck.optimizer, Adam) and not stuck.optimizer.state  # it has run no loop yet
-        if is_new or stuck.carried_on().loss > _LEARNS_AT_ONCE * stuck.first_loss:
+        if is_new or stuck.carried_on().loss > LEARNT_NOTHING * stuck.first_loss:
             return None
         stuck.start.restore()
         if not stuck.readout.norm():  # a last layer that starts at 0 gives a constant too
             return None
-        batch, y, data = loss.batches[0], loss.targets.y, stuck.task.data
+        batch, y, data = loss.batches[0], loss.targets.y, stuck.recipe.data
         given = data[-1] if isinstance(data, tuple) else batch.target  # a batch may have made a column of a vector
-        n_axes = {getattr(one, "ndim", None) for one in (batch.fresh(stuck.model).call(stuck.model), given)}
+        n_axes = {getattr(one, "ndim", None) for one in (batch.run(stuck.model), given)}
         n = len(y)
         if n_axes != {1, 2} or (loss.output() - y.mean()).square().mean() > _NEARLY_CONSTANT * y.var():
             return None
-        return Finding(
+        return FoundReason(
             "shape",
             f"The model gives the targets' mean everywhere, though it learns at once here. Its outputs and the targets "
             f"have the shapes ({n}, 1) and ({n},), which your own loop may broadcast to ({n}, {n}).",

@@ -2,9 +2,11 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from torch import Tensor
 
+from condensation.core import FLOAT32_NOISE
 from condensation.verify.models.reviving._decision import Candidate, Decision, baseline
 from condensation.verify.models.reviving._diagnosis import Reason
 from condensation.verify.models.reviving._run_loss import FITTED, Score
@@ -13,7 +15,6 @@ from condensation.verify.models.reviving._trial import TRIAL_PASSES, USUAL_RATE,
 
 FAR_LOWER = 0.1  # of a loss
 USE_LBFGS = "Go on with `torch.optim.LBFGS`, in float64 and with `line_search_fn='strong_wolfe'`."
-_ROUNDING = 1e-12  # of the loss with outputs of 0
 
 
 def best_renewal(found: list[Candidate]) -> Candidate | None:
@@ -35,6 +36,16 @@ class Inquiry:
         self.notes: list[str] = []
         self.fresh_floor = math.nan if self.renewal is None else max(self.renewal.loss, self.renewal.score.value)
 
+    def gains(self, change: str, score: Score) -> bool:
+        """Record what a change reached, and tell whether that beats leaving the run alone."""
+        self.tried[change] = score.value
+        return score.beats(self.baseline)
+
+    def given_longer(self, short: Score, trial: Callable[[int], Score]) -> Score:
+        """Where a likely change has not shown in a ``short`` trial, run a long one, if there are passes left for it."""
+        passes = self.stuck.long_trial
+        return trial(passes) if passes and not short.beats(self.baseline) else short
+
     def reached(self, score: Score) -> str:
         return f"{score.value:.3g}{self.where}, against {self.baseline.value:.3g} without"
 
@@ -54,7 +65,7 @@ class Inquiry:
         stuck.readout.make_constant(0.0)
         at_zero = stuck.run.whole()
         stuck.start.restore()
-        return loss <= max(FITTED * constant, _ROUNDING * at_zero)
+        return loss <= max(FITTED * constant, FLOAT32_NOISE**2 * at_zero)
 
     def after_lbfgs(self, parameters: list[Tensor] | None = None, passes: int = TRIAL_PASSES) -> Score:
         self.stuck.start.restore()

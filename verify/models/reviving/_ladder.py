@@ -7,15 +7,14 @@ import functools
 import math
 
 import numpy as np
-from torch.optim import LBFGS
 
 from condensation.core import some_of
-from condensation.verify.models.reviving._capacity import best_refit, rank_or_readout, revived_for_lbfgs, too_narrow
-from condensation.verify.models.reviving._diagnosis import Finding
+from condensation.verify.models.reviving._capacity import rank_or_readout, revived_for_lbfgs, too_narrow
+from condensation.verify.models.reviving._diagnosis import FoundReason
 from condensation.verify.models.reviving._errors import Errors
 from condensation.verify.models.reviving._inquiry import FAR_LOWER, USE_LBFGS, Inquiry
 from condensation.verify.models.reviving._limits import out_of_range
-from condensation.verify.models.reviving._outlook import LEARNT_NOTHING, Outlook
+from condensation.verify.models.reviving._prospects import Prospects
 from condensation.verify.models.reviving._rates import (
     FAR_TOO_LOW,
     rate_did_damage,
@@ -23,7 +22,7 @@ from condensation.verify.models.reviving._rates import (
     rate_too_high,
     rate_too_low,
 )
-from condensation.verify.models.reviving._run_loss import HALF, Score, part_of
+from condensation.verify.models.reviving._run_loss import HALF, LEARNT_NOTHING, Score, part_of
 from condensation.verify.models.reviving._scales import alike_inputs, input_scale, term_scale
 from condensation.verify.models.reviving._stuck_model import unfrozen
 from condensation.verify.models.reviving._trial import TRIAL_PASSES
@@ -36,11 +35,11 @@ _FALLING_QUICKLY = 1.0
 class Ladder:
     def __init__(self, inquiry: Inquiry, rng: np.random.Generator) -> None:
         self._inquiry, self._stuck, self._decision, self._rng = inquiry, inquiry.stuck, inquiry.decision, rng
-        self._outlook, self._errors = Outlook(inquiry.stuck), Errors(inquiry)
+        self._prospects, self._errors = Prospects(inquiry.stuck), Errors(inquiry)
         self.is_fitted = False
         self.without_cause = "", ""  # the explanation and the advice, if nothing is found
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[FoundReason]:
         """A run is first cleared if it has nothing left to learn, and later if it is still learning."""
         inquiry, stuck = self._inquiry, self._stuck
         drowned = term_scale(inquiry)
@@ -53,19 +52,19 @@ class Ladder:
             return self._not_stuck("The model gives nearly every sample its right class.")
         if found := self._against_the_data(drowned):
             return found
-        if self._outlook.expected_fall < _FALLING or self._saddle:
+        if self._prospects.expected_fall < _FALLING or self._saddle:
             return self._in_training() or self._last_resorts()
         if self._decision.chosen is None and self._errors.are_at_noise_level():
             return _found(self._errors.noise())
         return ([] if self._is_learning() else self._in_training()) or self._still_falling()
 
-    def _in_the_code(self) -> list[Finding]:
+    def _in_the_code(self) -> list[FoundReason]:
         inquiry, stuck = self._inquiry, self._stuck
         dead = cut_term(stuck) or dead_layers(stuck)
         causes = (input_scale(inquiry), rate_did_damage(inquiry)) if dead else ()  # which kill neurons
         return _found(broadcast(stuck), dead, unseen_weights(stuck), out_of_range(stuck), *causes)
 
-    def _against_the_data(self, drowned: Finding | None) -> list[Finding]:
+    def _against_the_data(self, drowned: FoundReason | None) -> list[FoundReason]:
         """Return the ways in which the model or the loss does not suit the data."""
         if is_linear(self._stuck) and (linear := self._errors.of_linear_model()):
             return [linear]
@@ -79,27 +78,23 @@ class Ladder:
         if part_of(stuck.carried_on().loss, constant) <= HALF:
             return True
         has_begun = stuck.optimizer is not None or part_of(stuck.first_loss, constant) < LEARNT_NOTHING
-        is_quick = self._outlook.expected_fall >= _FALLING_QUICKLY
-        return (
-            has_begun
-            and is_quick
-            and part_of(stuck.carried_on(1.0, stuck.long_trial or TRIAL_PASSES).loss, constant) <= HALF
-        )
+        if not (has_begun and self._prospects.expected_fall >= _FALLING_QUICKLY):
+            return False
+        return part_of(stuck.carried_on(1.0, stuck.long_trial or TRIAL_PASSES).loss, constant) <= HALF
 
-    def _in_training(self) -> list[Finding]:
+    def _in_training(self) -> list[FoundReason]:
         """Return the reasons for which a model that is put together rightly does not get on."""
         inquiry = self._inquiry
         self._note_what_cannot_be_tried()
         revival = rank_or_readout(inquiry)
-        too_high = rate_too_high(inquiry) if self._outlook.is_restless else None
+        too_high = rate_too_high(inquiry) if self._prospects.is_restless else None
         if rate := too_high or rate_has_run_out(inquiry) or rate_did_damage(inquiry):
             return [rate, *revival]
         if alike := alike_inputs(inquiry):
             return [alike, *revival]
         too_low, higher = rate_too_low(inquiry) or (None, inquiry.baseline)
         if too_low and inquiry.rate and too_low.settings["lr"] / inquiry.rate > FAR_TOO_LOW / 2:
-            is_refit_better = revival[:1] and best_refit(self._decision).fair_loss < higher.value
-            if is_refit_better and revival[0].reason == "readout":
+            if revival and revival[0].reason == "readout" and self._decision.best_refit.fair_score < higher:
                 return [*revival, too_low]
             return [too_low, *revival]
         if self._saddle:
@@ -111,7 +106,7 @@ class Ladder:
         stuck, untested = self._stuck, self._inquiry.untested
         if stuck.optimizer is None:
             untested["rate"] = "no `optimizer` was passed"
-        elif not self._inquiry.rate and not isinstance(stuck.optimizer, LBFGS):
+        elif not self._inquiry.rate and not stuck.uses_lbfgs:
             untested["rate"] = "the optimiser's is 0, or it has none"
         if stuck.run.is_random:
             untested["conditioning"] = "L-BFGS needs a loss without dropout or random points"
@@ -122,14 +117,13 @@ class Ladder:
         if not stuck.readout.weights:
             untested["rank"] = untested["readout"] = "no last layer can be refitted"
 
-    def _neurons_or_optimizer(self, revival: list[Finding]) -> list[Finding]:
+    def _neurons_or_optimizer(self, revival: list[FoundReason]) -> list[FoundReason]:
         """Put first whichever gets lowest: a revival, L-BFGS, both, or, if none gets far, more neurons."""
         inquiry = self._inquiry
         conditioning = self._conditioning(TRIAL_PASSES)
         found, lowest = _found(*revival, conditioning), inquiry.baseline
         if revival:
-            best = self._decision.best
-            lowest = min(best.fair(best.score), self._decision.reached, key=lambda one: one.value)
+            lowest = min(self._decision.best.fair_score, self._decision.reached)
         is_revival_first = revival and (conditioning is None or lowest.beats(inquiry.plain_lbfgs))
         if conditioning and not is_revival_first:
             found, lowest = [conditioning, *revival], inquiry.plain_lbfgs
@@ -143,26 +137,25 @@ class Ladder:
     def _is_far_lower(self, score: Score) -> bool:
         return part_of(score.value, self._inquiry.baseline.value) <= FAR_LOWER
 
-    def _conditioning(self, passes: int) -> Finding | None:
+    def _conditioning(self, passes: int) -> FoundReason | None:
         inquiry, stuck = self._inquiry, self._stuck
-        if isinstance(stuck.optimizer, LBFGS) or stuck.run.is_random or not passes:
+        if stuck.uses_lbfgs or stuck.run.is_random or not passes:
             return None
         score = inquiry.plain_lbfgs if passes == TRIAL_PASSES else inquiry.after_lbfgs(passes=passes)
-        inquiry.tried["L-BFGS"] = score.value
-        if not score.beats(inquiry.baseline):
+        if not inquiry.gains("L-BFGS", score):
             return None
         # Leaving samples out can by itself shake a run out of a local minimum, though seldom into a good fit.
         if stuck.run.fitted is not None and not self._is_far_lower(score):
             with stuck.run.on_all_samples():
                 if not inquiry.after_lbfgs(passes=passes).beats(inquiry.baseline):
                     return None
-        return Finding(
+        return FoundReason(
             "conditioning",
             f"From the same weights, in {passes} passes, L-BFGS reached {inquiry.reached(score)}.",
             USE_LBFGS,
         )
 
-    def _last_resorts(self) -> list[Finding]:
+    def _last_resorts(self) -> list[FoundReason]:
         if found := self._errors.noise() or self._conditioning(self._stuck.long_trial):
             return [found]
         stuck = self._stuck
@@ -176,15 +169,15 @@ class Ladder:
         self.without_cause = explanation, advice
         return []
 
-    def _not_stuck(self, evidence: str, advice: str = "") -> list[Finding]:
+    def _not_stuck(self, evidence: str, advice: str = "") -> list[FoundReason]:
         advice += "Check the error on held-out points."
-        if self._decision.chosen is not None and self._decision.factor == 1:
+        if self._decision.pays_at_own_rate:
             reached = self._inquiry.reached(self._decision.reached)
             advice += f" If you need less, `revive_` pays all the same: it reached {reached}."
         self.without_cause = f"Nothing looks stuck. {evidence}", advice
         return []
 
-    def _still_falling(self) -> list[Finding]:
+    def _still_falling(self) -> list[FoundReason]:
         losses = self._stuck.carried_on().losses
         doubt = "If your own loop does not get on, pass its `optimizer`. " if self._stuck.optimizer is None else ""
         return self._not_stuck(
@@ -194,13 +187,13 @@ class Ladder:
         )
 
     @functools.cached_property
-    def _saddle(self) -> Finding | None:
-        steps = self._outlook.steps_on_saddle(self._inquiry.constant)
+    def _saddle(self) -> FoundReason | None:
+        steps = self._prospects.steps_on_saddle(self._inquiry.constant)
         if steps is None:
             return None
         wait = int(float(f"{math.ceil(steps):.2g}"))
         sooner = f" Or leave it now. {self._inquiry.call_revive()}" if self._decision.chosen else ""
-        return Finding(
+        return FoundReason(
             "saddle",
             f"The loss is flat, but the run is on its way off a saddle: followed on full batches with "
             f"{self._inquiry.trainer}, it halves after about {wait:,} more steps.",
@@ -208,7 +201,7 @@ class Ladder:
             {"wait": wait} | self._inquiry.rate_for_revival,
         )
 
-    def _frozen(self) -> Finding | None:
+    def _frozen(self) -> FoundReason | None:
         inquiry, model = self._inquiry, self._stuck.model
         frozen = {
             name: one for name, one in model.named_parameters() if one.is_floating_point() and not one.requires_grad
@@ -217,13 +210,12 @@ class Ladder:
             return None
         with unfrozen(list(frozen.values())):
             score = inquiry.after_lbfgs([one for one in model.parameters() if one.requires_grad])
-        inquiry.tried["L-BFGS, with the frozen weights too"] = score.value
-        if not (score.beats(inquiry.baseline) and score.beats(inquiry.plain_lbfgs)):
-            inquiry.notes.append(f"Frozen weights were given no new neurons: {some_of([*frozen], 4)}.")
+        if not (inquiry.gains("L-BFGS, with the frozen weights too", score) and score.beats(inquiry.plain_lbfgs)):
+            inquiry.notes.append(f"Frozen weights were given no new neurons: {some_of([*frozen])}.")
             return None
-        evidence = f"{some_of([*frozen], 4)} are frozen. Training them too, L-BFGS reached {inquiry.reached(score)}."
-        return Finding("no_gradient", evidence, "Unfreeze them, and make a new optimiser.")
+        evidence = f"{some_of([*frozen])} are frozen. Training them too, L-BFGS reached {inquiry.reached(score)}."
+        return FoundReason("no_gradient", evidence, "Unfreeze them, and make a new optimiser.")
 
 
-def _found(*findings: Finding | None) -> list[Finding]:
+def _found(*findings: FoundReason | None) -> list[FoundReason]:
     return [one for one in findings if one is not None]

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from condensation.core import FLOAT16_NOISE
 from condensation.verify.models.pruning import CannotCut
 from condensation.verify.models.tracing import Layer, Value, evaluate, owner_of, unchanged, untransposed
 
 _SHORTEST = 1e-12  # a row under weight norm has no direction at a length of 0, and so no gradient for it
-_SAME = 1e-2  # even half precision rounds by less
 
 
 class LayerWeights:
@@ -33,7 +33,7 @@ class LayerWeights:
         if weight.shape != self._matrix.shape or weight.shape[self._axis] != use.width:
             raise CannotCut("its weight is a part of another, or a product of others")
         self._lengths = self._weight_norm(weight)
-        linear = layer.calls[0].linear
+        linear = layer.linear
         self.is_as_applied = (bool(weight.owners) or self._lengths is not None) and not linear.steps
         bias = linear.bias
         owners = () if bias is None or bias.size != use.width else _reshaped_from(bias).owners
@@ -50,7 +50,7 @@ class LayerWeights:
         if len(others) != 1 or others[0].numel() != self.layer.use.width or not others[0].requires_grad:
             return None
         applied, expected = self._rows(evaluate(weight)), _column(others[0]) * self._directions()
-        return others[0] if (applied - expected).norm() <= _SAME * applied.norm() else None
+        return others[0] if (applied - expected).norm() <= FLOAT16_NOISE * applied.norm() else None
 
     def _rows(self, matrix: Tensor) -> Tensor:
         return matrix.movedim(self._axis, 0).flatten(1)
@@ -90,9 +90,7 @@ def _column(vector: Tensor) -> Tensor:
 
 def _reshaped_from(value: Value) -> Value:
     value = unchanged(value)
-    is_reshaped = value.op is not None and value.op.name in ("view", "reshape", "unsqueeze", "getitem")
-    return (
-        _reshaped_from(value.op.inputs[0])
-        if value.op and is_reshaped and value.op.inputs[0].size == value.size
-        else value
-    )
+    op = value.op
+    if op is not None and op.name in ("view", "reshape", "unsqueeze", "getitem") and op.inputs[0].size == value.size:
+        return _reshaped_from(op.inputs[0])
+    return value

@@ -29,7 +29,7 @@ from condensation.verify.models.loss import Residual
 from condensation.verify.models.reviving._decision import NOTHING, REACH, Candidate, Decision, decide
 from condensation.verify.models.reviving._live_state import AVERAGES, Mending, Saved, read_live_optimizer
 from condensation.verify.models.reviving._run_loss import RunLoss, without_autocast
-from condensation.verify.models.reviving._stuck_model import MOST_SAMPLES, StuckModel, Task
+from condensation.verify.models.reviving._stuck_model import MOST_SAMPLES, LossRecipe, StuckModel
 from condensation.verify.models.reviving._trial import rate_of
 from condensation.verify.models.reviving._wiring import misread_residual
 from condensation.verify.models.tracing import Forward, skipped_notes, tensors_in, unwrap
@@ -141,17 +141,18 @@ def revive_(
     optimizer = read_live_optimizer(optimizer, unwrap(model))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise SettingError("Every weight of the model is frozen, so none may change. Call `requires_grad_()`.")
-    task = Task(data, read_loss(loss, mse=MEAN), residual, objective, target, forward)
+    recipe = LossRecipe(data, read_loss(loss, mse=MEAN), residual, objective, target, forward)
     with torch.inference_mode(False), without_autocast(model) as arithmetic:
-        stuck = StuckModel(model, task, arithmetic, optimizer)
+        stuck = StuckModel(model, recipe, arithmetic, optimizer)
         is_large = sum(map(len, stuck.loss.batches)) >= MOST_SAMPLES
-        whole = RunLoss(task.loss_of(model, math.inf), arithmetic) if is_large else stuck.run
+        whole = RunLoss(recipe.loss_of(model, math.inf), arithmetic) if is_large else stuck.run
         with stuck.studied():
             loss_before, doubts = whole.whole(), misread_residual(stuck)
             decision = decide(stuck, random)
-            pays = decision.chosen is not None and decision.factor == 1
-            chosen = decision.chosen if decision.chosen and (pays or force) else decision.candidates[0]
-            chosen = _finished(stuck, decision.best if force and decision.chosen is None else chosen)
+            chosen = decision.candidates[0]
+            if force or decision.pays_at_own_rate:
+                chosen = decision.chosen or decision.best
+            _load(stuck, chosen)
             loss_after = whole.whole()
             if not (force or loss_after <= loss_before):  # a change may have helped on the sample alone
                 chosen, loss_after = decision.candidates[0], loss_before
@@ -162,7 +163,7 @@ def revive_(
     return _revival(stuck, decision, chosen, (loss_before, loss_after), doubts)
 
 
-def _finished(stuck: StuckModel, chosen: Candidate) -> Candidate:
+def _load(stuck: StuckModel, chosen: Candidate) -> None:
     """Give the model a candidate's weights. The samples that have judged it may now be fitted too."""
     chosen.weights.restore()
     if chosen.name != NOTHING:
@@ -170,7 +171,6 @@ def _finished(stuck: StuckModel, chosen: Candidate) -> Candidate:
             with stuck.run.on_all_samples():
                 stuck.readout.refit(REACH)
         stuck.loss.settle_batch_norms()
-    return chosen
 
 
 def _commit(stuck: StuckModel, after: Saved, mending: Mending | None) -> None:
@@ -219,5 +219,5 @@ def _revival(
         skipped=stuck.skipped,
         notes=tuple(notes),
         lr=None if rate is None or decision.factor == 1 else rate * decision.factor,
-        forced=is_changed and (decision.chosen is None or decision.factor != 1),
+        forced=is_changed and not decision.pays_at_own_rate,
     )

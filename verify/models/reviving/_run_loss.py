@@ -18,6 +18,7 @@ from condensation.verify.models.tracing import device_of
 Arithmetic: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
 
 HALF = 0.5  # a change counts if it leaves this part of the loss
+LEARNT_NOTHING = 0.9  # training that leaves more of a loss has hardly got anywhere
 FITTED = 1e-3  # of the loss of a constant output: the outputs are then right to 3%
 _SMALLER_GAIN = 0.8  # this part of the loss counts too, if nearly all groups of the left-out samples gain
 _GROUPS = 8  # by chance, 7 of 8 gain in one case of 28
@@ -45,6 +46,9 @@ class Score:
 
     value: float
     groups: Array = field(default_factory=lambda: np.zeros(0))  # the same on each of a few groups of those
+
+    def __lt__(self, other: "Score") -> bool:
+        return self.value < other.value
 
     def beats(self, other: "Score") -> bool:
         part = part_of(self.value, other.value)
@@ -181,6 +185,5 @@ def _left_out(loss: ModelLoss) -> Indices:
 def _is_truth_table(inputs: Tensor | None) -> bool:
     if inputs is None or len(inputs) != 2 ** inputs.shape[1]:
         return False
-    return all(len(torch.unique(column)) == 2 for column in inputs.T) and len(torch.unique(inputs, dim=0)) == len(
-        inputs
-    )
+    are_bits = all(len(torch.unique(column)) == 2 for column in inputs.T)
+    return are_bits and len(torch.unique(inputs, dim=0)) == len(inputs)

@@ -14,6 +14,7 @@ from condensation.verify.models.reviving._run_loss import RunLoss, Score, Seen
 from condensation.verify.training import RunSoFar, train
 
 TRIAL_PASSES = 60  # over the data, forward and back
+QUICK_PASSES = 10  # enough to see whether a rate throws the weights off
 USUAL_RATE = 1e-3  # of Adam, for a user who names no optimiser
 _WARM_UP = 15  # steps, in which a new Adam learns how steep the loss is
 _JUDGED = 0.25  # the last part of a trial
@@ -69,7 +70,7 @@ def scale_rate_(optimizer: Optimizer, factor: float) -> Optimizer:
 def run_trial(run: RunLoss, optimizer: Optimizer, passes: int = TRIAL_PASSES) -> Trial:
     """Step ``optimizer``, which is never the user's own. The weights are left where it takes them."""
     gradients = {parameter: parameter.grad for parameter in parameters_of(optimizer)}
-    steps = _Steps(run, optimizer, passes)
+    steps = _TrialSteps(run, optimizer, passes)
     try:
         with run.same_draws():
             course = train(steps.loss, steps.take, passes, [steps.watch])
@@ -84,7 +85,7 @@ def run_trial(run: RunLoss, optimizer: Optimizer, passes: int = TRIAL_PASSES) ->
     return Trial(course.loss, run.score_of(typical), whole.item())
 
 
-class _Steps:
+class _TrialSteps:
     """The objective, the step rule and the observer of a trial. Passes are counted, since L-BFGS makes many a step."""
 
     def __init__(self, run: RunLoss, optimizer: Optimizer, passes: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from condensation.core import DataError, Doubt, host_random_state, interrupt_held, random_state_kept
+from condensation.core import FLOAT16_NOISE, DataError, Doubt, host_random_state, interrupt_held, random_state_kept
 from condensation.verify.models.tracing._calling import Batch
 from condensation.verify.models.tracing._graph import Value, tensors_in
 from condensation.verify.models.tracing._layers import Layer, Site, Tap, Trace
@@ -20,7 +20,6 @@ from condensation.verify.models.tracing._watch import Listener, Reader, Recorder
 
 NOT_REACHED = "the data never reaches it"
 _MOST_TRACES = 32  # that are kept, each for one shape of batch
-_SAME_VALUES = 0.02  # even half precision rounds by less
 _MOST_TRIES = 4  # a model may fill a cache in its first pass, and so take another path in its second
 
 
@@ -107,7 +106,11 @@ class TracedModel:
     def predictions(self) -> list[Value]:
         """Pass over returned inputs, a loss, and features from which another returned tensor is computed."""
         computed = [value for value in self.returned if value.layers and value.ndim] or self.returned[:1]
-        return [value for value in computed if not any(_comes_before(value, other) for other in computed)]
+        return [
+            value
+            for value in computed
+            if not any(other.is_downstream_of(value) and other.layers != value.layers for other in computed)
+        ]
 
     def output_padding(self, batch: Batch) -> list[Tensor | None]:
         """Return the padding of each tensor that the model returns, or nothing if the batch has none."""
@@ -200,7 +203,7 @@ class TracedModel:
     def _check_weights(self, batch: Batch, layers: list[Layer]) -> None:
         """Where a layer is spelt in an unusual way, see that the weights that were read give its values."""
         for layer in layers:
-            use, linear = layer.use, layer.calls[0].linear
+            use, linear = layer.use, layer.linear
             is_usual = use.op.name == "linear" and linear.output is use.output
             if is_usual or use.is_convolution or use.layout.groups > 1 or linear.source or layer.outputs is not None:
                 continue
@@ -214,7 +217,7 @@ class TracedModel:
             # Rows may be rearranged on the way, so each neuron's values are compared in the order of their size.
             x = torch.cat([x, x.new_ones(len(x), int(layer.has_bias))], dim=1)
             expected, sizes = x @ torch.from_numpy(rows).T, x.abs() @ torch.from_numpy(rows).abs().T
-            if (expected.sort(dim=0).values - z.sort(dim=0).values).norm() > _SAME_VALUES * sizes.norm():
+            if (expected.sort(dim=0).values - z.sort(dim=0).values).norm() > FLOAT16_NOISE * sizes.norm():
                 layer.weights_doubt = "the weights that were read do not give its values"
 
     def _discover(self, batches: Iterable[Batch]) -> None:
@@ -248,11 +251,6 @@ class TracedModel:
                 self.skipped.setdefault(
                     name, f"it goes into `{other_uses[tensor]}`, which is no layer that can be read"
                 )
-
-
-def _comes_before(value: Value, other: Value) -> bool:
-    """Tell whether ``other`` depends on all the layers that ``value`` does, and on more."""
-    return value.layers != other.layers and not value.layers & ~other.layers
 
 
 def _vanishes(layer: Layer) -> bool:

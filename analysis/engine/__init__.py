@@ -7,6 +7,7 @@ from condensation.analysis.engine._motion import Motion
 from condensation.analysis.engine._network import Network
 from condensation.analysis.engine._objective import Objective, Point
 from condensation.analysis.engine._rehearsal import Moment, rehearse
+from condensation.analysis.engine._together import losses_together
 
 __all__ = [
     "FITTED",
@@ -23,5 +24,6 @@ __all__ = [
     "Stop",
     "follow",
     "largest_curvature",
+    "losses_together",
     "rehearse",
 ]

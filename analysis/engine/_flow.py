@@ -68,12 +68,15 @@ class GradientFlow:
 
     def slow_points(self, start: Point, last_step: float) -> Iterator[Point]:
         """Do the same, but stop where the weights change so fast that the optimiser's own steps serve better."""
-        n_hasty = 0
+        hasty: list[list[Point]] = []  # short strides count only if long ones follow, as each costs accuracy
         for points in self._strides(start, last_step):
-            n_hasty = 0 if self._is_calm else n_hasty + 1
-            if n_hasty > _SHORT_STRIDES or self._grows_quickly:
+            if self._grows_quickly or (len(hasty) == _SHORT_STRIDES and not self._is_calm):
                 return
-            yield from points
+            if self._is_calm:
+                yield from itertools.chain(*hasty, points)
+                hasty = []
+            else:
+                hasty.append(list(points))
 
     def _strides(self, start: Point, last_step: float) -> Iterator[Iterator[Point]]:
         """Yield the points of each stride. Go straight to the last step once the weights have come to rest."""

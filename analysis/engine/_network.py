@@ -16,7 +16,8 @@ class Network:
     """An ``Objective``: the setup's loss of f(x) = Σⱼ aⱼ σ(wⱼ·x) + b.
 
     All its weights are one vector: the row (wⱼ, aⱼ) of each neuron in turn, and then b if the output has a bias.
-    With ``most_neurons``, each neuron of a wider layer stands for several that are like it.
+    Several networks are rows of such vectors. With ``most_neurons``, each neuron of a wider layer stands for
+    several that are like it.
     """
 
     def __init__(self, setup: Setup, *, most_neurons: float = math.inf) -> None:
@@ -39,18 +40,18 @@ class Network:
         self._has_constant = setup.has_constant
 
     def joined(self, w: Array, a: Array, b: Array) -> Array:
-        neurons = np.concatenate([w, a], axis=1).ravel()
-        return np.concatenate([neurons, b]) if self.setup.output_bias else neurons
+        neurons = np.concatenate([w, a], axis=-1).reshape(*w.shape[:-2], -1)
+        return np.concatenate([neurons, b], axis=-1) if self.setup.output_bias else neurons
 
     def neurons(self, weights: Array) -> Array:
         """Return the rows (wⱼ, aⱼ), (width, D + K)."""
-        return weights[: self.width * self.per_neuron].reshape(self.width, -1)
+        return weights[..., : self.width * self.per_neuron].reshape(*weights.shape[:-1], self.width, -1)
 
     def parts(self, weights: Array) -> tuple[Array, Array, Array]:
         """Return w, (width, D), a, (width, K), and b, (K,)."""
         neurons = self.neurons(weights)
-        b = weights[neurons.size :] if self.setup.output_bias else np.zeros(self.n_outputs)
-        return neurons[:, : self.n_inputs], neurons[:, self.n_inputs :], b
+        b = weights[..., -self.n_outputs :] if self.setup.output_bias else np.zeros(self.n_outputs)
+        return neurons[..., : self.n_inputs], neurons[..., self.n_inputs :], b
 
     def rises(self, weights: Array) -> Array:
         """Return σ(wⱼ·x) − σ(0), (width, n)."""
@@ -80,6 +81,13 @@ class Network:
         loss, error = self.loss_and_error(self.output(weights, rise))
         return loss, self._pulled_back(a, rise, slope, error if row_factors is None else error * row_factors)
 
+    def losses_and_gradients(self, weights: Array) -> tuple[Array, Array]:
+        """Do the same for several networks."""
+        w, a, _ = self.parts(weights)
+        rise, slope = self.act.rise_and_slope(w @ self._x_by_input)
+        losses, errors = zip(*map(self.loss_and_error, self.output(weights, rise)), strict=True)
+        return np.array(losses), self._pulled_back(a, rise, slope, np.array(errors))
+
     def row_mean_squares(self, weights: Array) -> Array:
         """Return the mean over the rows of the square of each one's own gradient."""
         w, a, _ = self.parts(weights)
@@ -100,18 +108,19 @@ class Network:
         """Return the outputs, (K, n). The constant is summed apart, so that it does not round the rises away."""
         _, a, b = self.parts(weights)
         a = a if self.copies == 1 else self.copies * a
-        output = a.T @ rise
+        output = a.swapaxes(-1, -2) @ rise
         if self._has_constant:
-            output += (self.setup.offset * a.sum(axis=0) + b)[:, None]
+            output += (self.setup.offset * a.sum(axis=-2) + b)[..., None]
         return output
 
     def _pulled_back(self, a: Array, rise: Array, slope: Array, error: Array) -> Array:
         """Return the gradient in the weights of Σᵢ errorᵢ·f(xᵢ)."""
-        dw = a * (slope @ (self.x * error.T)) if self.n_outputs == 1 else ((a @ error) * slope) @ self.x
-        da = rise @ error.T
-        db = error.sum(axis=1)
+        by_row = error.swapaxes(-1, -2)
+        dw = a * (slope @ (self.x * by_row)) if self.n_outputs == 1 else ((a @ error) * slope) @ self.x
+        da = rise @ by_row
+        db = error.sum(axis=-1)
         if self.setup.offset:
-            da += self.setup.offset * db
+            da += self.setup.offset * db[..., None, :]
         return self.joined(dw, da, db)
 
 

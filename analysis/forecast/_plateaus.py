@@ -1,8 +1,9 @@
 """What the network is like on each plateau, and what ends it."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from condensation.analysis.engine import Course, Network, Point
 from condensation.analysis.geometry import angles_between, length, unit
 from condensation.analysis.orientations import predict, stronger_order
 from condensation.analysis.rank import rank_of_rows
-from condensation.analysis.run import Stair, passage, squared_loss_on
+from condensation.analysis.run import Setup, Stair, passage, squared_loss_on
 from condensation.core import Array, CondensationError, Indices, Mask, Result
 
 _DORMANT = 0.01  # all dormant neurons together add less than this part of the targets' size to the output
@@ -41,6 +42,14 @@ class Plateau(LossPlateau):
     leader: int | None  #: the neuron that leads the drop
     direction: Array | None  #: (D,), in which its input weights move, from the middle of the plateau to its end
     angle: float | None  #: degrees from that direction to the nearest of ``lines``
+
+
+# The field may hold a ``_PlateauLines``, which works the lines out at their first use. Those of a plateau with no drop
+# are not printed, and on a kink they can cost more than all the rest of a forecast.
+Plateau.lines = property(  # type: ignore[assignment, misc]
+    lambda plateau: getattr(vars(plateau)["lines"], "found", vars(plateau)["lines"]),
+    lambda plateau, lines: vars(plateau).update(lines=lines),
+)
 
 
 def plateau_fields(course: Course, stair: Stair) -> dict[str, Any]:
@@ -78,12 +87,13 @@ def describe_plateaus(
     plateaus = []
     for stair, middle, after in zip(stairs, middles, [*middles[1:], course.points[-1]], strict=False):
         active = _active(network, middle)
-        lines = _lines(network, middle, active, rng) if with_lines else np.zeros((0, network.n_inputs))
+        residual = network.residual(middle.weights) if active.any() else None
+        lines = _PlateauLines(network.setup, residual, int(rng.integers(2**63)), is_wanted=with_lines)
         plateau = Plateau(
             **plateau_fields(course, stair),
             rank=rank_at(network, middle, eps),
             active=np.flatnonzero(active),
-            lines=lines,
+            lines=cast(Array, lines),
             woken=np.zeros(0, dtype=np.intp),
             leader=None,
             direction=None,
@@ -92,13 +102,13 @@ def describe_plateaus(
         if stair.drop_level is not None:
             woken = _active(network, after) & ~active
             leader, direction = _leading_move(network, *last_stretch(course, stair), woken)
-            angles = angles_between(direction[None], lines, signed=False)
+            angles = angles_between(direction[None], lines.found, signed=False)
             plateau = replace(
                 plateau,
                 woken=np.flatnonzero(woken),
                 leader=leader,
                 direction=direction,
-                angle=float(angles.min()) if len(lines) else None,
+                angle=float(angles.min()) if angles.size else None,
             )
         plateaus.append(plateau)
     return tuple(plateaus)
@@ -109,19 +119,33 @@ def _active(network: Network, point: Point) -> Mask:
     return np.asarray(added > _DORMANT / network.width * np.linalg.norm(network.setup.misfit))
 
 
-def _lines(network: Network, point: Point, active: Mask, rng: np.random.Generator) -> Array:
-    """Predict as at the start of training, with what is left to fit in the place of the targets."""
-    setup = network.setup
-    problem = replace(setup, optimizer=setup.optimizer.in_the_limit(), init_std=None)
-    try:
-        if active.any():
-            problem = replace(problem, data_loss=squared_loss_on(setup.data, network.residual(point.weights)))
-        lines = predict(problem, rng, with_race=False).lines
-        # A fit leaves a trace of the order that it has used up, and the next drop comes from a higher one.
-        stronger = stronger_order(problem, lines) if active.any() else None
-        return predict(stronger.setup, rng, with_race=False).lines if stronger else lines
-    except CondensationError:  # the theory has no lines here, but the forecast of the loss stands
-        return np.zeros((0, network.n_inputs))
+@dataclass(frozen=True, eq=False)
+class _PlateauLines:
+    """A prediction as at the start of training, with what is left to fit in the place of the targets."""
+
+    setup: Setup
+    residual: Array | None  # if any neuron is active
+    seed: int
+    is_wanted: bool
+
+    @functools.cached_property
+    @np.errstate(all="ignore")
+    def found(self) -> Array:
+        setup, rng = self.setup, np.random.default_rng(self.seed)
+        no_lines = np.zeros((0, len(setup.coordinates)))
+        if not self.is_wanted:
+            return no_lines
+        problem = replace(setup, optimizer=setup.optimizer.in_the_limit(), init_std=None)
+        try:
+            if self.residual is None:
+                return predict(problem, rng, with_race=False).lines
+            problem = replace(problem, data_loss=squared_loss_on(setup.data, self.residual))
+            lines = predict(problem, rng, with_race=False).lines
+            # A fit leaves a trace of the order that it has used up, and the next drop comes from a higher one.
+            stronger = stronger_order(problem, lines)
+            return predict(stronger.setup, rng, with_race=False).lines if stronger else lines
+        except CondensationError:  # the theory has no lines here, but the forecast of the loss stands
+            return no_lines
 
 
 def _leading_move(network: Network, before: Array, after: Array, woken: Mask) -> tuple[int, Array]:

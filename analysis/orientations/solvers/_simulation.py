@@ -34,6 +34,8 @@ _USUAL_STEPS, _USUAL_STEPS_IF_WIDE, _MOST_STEPS = 300, 160, 1500  # of gradient 
 _ROW_COST, _COORDINATE_COST = 30, 300  # of one neuron's step, in multiplications
 _MOST_COORDINATES = 120_000  # of all neurons together
 _QUICK_WORK = 4e9
+# A neuron that is active on a row or two may hardly grow. So few are given up, after so many times the others' steps.
+_STRAGGLERS, _PATIENCE = 0.005, 1.5
 _ARRIVING = 0.8  # of the growth that is aimed at
 _LAST_STEPS = 0.2  # of a full step
 _TRAVELLED = 0.1  # on the cube a neuron has grown if it went this part of the way that its steps allow
@@ -145,7 +147,8 @@ def _gradient_flow(
     start = length(w)
     moving = np.arange(len(w))
     first_pull: Array | None = None
-    for _ in progress(KINK_STEPS if form.sharp_kink else _MOST_STEPS, "simulating neurons"):
+    ended_at = 0  # the step by which all but the stragglers had ended
+    for step in progress(KINK_STEPS if form.sharp_kink else _MOST_STEPS, "simulating neurons"):
         da, dw = form.field(w, a)
         if landscape.one_sided:
             da[:] = 0
@@ -159,11 +162,14 @@ def _gradient_flow(
         a = a + steps[:, None] * da
         growth = length(w) / start
         going = (growth < goal) & ((growth > SHRUNK) | (clock.least > 0)) & (steps > 0)
+        ended_at = step if len(w) > _STRAGGLERS * len(ends) else ended_at
         if not going.all():
             ends[moving] = w
             grew[moving] = growth >= goal
             w, a, start, moving = w[going], a[going], start[going], moving[going]
             clock.keep(going)
+        if len(w) <= _STRAGGLERS * len(ends) and form.sharp_kink and step > _PATIENCE * ended_at:
+            return ends, grew
         if not len(w):
             break
     ends[moving] = w

@@ -18,8 +18,10 @@ from condensation.core import DataError, progress
 _PIECE = 2**22  # bytes that one thread parses at a time
 _LEAST_BYTES_PER_COLUMN = 10_000  # in a piece, since each of its columns has a cost of its own
 _MOST_THREADS = 4
-# What pandas may read as a gap. A column with "-" or "none" stays text, since those may name a class.
-_GAPS = {spelling for gap in NO_LABEL for spelling in (gap, gap.upper(), gap.title())} | {"NaN"}
+# What pandas may read as a gap. In a column of text, "-" or "none" may name a class.
+_NO_NUMBER, _NO_LABEL = (
+    {spelling for gap in gaps for spelling in (gap, gap.upper(), gap.title())} | {"NaN"} for gaps in (MISSING, NO_LABEL)
+)
 _SPACE = rb"[ \t\r\f\v]|\xc2\xa0|\xe2\x80[\x80-\x8a\xaf]|\xe3\x80\x80"  # Unicode's too, in UTF-8
 
 
@@ -119,6 +121,8 @@ class Body:
 
         is_exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)  # before that, only on request
 
+        # One set for all columns is much quicker in a wide table.
+        gaps = {k: _NO_LABEL if k in as_text else _NO_NUMBER for k in range(width + 1)} if as_text else _NO_NUMBER
         has_spaces = self._content.find(b" ", self._stream().tell()) >= 0  # without any, pandas has a quicker parser
 
         def parse(piece: slice) -> Any:
@@ -130,7 +134,7 @@ class Body:
                 decimal=mark,
                 skipinitialspace=has_spaces,
                 keep_default_na=False,
-                na_values=_GAPS,
+                na_values=gaps,
                 low_memory=False,
                 **({} if is_exact else {"float_precision": "round_trip"}),
             )

@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from condensation.analysis.data._body import Body
-from condensation.analysis.data._cells import Cells
+from condensation.analysis.data._cells import MISSING, NO_LABEL, Cells
 from condensation.analysis.data._comments import COMMENT, comments_in, headers_in, is_row, with_hashes_quoted
 from condensation.analysis.data._delimiter import find_delimiter, named_delimiter, rows_of
 from condensation.analysis.data._layout import SAMPLE, Rows, lay_out
@@ -18,6 +18,7 @@ from condensation.core import DataError
 
 # Where several fit, the lowest is taken: any UTF-8 text also reads as Windows-1252, but garbled.
 _ENCODINGS = {"utf_32": 0, "utf_16": 0, "utf_8": 1, "cp1252": 2, "latin_1": 3, "utf_16_le": 4, "utf_16_be": 4}
+_GAP_OR_CLASS = MISSING - NO_LABEL
 _LONG_LINE, _MOST_LONG_LINES = 500, 16  # a wide table shows its layout in fewer rows
 
 
@@ -51,7 +52,10 @@ def read_text(
             notes += [f"Lines that begin as comments were left out, first line {first}.", *doubts]
     del content
     columns, marks = body.columns(decimal)
-    used = layout.used([isinstance(one, Cells) or one.dtype.kind != "f" or not np.isnan(one).all() for one in columns])
+    dashed = {k for _, cells in layout.body for k, cell in enumerate(cells) if cell.lower() in _GAP_OR_CLASS}
+    used = layout.used(
+        [k in dashed or isinstance(one, Cells) or not np.isnan(one).all() for k, one in enumerate(columns)]
+    )
 
     def locate(row: int) -> tuple[str, list[str]]:
         line, cells = next(itertools.islice(body.rows(), row, None))

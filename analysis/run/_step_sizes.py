@@ -24,6 +24,7 @@ STALLED = 1e-13
 MEAN_PACE = 0.1  # the part of the mean residual that one step may fit, where neurons race that fit
 KINK_STEPS = 2500
 CUBE_STEPS = 1500
+CHOOSING_STEPS = 500  # of those, within which a neuron on a smooth σ has chosen its line
 MINIBATCH_RATE = 0.25  # of the initial scale: steps so short that the batches' noise does not choose a neuron's line
 _CONSTANT_STEPS = 200  # on the cube, before its rate rises
 
@@ -45,11 +46,12 @@ def rising_rates(steps: int, growth: float = np.inf) -> Array:
 def soaring_rates(growth: float) -> Array:
     """Return such rates for a linear F, whose maxima are corners of the cube, so that long steps cause no jitter.
 
-    The optimiser's averages then forget so fast that it follows the gradient's signs. Under a slower rise, a neuron
-    with many outputs can wander from corner to corner for ever, as its weights overshoot whenever they turn round.
+    Once the neurons have chosen their lines, the rate rises so fast that the optimiser's averages hold only the last
+    gradients. Under a slower rise, a neuron with many outputs can wander from corner to corner for ever.
     """
-    n_rising = math.log(growth * (_QUICK_RISE - 1)) / math.log(_QUICK_RISE)
-    return np.asarray(_QUICK_RISE ** np.maximum(0, np.arange(-_CONSTANT_STEPS, int(n_rising))))
+    first = rising_rates(CHOOSING_STEPS)
+    n_soaring = math.log(growth / first[-1] * (_QUICK_RISE - 1)) / math.log(_QUICK_RISE)
+    return np.concatenate([first, first[-1] * _QUICK_RISE ** np.arange(1, int(n_soaring))])
 
 
 class Clock:

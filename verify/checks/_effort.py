@@ -43,7 +43,7 @@ from condensation.verify.training import (
 _WIDTH = 64
 _LONE_WIDTH, _LONE_NETWORKS = 4, 64  # where each network yields one neuron, many small ones are pooled
 _GROWTH, _MOST_GROWTH = 1e7, 1e80  # aimed at; the second keeps the cubes of the weights within float64
-_GROWTH_PAST_CORNERS = 1e13  # a neuron may pass a dozen corners of the cube, and grows tenfold to get to each
+_GROWTH_PAST_CORNERS = 1e14  # after its choice a neuron may pass ten corners of the cube, and grows tenfold for each
 _ALIGNMENT = 15  # growth^gap is to reach e to this power, which takes a neuron from 90° to 0.00003°
 _OVERSHOOT = 10  # rescaled steps outgrow their rate by up to this factor while the gradients rise
 _FIXED_READOUT = 0.3  # of δ: up to this size of the weights, every readout keeps δ's sign

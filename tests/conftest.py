@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import matplotlib
 import numpy as np
 import pytest
@@ -40,8 +42,7 @@ def same_lines():
     return check
 
 
-@pytest.fixture(scope="session")
-def three_cosines_run():
-    from condensation import staircase
-
-    return staircase("tanh", "sample:three-cosines")
+@pytest.fixture
+def sweeps_in_a_thread(monkeypatch):
+    """Spare a command's sweep the start of worker processes, each of which takes seconds to import torch."""
+    monkeypatch.setattr("condensation.verify.sweeps._executors._LocalWorkers", lambda n_runs: ThreadPoolExecutor(1))

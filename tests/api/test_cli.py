@@ -67,14 +67,14 @@ def test_a_list_of_columns_leaves_the_arguments_that_follow_it(command, one_hot,
     assert (options["data"], options.get("one_hot"), options.get("exclude")) == ("flats.csv", one_hot, exclude)
 
 
-def test_a_sweep_advises_only_settings_that_it_has():
+def test_a_sweep_advises_only_settings_that_it_has(sweeps_in_a_thread):
     [reason] = condensation.sweep(activations="x^2", data="sample:fig5", lr=50.0, init_stds=0.5, widths=8).reason
     named = set(re.findall(r"`(\w+)[`=]", reason))
     assert "init_stds" in named
     assert named <= set(inspect.signature(condensation.sweep).parameters)
 
 
-def test_a_sweep_speaks_in_the_words_of_its_settings_file(run, tmp_path):
+def test_a_sweep_speaks_in_the_words_of_its_settings_file(run, tmp_path, sweeps_in_a_thread):
     (tmp_path / "t.csv").write_text("a,b,y\n1e6,0.1,1\n-2e6,0.3,0\n3e6,-0.2,2\n")
     (tmp_path / "grid.toml").write_text("activations = ['tanh']\ndata = 't.csv'\nsteps = 5\nout = 'runs'")
     assert "`standardize = true` in the settings file" in run("sweep", tmp_path / "grid.toml")[2]

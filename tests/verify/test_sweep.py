@@ -1,4 +1,3 @@
-import contextlib
 import os
 import pickle
 import signal
@@ -17,7 +16,9 @@ from distributed import Future, LocalCluster
 from condensation import CondensationWarning, SettingError, plot, sweep
 from condensation._cli import main
 
-GRID = {"activations": ["tanh", "x tanh x"], "data": "sample:fig5", "widths": [16, 32], "repeats": 3, "n_networks": 1}
+PROBLEMS = {"activations": ["tanh", "x tanh x"], "data": "sample:fig5", "n_networks": 1}
+# So few steps give no verdict, but they give each run figures of its own, which every executor must repeat.
+GRID = PROBLEMS | {"widths": [16, 32], "repeats": 3, "steps": 30}
 
 
 class Counting(ThreadPoolExecutor):
@@ -35,18 +36,27 @@ def wait_for_a_run(folder):
 
 
 @pytest.fixture(scope="module")
-def local():
-    return sweep(**GRID)
+def table():
+    with ThreadPoolExecutor(1) as executor:
+        return sweep(**GRID, executor=executor)
 
 
-def test_a_row_for_each_run(local):
-    assert (len(local), set(local.verdict)) == (12, {"confirmed"})
-    assert local.predicted_lines.tolist() == [1] * 6 + [2] * 6
-    assert len(plot.overview(local).axes) == 4
+def test_a_row_for_each_run(table):
+    assert (len(table), table.error.count()) == (12, 0)
+    assert table.predicted_lines.tolist() == [1] * 6 + [2] * 6
+    assert table.growth.nunique() == 12
 
 
-def test_dask_with_a_worker_killed_midway_gives_the_local_table(local, tmp_path):
-    settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+def test_runs_of_full_length_are_confirmed_and_drawn():
+    with ThreadPoolExecutor(1) as executor:
+        frame = sweep(**PROBLEMS, widths=16, executor=executor)
+    assert frame.verdict.tolist() == ["confirmed"] * 2
+    assert len(plot.overview(frame).axes) == 4
+
+
+def test_dask_with_a_worker_killed_midway_gives_the_same_table(table, tmp_path):
+    """The only worker is killed, and the data with it. Dask starts another."""
+    settings = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **settings) as cluster:
         finished_at_kill = []
 
@@ -59,19 +69,21 @@ def test_dask_with_a_worker_killed_midway_gives_the_local_table(local, tmp_path)
         frame = sweep(**GRID, executor=cluster.scheduler_address, out=tmp_path)
         killer.join()
     assert 0 < finished_at_kill[0] < 12
-    pd.testing.assert_frame_equal(frame, local)
+    pd.testing.assert_frame_equal(frame, table)
 
 
-def test_a_killed_sweep_resumes(local, tmp_path):
-    script = f"import condensation; condensation.sweep(**{GRID}, out={str(tmp_path)!r})"
-    process = subprocess.Popen([sys.executable, "-c", script], start_new_session=True)
-    wait_for_a_run(tmp_path)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+def test_a_killed_sweep_resumes(table, tmp_path):
+    script = (
+        "import concurrent.futures, condensation\n"
+        "executor = concurrent.futures.ThreadPoolExecutor(1)\n"
+        f"condensation.sweep(**{GRID}, executor=executor, out={str(tmp_path)!r})\n"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as process:
+        wait_for_a_run(tmp_path)
+        process.kill()
     finished = len(list(tmp_path.glob("*.json")))
     with Counting(1) as executor:
-        pd.testing.assert_frame_equal(sweep(**GRID, executor=executor, out=tmp_path), local)
+        pd.testing.assert_frame_equal(sweep(**GRID, executor=executor, out=tmp_path), table)
     assert 0 < executor.submitted == 12 - finished < 12
 
 
@@ -99,9 +111,11 @@ def test_failing_runs_become_rows():
         sweep(activations="tanh", data="sample:fig5", widths=[0])
 
 
-def test_the_command_keeps_text_as_text_in_its_csv(tmp_path, capsys):
+def test_the_command_keeps_text_as_text_in_its_csv(tmp_path, capsys, sweeps_in_a_thread):
     config = tmp_path / "grid.toml"
-    config.write_text("activations = ['=cmd()', '-tanh(x)']\nout = 'runs'\n[data]\n'@home' = 'sample:fig5'\n")
+    config.write_text(
+        "activations = ['=cmd()', '-tanh(x)']\nsteps = 5\nout = 'runs'\n[data]\n'@home' = 'sample:fig5'\n"
+    )
     assert main(["sweep", str(config)]) == 0
     table = pd.read_csv(tmp_path / "runs/sweep.csv")
     assert (table.activation.tolist(), table.data[0]) == (["'=cmd()", "'-tanh(x)"], "'@home")
@@ -110,16 +124,19 @@ def test_the_command_keeps_text_as_text_in_its_csv(tmp_path, capsys):
     assert "no setting" in capsys.readouterr().err
 
 
-def test_a_killed_local_worker_loses_only_its_own_run(tmp_path):
+def test_a_killed_local_worker_loses_only_its_own_run(table, tmp_path):
     def kill():
         wait_for_a_run(tmp_path)
         workers = [child for child in psutil.Process().children() if "popen_loky" in " ".join(child.cmdline())]
         workers[0].kill()
 
     (killer := threading.Thread(target=kill)).start()
-    frame = sweep(**GRID, steps=30, out=tmp_path)
+    frame = sweep(**GRID, out=tmp_path)
     killer.join()
     assert (len(frame), frame.error.count()) == (12, 1)
+    with Counting(1) as executor:
+        pd.testing.assert_frame_equal(sweep(**GRID, executor=executor, out=tmp_path), table)
+    assert executor.submitted == 1
 
 
 def test_dask_holds_the_data_once_and_cancelled_runs_become_rows():
@@ -150,6 +167,6 @@ def test_an_executor_that_is_shut_down_midway_gives_the_table():
                 self.shutdown(wait=False, cancel_futures=True)
             return future
 
-    frame = sweep(**GRID, steps=3, executor=Quitting(1))
+    frame = sweep(**GRID, executor=Quitting(1))
     assert len(frame) == 12
     assert frame.error.iloc[-1] == "CancelledError: the task was cancelled"

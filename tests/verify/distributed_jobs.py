@@ -1,11 +1,13 @@
 """One of two processes that go through every situation together. test_distributed.py runs this twice."""
 
+import contextlib
 import datetime
 import json
 import sys
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -45,6 +47,11 @@ def refusal(call):
     return None
 
 
+def brief_wait(is_in_vain=True):
+    """Give up soon where the other process is known not to come."""
+    return mock.patch.object(_processes, "_MOST_WAIT", 0.1) if is_in_vain else contextlib.nullcontext()
+
+
 def together():
     model = DDP(mlp())
     time.sleep(RANK / 5)
@@ -56,7 +63,8 @@ def together():
 
 def alone_and_then_together():
     model = DDP(mlp())
-    alone = c.inspect_model(model, OWN) if RANK == 0 else None
+    with brief_wait():
+        alone = c.inspect_model(model, OWN) if RANK == 0 else None
     dist.barrier()
     return [alone and [seen(alone, mlp()), alone.notes[0]], seen(c.inspect_model(model, OWN), mlp())]
 
@@ -64,7 +72,7 @@ def alone_and_then_together():
 def monitor_alone():
     model = DDP(mlp())
     if RANK == 0:
-        with c.Monitor(model, OWN, every=1) as monitor:
+        with brief_wait(), c.Monitor(model, OWN, every=1) as monitor:
             monitor.step(1.0)
         return monitor.history.steps.tolist()
     return None
@@ -75,7 +83,8 @@ def late_once():
         for step in range(1, 7):
             if step == 3 and RANK == 1:
                 dist.barrier()  # until the other has given up
-            monitor.step(float(RANK))
+            with brief_wait(step == 3):
+                monitor.step(float(RANK))
             if step == 3 and RANK == 0:
                 dist.barrier()
             dist.barrier()
@@ -112,9 +121,10 @@ def uneven_inputs():
     model = DDP(mlp())
     monitor = c.Monitor(model, OWN, every=2)
     with model.join():
-        for _ in range(3 + 4 * RANK):
+        for step in range(1, 4 + 4 * RANK):
             model(OWN).sum().backward()
-            monitor.step(float(RANK))
+            with brief_wait(step > 3):
+                monitor.step(float(RANK))
     return monitor.history.loss[1:].tolist()
 
 
@@ -148,7 +158,6 @@ if __name__ == "__main__":
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", (FOLDER / "store").as_uri(), rank=RANK, world_size=2, timeout=timeout)
     c.inspect_model(mlp(), X)  # so that neither is late for its imports
-    _processes._MOST_WAIT = 2.0
     results = {}
     for job in JOBS:
         dist.barrier()

@@ -97,10 +97,29 @@ def test_a_sweep_folder_opens_whole(stored, sweep_folder):
     pd.testing.assert_frame_equal(reread, written[same])
 
 
-def test_a_resumed_sweep_reuses_no_old_verdict_and_loses_none(stored, sweep_folder):
+class Remembering(ThreadPoolExecutor):
+    """The releases stored the same grid, so each of its runs is trained once."""
+
+    def __init__(self):
+        super().__init__(1)
+        self.futures = {}
+
+    def submit(self, function, act, data, keywords, seed):
+        key = act.expression, data.x.tobytes(), data.y.tobytes(), repr(keywords), seed
+        if key not in self.futures:
+            self.futures[key] = super().submit(function, act, data, keywords, seed)
+        return self.futures[key]
+
+
+@pytest.fixture(scope="module")
+def executor():
+    with Remembering() as remembering:
+        yield remembering
+
+
+def test_a_resumed_sweep_reuses_no_old_verdict_and_loses_none(stored, sweep_folder, executor):
     before = {path: path.read_bytes() for path in sweep_folder.rglob("*.json")}
-    with ThreadPoolExecutor(1) as executor:
-        frame = c.sweep(**read_config(sweep_folder / "grid.toml"), executor=executor)
+    frame = c.sweep(**read_config(sweep_folder / "grid.toml"), executor=executor)
     assert frame.verdict.tolist() == ["confirmed"] * 4
     assert {path: path.read_bytes() for path in before} == before
     table = c.load_sweep(sweep_folder)

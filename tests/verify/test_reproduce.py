@@ -1,3 +1,4 @@
+import dataclasses
 import gzip
 import json
 import re
@@ -10,6 +11,8 @@ from condensation import DataError, reproduce
 from condensation._cli import main
 from condensation.verify.experiments import _resnet
 from condensation.verify.experiments._images import load_images
+from condensation.verify.experiments._reproduce import EXPERIMENTS
+from condensation.verify.experiments._zhou import FIG3, FIG4
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(20, dtype=np.uint8) % 10
@@ -24,7 +27,15 @@ def idx(tmp_path):
     return tmp_path
 
 
-def test_the_command_lists_runs_and_reports(tmp_path, capsys):
+@pytest.fixture
+def fewer_nets(monkeypatch):
+    """Keep two of the five activations, and cut the six-layer run short. Their pictures take most of the time."""
+    two = FIG3[:2]
+    for name, nets in {"fig3": two, "fig15": two, "fig7": [*two, dataclasses.replace(FIG4, steps=40)]}.items():
+        monkeypatch.setitem(EXPERIMENTS[name].run.keywords, "nets", nets)
+
+
+def test_the_command_lists_runs_and_reports(tmp_path, capsys, fewer_nets):
     assert main(["reproduce", "--list", "--json"]) == 0
     assert {"fig3", "fig18b", "example4.3", "conjecture"} <= {
         row["name"] for row in json.loads(capsys.readouterr().out)

@@ -7,7 +7,6 @@ float64 as Apple's MPS does.
 import types
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 
 RULES = types.SimpleNamespace(has_float64=True)
@@ -58,10 +57,31 @@ def is_parameter(tensor):
     return isinstance(tensor, torch.nn.Parameter)
 
 
+def tensors_in(values):
+    """An operation's arguments and results are at most lists of tensors. Torch's ``pytree`` is far slower."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value)
+
+
+def with_each_tensor(function, value):
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, (list, tuple)):
+        return type(value)([with_each_tensor(function, part) for part in value])
+    return value
+
+
+def numbers_of(tensor):
+    return tensor.numbers if isinstance(tensor, OnDevice) else tensor
+
+
 def on_the_cpu(operation, *args, **kwargs):
     if operation.overloadpacket is aten._has_compatible_shallow_copy_type:
         return all(isinstance(tensor, OnDevice) for tensor in args)
-    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = list(tensors_in([*args, *kwargs.values()]))
     places = {tensor.device.type for tensor in tensors if tensor.ndim or isinstance(tensor, OnDevice)}
     is_copy = operation.overloadpacket in (aten.copy_, aten._copy_from)
     if len(places) > 1 and not (is_copy or (operation.overloadpacket in MAY_MIX and args[0].device == DEVICE)):
@@ -70,15 +90,16 @@ def on_the_cpu(operation, *args, **kwargs):
         operation, args = aten.copy_.default, (args[1], args[0])
     leaves_device = kwargs.get("device") == torch.device("cpu")
     kwargs |= {"device": torch.device("cpu")} if "device" in kwargs else {}
-    given = {id(getattr(tensor, "numbers", tensor)): tensor for tensor in tensors}
-    args, kwargs = pytree.tree_map_only(OnDevice, lambda tensor: tensor.numbers, (args, kwargs))
+    given = {id(numbers_of(tensor)): tensor for tensor in tensors}
+    args = with_each_tensor(numbers_of, args)
+    kwargs = {name: with_each_tensor(numbers_of, value) for name, value in kwargs.items()}
     with torch._C.DisableTorchFunction():
         result = operation(*args, **kwargs)
     if leaves_device:
         return result
     works_in_place = operation._schema.is_mutable
-    return pytree.tree_map_only(
-        torch.Tensor, lambda one: given[id(one)] if works_in_place and id(one) in given else OnDevice(one), result
+    return with_each_tensor(
+        lambda one: given[id(one)] if works_in_place and id(one) in given else OnDevice(one), result
     )
 
 

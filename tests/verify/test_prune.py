@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import numpy as np
@@ -7,7 +8,6 @@ from torch import nn
 from torch.nn import functional
 
 from condensation import CondensationWarning, SettingError, compress, prune
-from condensation.analysis.data._samples import SAMPLES
 from condensation.analysis.rank import rank_neurons
 
 X = torch.linspace(-1, 1, 200)[:, None]
@@ -34,13 +34,6 @@ def test_the_copy_is_smaller_and_runs_trains_and_reloads(tmp_path):
     assert torch.equal(torch.load(tmp_path / "small.pt", weights_only=False)(X), small(X))
     small(X).sum().backward()
     assert all(p.grad.any() for p in small.parameters())
-
-
-def test_example_2_1_keeps_its_loss(three_cosines_run):
-    x, y = (torch.tensor(part)[:, None] for part in SAMPLES["three-cosines"]())
-    result = prune(three_cosines_run.model, x)
-    assert (result.model(x) - y).square().mean().item() <= 1.05 * three_cosines_run.loss[-1]
-    assert len(result.layers["hidden.1"].kept) <= three_cosines_run.ranks[-1, -1]
 
 
 def test_a_target_error():
@@ -114,10 +107,10 @@ def test_the_bound_holds_where_the_next_layer_adds_up_positions(reader):
     assert 0 < change <= cut.bound <= cut.paper_bound
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 def test_the_bound_covers_the_rounding_of_the_new_weights():
     model = mlp().bfloat16()
-    result = prune(model, X, layers="0", eps=1e-9)
+    with pytest.warns(CondensationWarning, match="Rounding in the features"):
+        result = prune(model, X, layers="0", eps=1e-9)
     hidden, kept = model[:2](X.bfloat16()).double(), result.layers["0"].kept
     change = hidden[:, kept] @ result.model[3].weight.double().T - hidden @ model[3].weight.double().T
     assert change.square().sum(1).mean().item() <= result.layers["0"].bound
@@ -147,12 +140,12 @@ def test_a_part_of_the_parameters(keep):
     assert result.validation_error == pytest.approx(true, rel=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 def test_a_width_is_met_exactly_and_beats_the_theorems_choice():
     model = relu_net()
     small = prune(model, POINTS, width=35).model
     assert (small[0].out_features, small[2].out_features) == (35, 30)
-    result = prune(model, POINTS, width={"0": 8})
+    with pytest.warns(CondensationWarning, match="The output changed much"):
+        result = prune(model, POINTS, width={"0": 8})
     cut, hidden = result.layers["0"], model[:2](POINTS)
     assert cut.error == pytest.approx(
         (result.model[:3](POINTS) - model[:3](POINTS)).square().sum(1).mean().item(), rel=1e-3
@@ -231,8 +224,9 @@ def test_a_width_near_the_numerical_rank_is_fitted_without_a_warning():
         assert (prune(model, x, width=8).model(x) - model(x)).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize("max_error", [1e-2, 1e-5, 1e-9])
-def test_a_searched_eps_gives_what_that_eps_gives_alone(max_error):
+@pytest.mark.parametrize(("max_error", "is_large"), [(1e-2, True), (1e-5, False), (1e-9, False)])
+def test_a_searched_eps_gives_what_that_eps_gives_alone(max_error, is_large):
     searched = prune(mlp(), X, max_error=max_error)
-    direct = prune(mlp(), X, eps=searched.eps)
+    with pytest.warns(CondensationWarning, match="The output changed much") if is_large else contextlib.nullcontext():
+        direct = prune(mlp(), X, eps=searched.eps)
     assert (searched.removed, searched.error) == (direct.removed, pytest.approx(direct.error, rel=1e-6))

@@ -6,8 +6,14 @@ import torch
 from scipy.stats import kstest
 
 import condensation as c
+from condensation.analysis.data._samples import SAMPLES
 from condensation.analysis.rank import find_jumps, plateau_stretches
 from condensation.analysis.run import read_losses
+
+
+@pytest.fixture(scope="module")
+def three_cosines_run():
+    return c.staircase("tanh", "sample:three-cosines")
 
 
 def test_example_2_1(three_cosines_run):
@@ -24,6 +30,13 @@ def test_example_2_1(three_cosines_run):
     assert len(c.plot.overview(run).axes) >= 3
 
 
+def test_example_2_1_keeps_its_loss_when_pruned(three_cosines_run):
+    x, y = (torch.tensor(part)[:, None] for part in SAMPLES["three-cosines"]())
+    result = c.prune(three_cosines_run.model, x)
+    assert (result.model(x) - y).square().mean().item() <= 1.05 * three_cosines_run.loss[-1]
+    assert len(result.layers["hidden.1"].kept) <= three_cosines_run.ranks[-1, -1]
+
+
 def test_grid_and_shortcuts_start_at_a_higher_rank():
     plain, residual, grid = (
         c.staircase("tanh", "sample:three-cosines", depth=4, steps=0, **keywords).ranks[0, -1]
@@ -37,7 +50,8 @@ def test_the_poisson_loss_matches_autograd(residual):
     run = c.staircase("tanh", c.Poisson([(0, 1), (0, 2)], lambda x: x[:, 0]), width=6, steps=3, residual=residual)
     inside, across, along = (c.quadrature_rule(box, 20) for box in ([(0, 1), (0, 2)], (0, 1), (0, 2)))
     x = torch.tensor(inside.nodes)
-    laplacian = torch.vmap(torch.func.hessian(lambda point: run.model(point)[0]))(x).diagonal(0, 1, 2).sum(dim=1)
+    hessian = torch.func.jacrev(torch.func.grad(lambda point: run.model(point)[0]))
+    laplacian = torch.vmap(hessian)(x).diagonal(0, 1, 2).sum(dim=1)
     loss = inside.weights @ ((laplacian + x[:, 0]) ** 2).detach().numpy()
     for rule, axis, end in [(along, 0, 0), (along, 0, 1), (across, 1, 0), (across, 1, 2)]:
         loss += (
@@ -81,7 +95,10 @@ def test_planted_stairs_are_found():
 
 
 def test_divergence_and_ctrl_c_keep_the_records(fig5):
-    with pytest.warns(c.CondensationWarning, match="diverged"):
+    with (
+        pytest.warns(c.CondensationWarning, match="diverged"),
+        pytest.warns(c.CondensationWarning, match="below the precision floor"),
+    ):
         assert np.isfinite(c.staircase("relu", fig5, optimizer="gd", lr=1e3, steps=100, width=5).loss).all()
 
     def press(step, model):

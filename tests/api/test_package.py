@@ -1,3 +1,4 @@
+import contextlib
 import re
 import runpy
 import shutil
@@ -7,6 +8,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
+from condensation import CondensationWarning
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = {"api": "", "core": "core/", "multiplicity": "multiplicity/", "analysis": "analysis/", "verify": "verify/"}
@@ -44,13 +47,19 @@ def test_the_wheel_holds_every_file(source, wheel):
     assert {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("condensation/")} == files
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_an_install_runs_from_a_script_named_analysis(source, wheel, tmp_path, kind):
-    origin = wheel if kind == "wheel" else f"git+{source.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", tmp_path, origin)
+def install(origin, folder):
+    """Return the content of each file of the package, as pip lays it down."""
+    options = "--no-deps", "--no-build-isolation", "--no-compile"
+    run(sys.executable, "-m", "pip", "install", *options, "--target", folder, origin)
+    return {path.relative_to(folder): path.read_bytes() for path in (folder / "condensation").rglob("*.*")}
+
+
+def test_wheel_and_git_install_the_same_and_it_runs_from_a_script_named_analysis(source, wheel, tmp_path):
+    folder = tmp_path / "wheel"
+    assert install(wheel, folder) == install(f"git+{source.as_uri()}", tmp_path / "git")
     script = "import condensation as c; print(c.__file__, c.verify_orientations('x tanh x', 'sample:fig5').verdict)"
-    (tmp_path / "analysis.py").write_text(script)
-    assert run(sys.executable, "analysis.py", cwd=tmp_path) == f"{tmp_path}/condensation/__init__.py confirmed\n"
+    (folder / "analysis.py").write_text(script)
+    assert run(sys.executable, "analysis.py", cwd=folder) == f"{folder}/condensation/__init__.py confirmed\n"
 
 
 def test_predicting_loads_no_heavy_library():
@@ -65,12 +74,15 @@ EXPECTED = {  # a pattern for what each example is there to show
     "two_p_rule.py": r"2 lines for p = 2, confirmed\n.*4 lines for p = 2, confirmed\n.*6 lines for p = 3, confirmed",
     "two_papers.py": r"(?s)(new[^\n]*, \d° off a line.*){2}: confirmed",
 }
+WARNED = {"prune_digits.py": "The output changed much"}  # it prunes too far on purpose, to draw the whole curve
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_an_example_shows_what_it_says(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(script), "300"])  # steps, for those that train for long
-    runpy.run_path(str(script), run_name="__main__")
+    warning = WARNED.get(script.name)
+    with pytest.warns(CondensationWarning, match=warning) if warning else contextlib.nullcontext():
+        runpy.run_path(str(script), run_name="__main__")
     out = capsys.readouterr().out
     assert re.search(EXPECTED[script.name], out), out

@@ -119,7 +119,6 @@ def test_layers_of_unequal_scale_are_followed():
     assert angle(neurons(model[0]), found.lines) < 3
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 def test_a_model_may_turn_autograd_on_itself():
     class Slope(nn.Sequential):
         def forward(self, x):
@@ -151,7 +150,7 @@ def test_an_equation_written_for_float32_is_checked():
 ADAM = {"optimizer": "adam", "lr": 1e-4, "adam_eps": 1e-30}
 
 
-@pytest.mark.parametrize(("depth", "options"), [(4, {}), (2, ADAM)], ids=["descent", "Adam"])
+@pytest.mark.parametrize(("depth", "options"), [(3, {}), (2, ADAM)], ids=["descent", "Adam"])
 def test_a_check_judges_the_very_prediction_and_refutes_a_planted_one(depth, options):
     model = deep(depth)
     before = copy.deepcopy(model.state_dict())
@@ -191,7 +190,6 @@ def test_a_run_that_diverges_or_decays_gets_no_lines(options, words):
     assert check.verdict == "inconclusive"
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 def test_a_tied_embedding_is_predicted():
     model = nn.Sequential(nn.Embedding(5, 4), nn.Flatten(), nn.Linear(12, 4), nn.Tanh(), nn.Linear(4, 5, bias=False))
     model[4].weight = model[0].weight

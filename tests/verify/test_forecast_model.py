@@ -75,7 +75,8 @@ def test_drops_come_when_torch_has_them_and_the_model_is_untouched(data, argumen
     found = c.forecast_model(model, data, optimizer=optimizer, steps=3000, **arguments)
     assert all(torch.equal(before[name], value) for name, value in model.state_dict().items())
     assert not optimizer.state
-    real, first = losses(model, loss, optimizer, 3000), found.plateaus[0]
+    first = found.plateaus[0]
+    real = losses(model, loss, optimizer, round(1.02 * first.drop_step))
     assert first.drop_step == pytest.approx(np.argmax(real <= first.drop_loss), rel=0.01)
     assert found.n_stepped < 3000
     assert first.layers == ("0", "2")
@@ -93,11 +94,11 @@ def test_the_model_and_its_ranks_at_a_step_are_those_of_training(run):
         run.model_at(3001)
 
 
-def test_a_check_confirms_the_forecast_and_refutes_a_late_one(run):
+def test_a_check_confirms_the_forecast_and_refutes_a_late_one():
+    run, slower = (c.forecast_model(deep(std=0.015), (X, Y), lr=lr, steps=700) for lr in (0.05, 0.04))
     check = c.verify_forecast(run)
     assert check.verdict == "confirmed"
     assert len(c.plot.overview(check).axes) == 2
-    slower = c.forecast_model(deep(), (X, Y), lr=0.04, steps=3000)
     object.__setattr__(slower, "_objective", run._objective)  # it is trained at the larger rate
     assert c.verify_forecast(slower).verdict == "refuted"
 
@@ -117,10 +118,11 @@ def test_the_start_for_a_number_of_steps_ends_the_plateau_in_time(run):
 
 
 def test_a_plateau_beyond_any_run_is_crossed_and_warned_of():
+    data = X[:4], Y[:4]  # one drop fits so few rows, which leaves little to follow after it
     with pytest.warns(c.CondensationWarning) as caught:
-        found = c.forecast_model(deep(std=3e-9).float(), (X, Y), lr=0.02, steps=10**10)
+        found = c.forecast_model(deep(std=3e-9).float(), data, lr=0.02, steps=10**10)
     assert all(words in " ".join(str(one.message) for one in caught) for words in ("outlast", "float32"))
-    shorter = c.forecast_model(deep(std=3e-5), (X, Y), lr=0.02, steps=10**6)
+    shorter = c.forecast_model(deep(std=3e-5), data, lr=0.02, steps=10**6)
     assert found.plateaus[0].drop_step == pytest.approx(1e4 * shorter.plateaus[0].drop_step, rel=0.01)
 
 
@@ -201,7 +203,6 @@ def test_ctrl_c_keeps_what_was_reached():
     assert "interrupted" in str(partial)
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 @pytest.mark.parametrize("study", KNOWN, ids=lambda study: study.__name__)
 def test_known_answers(study):
     rows = list(study())

@@ -116,7 +116,6 @@ def wrapped(wrap):
     ],
     ids=["weight norm", "mask", "maximum", "offset"],
 )
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 def test_a_layer_that_the_theory_does_not_cover_is_followed(model):
     is_cnn = isinstance(model, nn.Sequential)
     data, loss = ((IMAGES, LABELS), nn.CrossEntropyLoss()) if is_cnn else ((X, Y), nn.MSELoss())

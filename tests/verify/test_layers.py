@@ -33,11 +33,11 @@ def test_two_layers_give_the_two_layer_prediction(fig5, same_lines, act, optimiz
     same_lines(predict_layers(model, fig5, optimizer=optimizer)["0"].lines, expected.lines)
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 def test_training_confirms_a_deep_tanh_net():
     model = deep(["tanh"] * 3, 5, 1e-6)
     before = model.readout.weight.clone()
-    assert verify_layers(model, "sample:fig3", optimizer="adam").verdict == "confirmed"
+    with pytest.warns(CondensationWarning, match="may leave these lines"):
+        assert verify_layers(model, "sample:fig3", optimizer="adam").verdict == "confirmed"
     assert torch.equal(before, model.readout.weight)
 
 
@@ -58,7 +58,6 @@ def test_large_weights_and_missing_targets(fig5):
         predict_layers(deep(["tanh"], 1, 1e-3), fig5[0])
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 def test_a_factor_after_the_last_layer_counts(fig5, same_lines):
     class Pinned(nn.Sequential):
         def forward(self, x):
@@ -72,7 +71,6 @@ def test_a_factor_after_the_last_layer_counts(fig5, same_lines):
         predict_layers(model.append(nn.BatchNorm1d(1)), fig5)
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 def test_a_gate_is_predicted_and_two_activations_are_followed(fig5, same_lines):
     class Branching(nn.Sequential):
         def forward(self, x):
@@ -89,7 +87,7 @@ def test_a_gate_is_predicted_and_two_activations_are_followed(fig5, same_lines):
 
 
 def test_frozen_layers_stay_frozen_and_zero_weights_train(fig5):
-    model = init_small_(nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 1)).double(), std=1e-8, rng=0)
+    model = init_small_(nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 1)).double(), std=1e-5, rng=0)
     nn.init.zeros_(model[2].weight)
     assert verify_layers(model, fig5).verdict == "confirmed"
     model[0].requires_grad_(False)
@@ -109,7 +107,7 @@ def test_initialisers_follow_torchs_seed_and_refuse_a_weight_norm():
 
 
 def test_given_predictions_are_tested_by_layer_name(fig5):
-    model = deep(["tanh"], 1, 1e-8)
+    model = deep(["tanh"], 1, 1e-5)
     stored = predict_layers(model, fig5)
     line = stored["hidden.0"].lines[0]
     for prediction, verdict in [

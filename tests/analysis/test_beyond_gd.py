@@ -87,7 +87,12 @@ def test_an_offset_with_several_outputs_uses_the_residual_along_the_shift(same_l
     x, labels = load_wine(return_X_y=True)
     prior = np.bincount(labels) / len(labels)
     r = (np.eye(3)[labels] - prior) @ (np.log(prior) - np.log(prior).mean())
-    same_lines(predict_orientations("softplus", (x, labels), loss="cross_entropy").lines, r @ design(x))
+    with (
+        pytest.warns(CondensationWarning, match="ill-conditioned"),
+        pytest.warns(CondensationWarning, match="assume that the mean of the targets is fitted"),
+    ):
+        found = predict_orientations("softplus", (x, labels), loss="cross_entropy")
+    same_lines(found.lines, r @ design(x))
 
 
 def test_relu_lines_are_local_maxima_and_some_neurons_die():

@@ -131,11 +131,14 @@ def test_the_polynomial_of_a_population_is_its_integral():
     assert c.fixed_point_polynomial("tanh", "population:x1^2 - 1").degree() == 3
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 def test_lines_have_a_closed_form_only_where_it_is_exact(fig5):
     golden = c.predict_orientations("x^2", c.Population("x1^2/2 + x1")).closed_form()
     assert golden.tolist() == [[1, (sp.sqrt(5) - 1) / 2], [(1 - sp.sqrt(5)) / 2, 1]]
-    xor = c.predict_orientations("tanh", ([[1, 1], [1, -1], [-1, 1], [-1, -1]], [1, -1, -1, 1])).closed_form()
+    with (
+        pytest.warns(c.CondensationWarning, match="are an estimate"),
+        pytest.warns(c.CondensationWarning, match="In one rehearsal"),
+    ):
+        xor = c.predict_orientations("tanh", ([[1, 1], [1, -1], [-1, 1], [-1, -1]], [1, -1, -1, 1])).closed_form()
     assert (xor.shape, set(map(abs, xor))) == ((4, 3), {1})
     assert c.predict_orientations("tanh", ([0.1, 0.7], [3, 1])).closed_form().tolist() == [[sp.Rational(1, 4), 1]]
     assert c.predict_orientations("tanh", c.Population("x1 + 2*x2", dim=1000)).closed_form()[:3] == [sp.S.Half, 1, 0]

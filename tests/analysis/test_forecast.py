@@ -199,7 +199,6 @@ def test_a_run_that_has_come_to_rest_says_so_however_long_its_plateaus_were(fig5
     assert (even.stop, even.escape_step) == ("stuck", None)
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 @pytest.mark.parametrize("width", [6, 17_000])
 def test_the_first_rank_counts_singular_values_at_any_width(width):
     x = np.linspace(-1, 1, 12)

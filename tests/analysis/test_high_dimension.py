@@ -1,5 +1,6 @@
 """Many inputs, few rows and wide layers, against dense linear algebra and autograd."""
 
+import contextlib
 import tracemalloc
 
 import numpy as np
@@ -8,8 +9,6 @@ import torch
 
 import condensation as c
 from condensation.analysis.orientations import _shares
-
-pytestmark = pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 
 
 def clouds(count, dim, n_classes=4):
@@ -42,7 +41,8 @@ def test_each_line_of_a_classifier_is_a_maximum_with_the_gap_of_its_whole_hessia
 
 def test_adam_ends_on_corners_that_the_signs_of_the_gradient_keep():
     x, labels = clouds(600, 70, n_classes=14)
-    prediction = c.predict_orientations("tanh", (x, labels), optimizer="adam", loss="cross_entropy")
+    with pytest.warns(c.CondensationWarning, match="a whole range of directions"):
+        prediction = c.predict_orientations("tanh", (x, labels), optimizer="adam", loss="cross_entropy")
     assert prediction.n_lines
     for line in prediction.lines:
         gradient = torch.autograd.functional.jacobian(lambda w: height(w, x, labels, 1, 1), torch.tensor(line))
@@ -54,7 +54,8 @@ def test_the_lines_of_few_rows_are_eigenvectors_and_need_no_square_matrix(same_l
     x, y = rng.standard_normal((20, 6000)), rng.standard_normal(20)
     tracemalloc.start()
     prediction = c.predict_orientations("x^2", (x, y), bias=False)
-    rank = c.epsilon_rank(x)
+    with pytest.warns(c.CondensationWarning, match="capped by"):
+        rank = c.epsilon_rank(x)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     values, vectors = np.linalg.eig(y[:, None] * (x @ x.T))  # XᵀYX has the same eigenvalues, but for zeros
@@ -65,10 +66,14 @@ def test_the_lines_of_few_rows_are_eigenvectors_and_need_no_square_matrix(same_l
 
 def test_printing_a_large_prediction_simulates_nothing(monkeypatch):
     x, labels = clouds(3000, 200)
-    predictions = [
-        c.predict_orientations(act, (x, labels), optimizer=optimizer, loss="cross_entropy")
-        for act, optimizer in [("tanh", "gd"), ("tanh", "adam"), ("x^2", "gd")]
-    ]
+    with (
+        pytest.warns(c.CondensationWarning, match="small gap"),
+        pytest.warns(c.CondensationWarning, match="does not depend on bias"),
+    ):
+        predictions = [
+            c.predict_orientations(act, (x, labels), optimizer=optimizer, loss="cross_entropy")
+            for act, optimizer in [("tanh", "gd"), ("tanh", "adam"), ("x^2", "gd")]
+        ]
     monkeypatch.setattr(_shares, "destinations", lambda *_, **__: pytest.fail("simulated"))
     for prediction in predictions:
         assert "line" in str(prediction)
@@ -92,12 +97,14 @@ def test_chunks_with_fewer_rows_than_neurons_give_the_singular_values(cuts, coun
 def test_few_rows_can_be_compressed_to_any_rank(rank):
     rng = np.random.default_rng(0)
     features, beta = rng.standard_normal((5, 30)), rng.standard_normal(30)
-    found = c.compress(features, beta, rank=rank)
+    with pytest.warns(c.CondensationWarning, match="capped by") if rank is None else contextlib.nullcontext():
+        found = c.compress(features, beta, rank=rank)
     error = np.mean((features[:, found.kept] @ found.coefficients - features @ beta) ** 2)
     assert len(found.kept) == (rank or 5)
     assert found.error == pytest.approx(error, rel=1e-9, abs=1e-20)
     assert error <= found.bound + 1e-25
-    combination = c.linear_dependence(features).combination
+    with pytest.warns(c.CondensationWarning, match="capped by"):
+        combination = c.linear_dependence(features).combination
     assert (np.linalg.norm(combination), np.linalg.norm(features @ combination)) == pytest.approx((1, 0))
 
 
@@ -105,7 +112,8 @@ def test_few_rows_can_be_compressed_to_any_rank(rank):
 def test_the_fixed_points_of_few_rows_are_the_eigenvectors_in_their_span(same_lines, signs):
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((6, 200)), np.resize(signs, 6) * rng.uniform(1, 2, 6)
-    points = c.fixed_points("x^2", (x, y), bias=False)
+    with pytest.warns(c.CondensationWarning, match="at right angles to all rows"):
+        points = c.fixed_points("x^2", (x, y), bias=False)
     values, vectors = np.linalg.eigh(x.T @ (y[:, None] * x) / 6)
     same_lines(points.directions, vectors.T[np.abs(values) > 1e-9])
     same_lines(points.directions[points.attracting], [vectors.T[-1 if sign > 0 else 0] for sign in signs])

@@ -70,11 +70,13 @@ def test_rotation_row_order_and_scale_of_y(same_lines, seed, p, d, decades):
     same_lines(moved, np.column_stack([lines[:, :-1] @ turn, lines[:, -1]]))
 
 
-@pytest.mark.parametrize("scale", [1e-100, 1e100])
 @pytest.mark.parametrize("p", [1, 2, 3])
-def test_extreme_input_scales(same_lines, p, scale):
+def test_extreme_input_scales(same_lines, p):
     x, y = problem(1, 3)
-    same_lines(*(predict_orientations(f"x^{p}", (x * s, y), bias=False).lines for s in (scale, 1)))
+    usual = predict_orientations(f"x^{p}", (x, y), bias=False).lines
+    same_lines(predict_orientations(f"x^{p}", (x * 1e-100, y), bias=False).lines, usual)
+    with pytest.warns(CondensationWarning, match="ill-conditioned"):
+        same_lines(predict_orientations(f"x^{p}", (x * 1e100, y), bias=False).lines, usual)
 
 
 def test_an_offset_centres_the_targets_and_picks_a_side():
@@ -83,8 +85,10 @@ def test_an_offset_centres_the_targets_and_picks_a_side():
     for sign in (1, -1):
         found = predict_orientations("sigmoid", (x, y + 5 * sign))
         assert found.orientations == pytest.approx(sign * direction[None] / np.linalg.norm(direction))
-    assert predict_orientations("tanh", (x, y + 5), output_bias=True).n_orientations == 2
-    assert predict_orientations("sigmoid", (x, y + 5), width=10_000, init_std=0.01).n_orientations == 2
+    with pytest.warns(CondensationWarning, match="assume that the mean of the targets is fitted"):
+        assert predict_orientations("tanh", (x, y + 5), output_bias=True).n_orientations == 2
+    with pytest.warns(CondensationWarning, match="The weights are too large"):
+        assert predict_orientations("sigmoid", (x, y + 5), width=10_000, init_std=0.01).n_orientations == 2
 
 
 def test_an_even_offset_keeps_the_line_with_the_sign_of_the_shift(same_lines):
@@ -124,5 +128,8 @@ def test_refusals(fig5):
 
 
 def test_an_offset_too_small_to_fit_the_mean_is_warned_of():
-    with pytest.warns(CondensationWarning, match="small but not 0"):
+    with (
+        pytest.warns(CondensationWarning, match="small but not 0"),
+        pytest.warns(CondensationWarning, match="No start is small enough"),
+    ):
         predict_orientations("softplus(x) - 0.6931", ([-1, 0, 1], [0, 1, 2]))

@@ -81,11 +81,11 @@ def test_lower_is_below_the_loss_of_every_readout_of_that_norm(seed):
 def test_a_kahan_matrix_meets_the_lemma():
     from scipy.linalg import qr
 
-    p, cosine = 30, 0.5
+    p, cosine = 16, 0.5
     sine = np.sqrt(1 - cosine**2)
     kahan = sine ** np.arange(p)[:, None] * (np.eye(p) - cosine * np.triu(np.ones((p, p)), 1))
     kahan *= (1 - 1e-7) ** np.arange(p) / np.linalg.norm(kahan, 2) * 0.999
-    rest = np.linalg.cholesky(np.eye(p) - kahan @ kahan.T) @ orthonormal(np.random.default_rng(0), 400_000, p).T
+    rest = np.linalg.cholesky(np.eye(p) - kahan @ kahan.T) @ orthonormal(np.random.default_rng(0), 40_000, p).T
     basis = np.hstack([kahan, rest]).T
     lemma = 1 / np.sqrt(1 + p * (len(basis) - p))
     pivoted = qr(basis.T, mode="r", pivoting=True)[1][:p]

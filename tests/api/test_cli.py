@@ -93,6 +93,7 @@ def test_the_defaults_in_the_help_are_those_of_the_functions():
     assert compared >= {"lr", "steps", "eps"}
 
 
+@pytest.mark.filterwarnings("always:Glyph .* missing:UserWarning")  # so that matplotlib's warnings reach the command
 def test_letters_that_the_font_lacks_give_one_warning(run, tmp_path):
     (table := tmp_path / "flats.csv").write_text("面积,房间,y\n1,0,1\n-1,1,0\n0,-1,2\n", encoding="utf-8")
     status, _, err = run("predict", "tanh", table, "--plot", tmp_path / "lines.png")

@@ -1,5 +1,6 @@
 """Results answer first, fit the terminal, and use the user's names."""
 
+import contextlib
 import re
 import unicodedata
 
@@ -11,8 +12,6 @@ from torch import nn
 
 import condensation as c
 from condensation.core import Summary, named_direction, percent, summary_of
-
-pytestmark = pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 
 RNG = np.random.default_rng(0)
 NAMES = [f"a rather long name of column number {k}" for k in range(8)]
@@ -56,16 +55,18 @@ RESULTS = {
     "pruning": lambda: c.prune(model(), X),
     "diagnosis": lambda: c.diagnose(model(), (X, Y)),
     "revival": lambda: c.revive_(model(), (X, Y)),
-    "model forecast": lambda: c.forecast_model(c.init_small_(model(), std=0.01, rng=0), (X, Y), lr=0.1, steps=50),
+    "model forecast": lambda: c.forecast_model(c.init_small_(model(), std=0.01, rng=0), (X, X), lr=0.1, steps=50),
     "followed layers": lambda: c.verify_layers(model(), X, residual=lambda net: net(X) - Y, steps=5),
     "layers": lambda: c.predict_layers(model(), (X, Y)),
     "layer check": lambda: c.verify_layers(model(), (X, Y), steps=5),
 }
+WARNED = {"no line": "degenerate"} | dict.fromkeys(["followed layers", "layers", "layer check"], "too large")
 
 
 @pytest.mark.parametrize("name", RESULTS)
 def test_a_result_opens_with_a_sentence_fits_and_has_its_frame(name):
-    result = RESULTS[name]()
+    with pytest.warns(c.CondensationWarning, match=WARNED[name]) if name in WARNED else contextlib.nullcontext():
+        result = RESULTS[name]()
     assert re.fullmatch(r"[A-Z\d]\S*( \S+){5,80}\.", opening(result))
     assert max(map(len, str(result).splitlines())) <= 100
     assert not re.search(r"σ|\bF\b|protocol|\bnodes?\b", opening(result))
@@ -90,7 +91,8 @@ def test_a_direction_keeps_its_order_only_while_it_is_short():
 
 def test_hundreds_of_lines_are_summarised_by_the_fullest():
     data = RNG.standard_normal((60, 20)), RNG.standard_normal(60)
-    prediction = c.predict_orientations("x^3", data, optimizer="adam")
+    with pytest.warns(c.CondensationWarning, match="still finding new lines"):
+        prediction = c.predict_orientations("x^3", data, optimizer="adam")
     numbers = [int(number) for number in re.findall(r"^  (\d+) +<?\d+%", str(prediction), re.MULTILINE)]
     assert prediction.n_lines > 50
     assert prediction.shares[np.array(numbers) - 1].tolist() == sorted(prediction.shares, reverse=True)[:10]
@@ -116,7 +118,8 @@ def test_a_forecast_does_not_say_more_than_it_found():
     x = np.linspace(-1, 1.5, 40)
     settings = {"width": 6, "init_std": 1e-3, "n_runs": 1}
     assert "Raise `steps`" in opening(c.forecast("tanh", (x, np.sin(3 * x)), lr=0.1, steps=20, **settings))
-    assert "too large" in opening(c.forecast("tanh", (1e3 * x, 1e3 * x), lr=0.1, steps=20, **settings))
+    with pytest.warns(c.CondensationWarning, match="`lr` is too large"):
+        assert "too large" in opening(c.forecast("tanh", (1e3 * x, 1e3 * x), lr=0.1, steps=20, **settings))
     with_mean = c.forecast("sigmoid", (x, np.sin(3 * x) + 1), lr=0.1, steps=3000, **settings)
     assert f"fall from {with_mean.loss[0]:.3g}" in opening(with_mean)
 
@@ -126,7 +129,8 @@ def test_a_warning_reaches_the_opening():
         far_from_centred = c.predict_orientations("sigmoid", (FRAME[NAMES], FRAME.price + 1e4))
     assert "But" in opening(far_from_centred)
     assert "But" not in opening(c.predict_orientations("tanh", FRAME))
-    diverged = c.staircase("x^2", (X, Y), optimizer="gd", lr=10.0, steps=50)
+    with pytest.warns(c.CondensationWarning, match="diverged"):
+        diverged = c.staircase("x^2", (X, Y), optimizer="gd", lr=10.0, steps=50)
     assert opening(diverged).startswith("Training diverged")
     assert str(diverged).count("Training diverged") == 1
 

@@ -144,7 +144,6 @@ def arrays_in(thing, seen):
         yield from arrays_in(part, seen)
 
 
-@pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")
 @pytest.mark.parametrize(
     "call",
     [

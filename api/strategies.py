@@ -78,7 +78,7 @@ def _formulas(order: int) -> list[str]:
 
 
 def datasets(
-    *, min_rows: int = 1, max_rows: int = 20, min_inputs: int = 1, max_inputs: int = 3, outputs: int = 1
+    *, min_rows: int = 1, max_rows: int = 20, min_inputs: int = 1, max_inputs: int = 3, n_outputs: int = 1
 ) -> st.SearchStrategy[tuple[Array, Array]]:
     """Generate pairs (X, y) of whole numbers from −9 to 9, as floats. y is a vector unless there are several outputs.
 
@@ -89,15 +89,15 @@ def datasets(
     (array([[0.]]), array([1.]))
     """
     _sizes("rows", min_rows, max_rows)
-    _sizes("outputs", outputs, outputs)
+    _sizes("outputs", n_outputs, n_outputs)
 
     def tables(inputs: int) -> st.SearchStrategy[list[list[int]]]:
-        row = st.lists(st.integers(-_LARGEST, _LARGEST), min_size=inputs + outputs, max_size=inputs + outputs)
+        row = st.lists(st.integers(-_LARGEST, _LARGEST), min_size=inputs + n_outputs, max_size=inputs + n_outputs)
         return st.lists(row, min_size=min_rows, max_size=max_rows)
 
     def split(rows: list[list[int]]) -> tuple[Array, Array]:
         table = np.array(rows, dtype=float)
-        return table[:, :-outputs], table[:, -1] if outputs == 1 else table[:, -outputs:]
+        return table[:, :-n_outputs], table[:, -1] if n_outputs == 1 else table[:, -n_outputs:]
 
     return _sizes("inputs", min_inputs, max_inputs).flatmap(tables).map(split)
 
@@ -119,7 +119,7 @@ def planted_lines(*, min_lines: int = 1, max_lines: int = 4) -> st.SearchStrateg
     return st.builds(problem, activations(min_multiplicity=3), targets, st.integers(0, 2**32))
 
 
-def planted_ranks(*, min_width: int = 1, max_width: int = 15, rows: int = 40) -> st.SearchStrategy[PlantedRank]:
+def planted_ranks(*, min_width: int = 1, max_width: int = 15, n_rows: int = 40) -> st.SearchStrategy[PlantedRank]:
     """Generate the values of neurons on so many rows, with eigenvalues from 1e-12 to 10.
 
     >>> from hypothesis import find
@@ -129,12 +129,12 @@ def planted_ranks(*, min_width: int = 1, max_width: int = 15, rows: int = 40) ->
 
     def problem(decades: list[int], threshold: int, seed: int) -> PlantedRank:
         rng, values, eps = np.random.default_rng(seed), 10.0 ** np.array(decades), 3 * 10.0**threshold
-        left, right = _orthonormal(rng, rows, len(values)), _orthonormal(rng, len(values), len(values))
-        return PlantedRank(np.sqrt(rows * values) * left @ right, eps, int((values > eps).sum()))
+        left, right = _orthonormal(rng, n_rows, len(values)), _orthonormal(rng, len(values), len(values))
+        return PlantedRank(np.sqrt(n_rows * values) * left @ right, eps, int((values > eps).sum()))
 
     _sizes("width", min_width, max_width)
-    if not (isinstance(rows, int) and rows >= max_width):
-        raise InvalidArgument(f"rows must be a whole number, and at least max_width, not {rows!r}.")
+    if not (isinstance(n_rows, int) and n_rows >= max_width):
+        raise InvalidArgument(f"n_rows must be a whole number, and at least max_width, not {n_rows!r}.")
     decades = st.lists(st.integers(*_DECADES), min_size=min_width, max_size=max_width)
     return st.builds(problem, decades, st.integers(_DECADES[0] - 1, _DECADES[1]), st.integers(0, 2**32))
 

@@ -200,7 +200,7 @@ def speed() -> None:
     for problem in {problem.family: problem for problem in reversed(list(smooth))}.values():
         settings = {"lr": 0.01, **problem.arguments}
         first = c.forecast_model(problem.start(0.03), steps=1, **settings)
-        starts = {steps: problem.start(0.03 * first.start_for(steps) / first.start_size) for steps in (3e4, 1e5, 1e9)}
+        starts = {steps: problem.start(0.03 * first.start_for(steps) / first.init_std) for steps in (3e4, 1e5, 1e9)}
         found, ours = timed(c.forecast_model, starts[3e4], steps=100_000, **settings)
         losses, theirs = timed(trained, problem, starts[3e4], torch.optim.SGD(starts[3e4].parameters(), 0.01), 100_000)
         row = errors(found, losses)

@@ -59,13 +59,13 @@ def rank_two() -> Rows:
 
     Three matrices of norm a, along a direction of speed s, obey a′ = s·a²/4, and so blow up at the time 4/(s·a).
     """
-    turn, size, lr = np.arange(8) * np.pi / 4, 0.005, 0.2
+    turn, size, lr = np.arange(8) * np.pi / 4, 0.005, 0.8
     data = np.column_stack([np.cos(turn), np.sin(turn)]), (-1.0) ** np.arange(8)
     one = [np.array([[1.0, 1.0]]) / math.sqrt(2), np.ones((1, 1)), np.ones((1, 1))]
     two = [np.vstack([np.eye(2), -np.eye(2)]) / 2, np.array([[1, -1, 1, -1]]) / 2, np.ones((1, 1))]
     for rank, matrices, speed in ((1, one, math.sqrt(2) - 1), (2, two, 0.5)):
         model = chain([size * matrix for matrix in matrices], nn.ReLU)
-        run = c.forecast_model(model, data, lr=lr, steps=round(4.4 / (speed * size * lr)))
+        run = c.forecast_model(model, data, lr=lr, steps=round(4.2 / (speed * size * lr)))
         first_fall = run.steps[np.argmax(run.loss < 0.995 * run.loss[0])]
         yield f"ReLU from rank {rank}: the speed", speed, 4 / (first_fall * size * lr)
         yield f"ReLU from rank {rank}: the first layer's lines", rank, c.predict_layers(model, data)["0"].n_lines
@@ -112,7 +112,7 @@ def attention() -> Rows:
     scores = np.exp(x[:, -1, :1] * x[:, :, 1])
     y = (scores * x[:, :, 2]).sum(axis=1) / scores.sum(axis=1)
     model = c.init_small_(Head().double(), std=1e-8, rng=0)
-    first, second, *_ = c.forecast_model(model, (x, y), lr=0.01, steps=30_000).plateaus
+    first, second, *_ = c.forecast_model(model, (x, y), lr=0.01, steps=13_000).plateaus
     means = x.mean(axis=1)
     yield "Attention: layers that end stage 1", 1, len(first.layers)
     yield "Attention: degrees from the values' line", 0, angle(first.lines["value"][0], y @ means)

@@ -98,7 +98,7 @@ def measured(run: Run, *, follows_advice: bool) -> dict[str, Any]:
     found = c.diagnose(run.model, optimizer=run.optimizer, **recipe.arguments)
     cost = time.process_time() - start
     row = {"kind": run.kind, "reasons": found.reasons, "cost": cost / step_time, "advice": found.advice}
-    row |= {"stuck": recipe.problem.error(run.model), "wait": found.wait, "steps_to_drop": run.steps_to_drop}
+    row |= {"stuck": recipe.problem.error(run.model), "wait": found.wait_steps, "steps_to_drop": run.steps_to_drop}
     if follows_advice and found.reasons and found.reasons[0] != "noise":
         until = time.process_time() + STEPS * step_time - cost
         changed, model, step = follow(run, found)

@@ -90,11 +90,15 @@ def _adopt(expr: sp.Expr) -> sp.Expr:
         variable = next((name for name in ("x", "z") if name in names), names[-1])
         free = ", ".join(f"`{name}`" for name in names if name != variable)
         raise ActivationError(f"{expr} has the free parameter {free}. Give it a value with `.subs`.")
-    expr = expr.xreplace(dict.fromkeys(expr.free_symbols, X))
-    if floats := expr.atoms(sp.Float):
-        expr = cancelled(expr.xreplace({number: exact(number) for number in floats}))
+    expr = without_floats(expr.xreplace(dict.fromkeys(expr.free_symbols, X)))
     for function in (sp.sec, sp.csc, sp.cot, sp.sinc):
         expr = expr.rewrite(function, "sincos" if function is not sp.sinc else sp.sin)
     for function in (sp.sech, sp.csch, sp.coth):
         expr = expr.rewrite(function, sp.exp)
     return expr
+
+
+def without_floats(expr: sp.Expr) -> sp.Expr:
+    """Put in the place of each float the exact number that it stands for."""
+    floats = expr.atoms(sp.Float)
+    return cancelled(expr.xreplace({number: exact(number) for number in floats})) if floats else expr

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import sympy as sp
 
 from condensation.core import ActivationError, SettingError
-from condensation.multiplicity._activation import Activation, ActivationLike, as_activation
+from condensation.multiplicity._activation import Activation, ActivationLike, as_activation, without_floats
 from condensation.multiplicity._expand import Expander, Undecided, Undefined
 from condensation.multiplicity._functions import X, canonical
 from condensation.multiplicity._nesting import Nested, has_more_parts
@@ -52,7 +52,7 @@ class Formula:
         if len(others) > 1:
             raise ActivationError(f"{act} has the symbols {others}. Name all but its variable in `parameters`.")
         renamed = act.xreplace({symbol: self.symbols.get(str(symbol), X) for symbol in act.free_symbols})
-        return renamed.xreplace({number: sp.Rational(str(number)) for number in renamed.atoms(sp.Float)})
+        return without_floats(renamed)
 
 
 def _as_list(parameters: Parameters) -> list[str | sp.Symbol]:

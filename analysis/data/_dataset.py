@@ -74,7 +74,7 @@ class Dataset(Result):
             return []
         return [
             f"The problem is ill-conditioned: {self.inputs[large]!r} reaches {sizes[large]:.2g}, while "
-            f"{self.inputs[small]!r} varies by {2 * float(spreads[small]):.2g} and the bias input is 1. Standardise "
+            f"{self.inputs[small]!r} varies by {2 * float(spreads[small]):.2g} and a bias has the input 1. Standardise "
             "the inputs, with `standardize=True` of `read_data`."
             + (" `standardize_target=True` does the same for the target." if np.abs(self.y).max() > _ILL_SCALED else "")
         ]

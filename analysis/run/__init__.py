@@ -33,7 +33,6 @@ from condensation.analysis.run._stage import (
     varying_drift,
 )
 from condensation.analysis.run._step_sizes import (
-    CHOOSING_STEPS,
     CUBE_STEPS,
     GAP_IN_LONG_STEPS,
     KINK_STEPS,
@@ -53,7 +52,6 @@ from condensation.analysis.run._trajectory import MOST_NEURONS, Ending, NeuronPa
 
 __all__ = [
     "ALIGNED",
-    "CHOOSING_STEPS",
     "CUBE_STEPS",
     "FALL",
     "GAP_IN_LONG_STEPS",

@@ -13,6 +13,7 @@ LONG_RATE = 0.5
 # A long step turns a neuron less for its growth than the flow does. This part of each gap is left.
 GAP_IN_LONG_STEPS = LONG_RATE / ((1 + LONG_RATE) * math.log1p(LONG_RATE))
 _QUICK_RISE = 1.1  # of the rate from step to step, where F is linear on the cube
+_WHOLE_RISE = 1e12  # a neuron may pass a dozen corners, and grows tenfold to get to each
 _RATE_TIMES_ORDER = 0.3  # at most; a step changes zᵖ by p times as much as z
 _FIRST_STEP = 1e-6  # of a full step, as no curvature has been met yet
 _STEPS_TO_NARROW = 5  # on a sharp kink, the turn that a step may make falls as 1/√(1 + step/this)
@@ -24,7 +25,6 @@ STALLED = 1e-13
 MEAN_PACE = 0.1  # the part of the mean residual that one step may fit, where neurons race that fit
 KINK_STEPS = 2500
 CUBE_STEPS = 1500
-CHOOSING_STEPS = 500  # of those, within which a neuron on a smooth σ has chosen its line
 MINIBATCH_RATE = 0.25  # of the initial scale: steps so short that the batches' noise does not choose a neuron's line
 _CONSTANT_STEPS = 200  # on the cube, before its rate rises
 
@@ -43,15 +43,15 @@ def rising_rates(steps: int, growth: float = np.inf) -> Array:
     return next((rates for k in np.arange(4, 0, -0.25) if (rates := time**k).sum() <= growth), np.ones(steps))
 
 
-def soaring_rates(growth: float) -> Array:
+def soaring_rates(n_outputs: int, most_growth: float) -> Array:
     """Return such rates for a linear F, whose maxima are corners of the cube, so that long steps cause no jitter.
 
     Once the neurons have chosen their lines, the rate rises so fast that the optimiser's averages hold only the last
     gradients. Under a slower rise, a neuron with many outputs can wander from corner to corner for ever.
     """
-    first = rising_rates(CHOOSING_STEPS)
-    n_soaring = math.log(growth / first[-1] * (_QUICK_RISE - 1)) / math.log(_QUICK_RISE)
-    return np.concatenate([first, first[-1] * _QUICK_RISE ** np.arange(1, int(n_soaring))])
+    first = rising_rates(CUBE_STEPS if n_outputs > 1 else _CONSTANT_STEPS)  # one output leaves nothing to choose
+    rise = min(most_growth / first[-1] * (_QUICK_RISE - 1), _WHOLE_RISE)
+    return np.concatenate([first, first[-1] * _QUICK_RISE ** np.arange(1, int(math.log(rise, _QUICK_RISE)))])
 
 
 class Clock:

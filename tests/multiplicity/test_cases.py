@@ -80,7 +80,7 @@ def test_what_cannot_be_done_is_refused_with_its_cause(act, parameters, words):
 def test_strategies_keep_to_their_bounds_and_refuse_others():
     longest = find(strategies.activations(min_multiplicity=6), lambda act: "(" in act)
     assert c.activation_multiplicity(longest) == 6
-    assert find(strategies.datasets(min_rows=3, min_inputs=2, outputs=2), lambda _: True)[1].shape == (3, 2)
+    assert find(strategies.datasets(min_rows=3, min_inputs=2, n_outputs=2), lambda _: True)[1].shape == (3, 2)
     for call in (lambda: strategies.activations(max_multiplicity=0), lambda: strategies.datasets(min_rows=1.5)):
         with pytest.raises(InvalidArgument):
             call()

@@ -112,7 +112,7 @@ def test_a_forecast_can_be_stored(run):
 
 
 def test_the_start_for_a_number_of_steps_ends_the_plateau_in_time(run):
-    model = deep(std=3e-3 * run.start_for(400) / run.start_size)
+    model = deep(std=3e-3 * run.start_for(400) / run.init_std)
     real = losses(model, squares, torch.optim.SGD(model.parameters(), 0.05), 400)
     assert real[400] < 0.98 * Y.var(correction=0) < real[300]
 

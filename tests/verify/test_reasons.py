@@ -163,7 +163,7 @@ def test_the_wait_on_a_saddle_is_that_of_training():
     found, half = diagnose(model, (X, y), optimizer=optimizer), mse_loss(model(X), y) / 2
     steps = next(k for k in range(5000) if train(model, optimizer, 1, X, y) <= half)
     assert steps > 200
-    assert (found.reasons[0], found.wait) == ("saddle", pytest.approx(steps, rel=0.1))
+    assert (found.reasons[0], found.wait_steps) == ("saddle", pytest.approx(steps, rel=0.1))
 
 
 @pytest.mark.parametrize("n_rows", [30, 80, 200])

@@ -18,6 +18,7 @@ from condensation.analysis.run import (
     RATE,
     Setup,
     clock_rate,
+    driving_residual,
     is_one_sided,
     races_mean,
     readout_shift,
@@ -43,7 +44,6 @@ from condensation.verify.training import (
 _WIDTH = 64
 _LONE_WIDTH, _LONE_NETWORKS = 4, 64  # where each network yields one neuron, many small ones are pooled
 _GROWTH, _MOST_GROWTH = 1e7, 1e80  # aimed at; the second keeps the cubes of the weights within float64
-_GROWTH_PAST_CORNERS = 1e14  # after its choice a neuron may pass ten corners of the cube, and grows tenfold for each
 _ALIGNMENT = 15  # growth^gap is to reach e to this power, which takes a neuron from 90° to 0.00003°
 _OVERSHOOT = 10  # rescaled steps outgrow their rate by up to this factor while the gradients rise
 _FIXED_READOUT = 0.3  # of δ: up to this size of the weights, every readout keeps δ's sign
@@ -154,8 +154,9 @@ def _rescaled_plan(act: Activation, setup: Setup, own: Prediction) -> NetworkPla
     most_steps = setup.steps or (_FIXED_RATE_STEPS if setup.lr else CUBE_STEPS)
     rates = planned_rates(setup.lr, most_steps, init_std, goal / init_std)
     if rests_on_corners(setup) and _leaves_all_open(setup) and goal / scales.least >= _GROWTH:
-        init_std = max(goal / _GROWTH_PAST_CORNERS, scales.least)
-        rates = init_std * soaring_rates(goal / init_std)
+        soaring = soaring_rates(driving_residual(setup).shape[1], goal / scales.least)
+        init_std = max(goal / soaring.sum(), scales.least)
+        rates = init_std * soaring
     return NetworkPlan(
         optimizer=setup.optimizer.with_tiny_eps(),
         most_steps=len(rates),

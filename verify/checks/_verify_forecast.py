@@ -98,7 +98,7 @@ class ForecastVerification(Result):
         facts = {"trained": f"{step_text(self.steps[-1])} steps, to a loss of {self.loss[-1]:.3g}"}
         notes = *self.forecast.notes, self.forecast.reason
         answer = verdict_in_words(self.verdict, self.reason, "forecast")
-        subject = self.forecast.activation if isinstance(self.forecast, Forecast) else self.forecast.model
+        subject = self.forecast.activation if isinstance(self.forecast, Forecast) else self.forecast.model_name
         return Summary(answer, f"Forecast for {subject}: {self.verdict}", facts, table, notes)
 
 

@@ -10,7 +10,6 @@ from condensation.analysis.orientations.solvers._climb import KINK_ANGLE, afford
 from condensation.analysis.orientations.solvers._fixed_steps import fixed_directions
 from condensation.analysis.orientations.solvers._slide import slide
 from condensation.analysis.run import (
-    CHOOSING_STEPS,
     CUBE_STEPS,
     KINK_STEPS,
     MINIBATCH_RATE,
@@ -102,11 +101,11 @@ def _n_neurons(landscape: Landscape) -> int:
 def _n_steps(landscape: Landscape) -> int:
     """Return the steps on the cube, or about as many as gradient descent takes."""
     form = landscape.form
-    may_wander = landscape.on_cube and form.outputs > 1 and form.order > 1 and not form.is_wide
+    may_wander = landscape.on_cube and form.outputs > 1 and not form.is_wide
     if form.sharp_kink or landscape.batch_noise or may_wander:
         return CUBE_STEPS
     if landscape.on_cube:
-        return CHOOSING_STEPS
+        return CUBE_STEPS // 3
     return _USUAL_STEPS_IF_WIDE if form.is_wide else _USUAL_STEPS
 
 

@@ -172,7 +172,7 @@ class ModelLoss:
         seen: list[Tensor] = []
         wanted: list[tuple[str, Site]] = [(layer.name, "preactivation")]
         output = self.rows([self.traced.run(self.batches[0], wanted, lambda one: seen.append(one.tensor.clone()))])
-        if len(seen) != 1 or layer.use.is_convolution:
+        if len(seen) != 1 or layer.use.is_convolution or layer.use.width != output.shape[1]:
             return None
         if not seen[0].any():  # outputs of exactly 0 would look the same behind any factor
             is_returned = layer.use.output in map(unchanged, self.traced.traces[layer.name].graph.outputs)

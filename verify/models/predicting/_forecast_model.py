@@ -171,11 +171,11 @@ class _Run:
         ranks = self._ranks_at(course, fields["steps"])
         return ModelForecast(
             **fields,
-            model=type(objective.copy.model).__name__,
+            model_name=type(objective.copy.model).__name__,
             eps=self._eps,
             ranks=ranks,
             plateaus=tuple(self._plateau(course, stair) for stair in stairs),
-            start_size=objective.start_size,
+            init_std=objective.start_size,
             notes=tuple(notes),
             _objective=objective,
             _points=course.points,

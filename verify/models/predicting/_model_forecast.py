@@ -47,10 +47,10 @@ class ModelPlateau(LossPlateau):
 class ModelForecast(LossForecast):
     """The loss and each layer's ε-rank in a run that has not been trained, against the optimiser's own steps."""
 
-    model: str  #: the name of its class
+    model_name: str  #: the name of its class
     ranks: dict[str, Indices]  #: (t,) for each layer
     plateaus: tuple[ModelPlateau, ...]
-    start_size: float | None  #: the typical size of the weights in the layers that start small, if any do
+    init_std: float | None  #: the typical size of the weights in the layers that start small, if any do
     _objective: ModelObjective
     _points: list[Point]  # from which the run can be followed on
     _first_plateau: FirstPlateau
@@ -60,7 +60,7 @@ class ModelForecast(LossForecast):
 
     @property
     def start_exponent(self) -> float | None:
-        """The first plateau lasts as ``start_size`` to the power of minus this, and 0 stands for ln(1/size).
+        """The first plateau lasts as ``init_std`` to the power of minus this, and 0 stands for ln(1/size).
 
         It is measured at its first use, by following two smaller starts. A negative one means that the length has a
         limit. It is None if no layer starts small, or those starts could not be followed.
@@ -68,7 +68,7 @@ class ModelForecast(LossForecast):
         return self._first_plateau.exponent
 
     def start_for(self, steps: int) -> float:
-        """Return a ``start_size`` from which the first plateau ends within so many steps, and not much sooner.
+        """Return a ``init_std`` from which the first plateau ends within so many steps, and not much sooner.
 
         That start was followed. It is the present one, with all small layers multiplied by one factor.
         """
@@ -138,7 +138,7 @@ class ModelForecast(LossForecast):
         table = self._table()
         table["ε-ranks"] = [_ranks_text(one) for one in self.plateaus]
         table["ended by"] = [_ending_text(one) for one in self.plateaus]
-        title = f"Forecast for {self.model}: {counted(len(self.plateaus), 'plateau')}"
+        title = f"Forecast for {self.model_name}: {counted(len(self.plateaus), 'plateau')}"
         return Summary(self._answer(), title, facts, table, (*self.notes, self.reason))
 
 

@@ -71,7 +71,7 @@ class Diagnosis(Result):
     tried: dict[str, float] = field(default_factory=dict)  #: the loss that each change reached, on left-out samples
     lr: float | None = None  #: the rate that the first remedy to name one asks for
     term_factors: tuple[float, ...] | None = None  #: for "term_scale", by which to multiply the residual's terms
-    wait: int | None = None  #: for "saddle", about how many steps are left until the loss has halved
+    wait_steps: int | None = None  #: for "saddle", about how many are left until the loss has halved
 
     def to_frame(self) -> Any:
         """Return a pandas DataFrame of each hidden layer's width and ε-rank."""

@@ -198,7 +198,7 @@ class Ladder:
             f"The loss is flat, but the run is on its way off a saddle: followed on full batches with "
             f"{self._inquiry.trainer}, it halves after about {wait:,} more steps.",
             f"Wait for about {wait:,} steps.{sooner}",
-            {"wait": wait} | self._inquiry.rate_for_revival,
+            {"wait_steps": wait} | self._inquiry.rate_for_revival,
         )
 
     def _frozen(self) -> FoundReason | None:

@@ -41,6 +41,8 @@ docs: .venv/.dev install
 benchmarks: install
 	$(BIN)/pip install -c constraints.txt --no-build-isolation -e ".[benchmarks]"
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/beside_training.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/memory.py
 
 install: build/.linked

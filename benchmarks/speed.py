@@ -1,6 +1,7 @@
 """Time each job beside its peer, after checking that both give the same answer.
 
-Usage: python benchmarks/speed.py [ROW ...]. The two sides take turns, and the median time of each is given.
+Usage: python benchmarks/speed.py [ROW ...]. The two sides take turns on one thread, and the median time of each is
+given.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from unittest import mock
 import numpy as np
 import sympy as sp
 import torch
+from threadpoolctl import threadpool_limits
 from torch import nn
 
 import condensation
@@ -177,8 +179,8 @@ def classifier() -> Rows:
         on_small, on_large = functools.partial(printed, small), functools.partial(printed, large)
         times = race(on_small, lambda: small[0].T @ small[0], lambda found, _: _is_at_rest(*small, *found), repeats=3)
         yield f"Predict and print, 5,000 × 784, 10 classes: {act}, {optimizer}", "`X.T @ X`", *times
-        times = race(on_large, on_small, lambda found, _: _is_at_rest(*large, *found), repeats=1)
-        yield "The same on 60,000 rows", "on 5,000", *times
+        times = race(on_large, lambda: large[0].T @ large[0], lambda found, _: _is_at_rest(*large, *found), repeats=3)
+        yield "The same on 60,000 rows", "`X.T @ X`", *times
 
 
 def few_rows() -> Rows:
@@ -314,7 +316,8 @@ def reading() -> Rows:
     rng = np.random.default_rng(0)
     tables = {
         "200,000 × 10 decimals": rng.normal(size=(200_000, 10)),
-        "10,000 × 785 pixels": rng.integers(256, size=(10_000, 785)),
+        "2,000 × 785 decimals": rng.normal(size=(2_000, 785)),
+        "2,000 × 785 pixels": rng.integers(256, size=(2_000, 785)),
     }
     with tempfile.TemporaryDirectory() as folder:
         for name, numbers in tables.items():
@@ -336,26 +339,18 @@ def command() -> Rows:
         )
 
 
-if __name__ == "__main__":
+def print_rows(*jobs: Callable[[], Rows]) -> None:
+    """Run those of the jobs that the command line names, or all."""
     warnings.simplefilter("ignore", condensation.CondensationWarning)
-    jobs = (
-        small_search,
-        all_roots,
-        large,
-        classifier,
-        few_rows,
-        many_rows,
-        pruning,
-        training,
-        rank,
-        monitor,
-        leading_terms,
-        reading,
-        command,
-    )
-    print(f"{torch.get_num_threads()} threads\n")
+    torch.set_num_threads(1)
     print("| Work | Beside | Ours (ms) | Peer (ms) | Ours / peer |\n|---|---|---|---|---|")
-    for job in (job for job in jobs if job.__name__ in sys.argv or len(sys.argv) == 1):
-        for work, beside, ours, peer in job():
-            ratio = f"{ours / peer:.2f}" if ours > peer / 2 else f"1/{peer / ours:.1f}"
-            print(f"| {work} | {beside} | {ours * 1e3:.4g} | {peer * 1e3:.4g} | {ratio} |", flush=True)
+    with threadpool_limits(1):
+        for job in (job for job in jobs if job.__name__ in sys.argv or len(sys.argv) == 1):
+            for work, beside, ours, peer in job():
+                ratio = f"{ours / peer:,.2f}" if ours > peer / 5 else f"1/{peer / ours:.1f}"
+                print(f"| {work} | {beside} | {ours * 1e3:,.1f} | {peer * 1e3:,.1f} | {ratio} |", flush=True)
+
+
+if __name__ == "__main__":
+    predictions = small_search, all_roots, large, classifier, few_rows
+    print_rows(*predictions, many_rows, pruning, training, rank, monitor, leading_terms, reading, command)

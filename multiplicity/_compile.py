@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 import sympy as sp
 import torch
 from torch import Tensor
@@ -30,11 +31,20 @@ _FOLDS: dict[type, Callable[[Any, Any], Any]] = {
     sp.Max: lambda a, b: torch.maximum(a, b) if isinstance(a, Tensor) else b.clamp(min=a) if a else b.relu(),
     sp.Min: lambda a, b: torch.minimum(a, b) if isinstance(a, Tensor) else b.clamp(max=a),
 }
+
+
+def _tanh(z: Tensor) -> Tensor:
+    """Use numpy's tanh where it can be. On one core torch's takes up to five times as long, a third of a whole step."""
+    if z.is_cpu and z.ndim and z.dtype in (torch.float32, torch.float64):
+        return torch.from_numpy(np.tanh(z.numpy(force=True)))
+    return z.tanh()
+
+
 _TAME: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {  # out of place, and in place
     sp.Add: (operator.add, operator.iadd),
     sp.Mul: (operator.mul, operator.imul),
     sp.Pow: (torch.pow, Tensor.pow_),
-    sp.tanh: (torch.tanh, torch.tanh_),
+    sp.tanh: (_tanh, _tanh),
     sp.sin: (torch.sin, torch.sin_),
     sp.cos: (torch.cos, torch.cos_),
     sp.erf: (torch.erf, torch.erf_),

@@ -68,7 +68,7 @@ class ModelForecast(LossForecast):
         return self._first_plateau.exponent
 
     def start_for(self, steps: int) -> float:
-        """Return a ``init_std`` from which the first plateau ends within so many steps, and not much sooner.
+        """Return an ``init_std`` from which the first plateau ends within so many steps, and not much sooner.
 
         That start was followed. It is the present one, with all small layers multiplied by one factor.
         """

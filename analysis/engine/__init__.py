@@ -7,7 +7,7 @@ from condensation.analysis.engine._motion import Motion
 from condensation.analysis.engine._network import Network
 from condensation.analysis.engine._objective import Objective, Point
 from condensation.analysis.engine._rehearsal import Moment, rehearse
-from condensation.analysis.engine._together import losses_together
+from condensation.analysis.engine._together import losses_together, n_together
 
 __all__ = [
     "FITTED",
@@ -25,5 +25,6 @@ __all__ = [
     "follow",
     "largest_curvature",
     "losses_together",
+    "n_together",
     "rehearse",
 ]

@@ -9,10 +9,14 @@ from condensation.core import Array, progress
 _CACHED_NUMBERS = 2**16  # neurons × rows of the networks that share a pass over the data
 
 
+def n_together(network: Network) -> int:
+    """Return how many starts share a pass over the data."""
+    return max(1, _CACHED_NUMBERS // (network.width * len(network.x)))
+
+
 def losses_together(network: Network, optimizer: Optimizer, starts: Array, levels: Array, steps: int) -> list[Array]:
     """Return each start's loss at every step, until it is down to its own level or is no longer finite."""
-    size = max(1, _CACHED_NUMBERS // (network.width * len(network.x)))
-    groups = np.array_split(np.arange(len(starts)), -(-len(starts) // size))
+    groups = np.array_split(np.arange(len(starts)), -(-len(starts) // n_together(network)))
     return [losses for group in groups for losses in _of_group(network, optimizer, starts[group], levels[group], steps)]
 
 

@@ -46,7 +46,7 @@ class Plateau(LossPlateau):
 
 # The field may hold a ``_PlateauLines``, which works the lines out at their first use. Those of a plateau with no drop
 # are not printed, and on a kink they can cost more than all the rest of a forecast.
-Plateau.lines = property(  # type: ignore[assignment, misc]
+Plateau.lines = property(  # type: ignore[assignment]
     lambda plateau: getattr(vars(plateau)["lines"], "found", vars(plateau)["lines"]),
     lambda plateau, lines: vars(plateau).update(lines=lines),
 )

@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from condensation.analysis.engine import ROUGH, Course, Goal, Network, follow, largest_curvature, losses_together
+from condensation.analysis.engine import (
+    ROUGH,
+    Course,
+    Goal,
+    Network,
+    follow,
+    largest_curvature,
+    losses_together,
+    n_together,
+)
 from condensation.analysis.run import FALL, GRADIENT_DESCENT, Trajectory, passage
 from condensation.core import Array, Interrupted, Result, SettingError, progress
 
@@ -16,7 +25,7 @@ _WORK = 3  # times that of the typical run, after which another one counts as ne
 _LEAST_PASSES = 10_000
 _STEPS_ACROSS = 100  # a first plateau, where only its length is compared between starts
 _LATEST = 10  # times the steps of one run, for which the others step together
-_GAIN_TOGETHER = 3  # about how many times less a step then costs
+_GAIN_TOGETHER = 3  # about how many times less a step then costs, at best
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,7 +114,8 @@ def _other_runs(network: Network, known: Course, starts: Sequence[Array], goals:
     """Follow each start to its goal's level. If the known run mostly took single steps, they take those together."""
     optimizer, most_steps = network.setup.optimizer, network.setup.steps or math.inf
     needed = min(float(passage(known.steps, known.loss, goals[0].level)), known.steps[-1])
-    is_stepped = np.searchsorted(known.steps, needed) > needed / _GAIN_TOGETHER and known.unstable_step is None
+    gain = min(_GAIN_TOGETHER, n_together(network))
+    is_stepped = np.searchsorted(known.steps, needed) > needed / gain and known.unstable_step is None
     runs: list[Trajectory | None] = [None] * len(starts)
     if is_stepped and not optimizer.takes_matrices:
         levels, n_steps = np.array([goal.level for goal in goals]), int(min(_LATEST * needed, most_steps))

@@ -84,3 +84,9 @@ def test_strategies_keep_to_their_bounds_and_refuse_others():
     for call in (lambda: strategies.activations(max_multiplicity=0), lambda: strategies.datasets(min_rows=1.5)):
         with pytest.raises(InvalidArgument):
             call()
+
+
+def test_a_float_beside_a_parameter_is_read_as_it_is_without_one():
+    act = A * X + sp.cos(X + 3.141592653589793 / 2) + X**2
+    at_one = c.leading_term(act.subs(A, 1))
+    assert [case.multiplicity for case in c.leading_cases(act, parameters=[A])] == [1, at_one.multiplicity] == [1, 2]

@@ -14,7 +14,8 @@ from torch.nn.functional import cross_entropy, mse_loss
 import condensation
 from condensation import CondensationWarning, SettingError, forecast, verify_forecast
 from condensation._cli import main
-from condensation.analysis.engine import Network
+from condensation.analysis.engine import Network, losses_together
+from condensation.analysis.run import read_setup
 
 X = np.linspace(-1, 1.5, 30)
 Y = np.sin(3 * X) + np.sin(6 * X) / 2
@@ -197,3 +198,20 @@ def test_single_steps_keep_their_momentum_across_tries_of_the_flow():
 def test_a_run_in_which_nothing_happens_confirms_nothing():
     flat = forecast("x^2", (X, Y), lr=0.05, width=4, init_std=1e-6, steps=100, n_runs=1)
     assert verify_forecast(flat).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("act", ["relu", "tanh"])
+def test_starts_that_step_together_have_the_losses_of_their_own_runs(act, fig5):
+    setup = read_setup(act, fig5, lr=0.05, momentum=0.5, width=3, init_std=0.3, loss=nn.MSELoss())
+    network = Network(setup)
+    starts = np.random.default_rng(0).normal(0, 0.3, (3, network.size))
+    found = losses_together(network, setup.optimizer, starts, np.array([0.0, np.inf, 0.0]), 30)
+    assert [len(losses) for losses in found] == [31, 1, 31]
+    x, y = torch.tensor(np.column_stack([fig5[0], np.ones(40)])), torch.tensor(fig5[1])[:, None]
+    w, a = (torch.tensor(part, requires_grad=True) for part in network.parts(starts[2])[:2])
+    optimizer = torch.optim.SGD([w, a], 0.05, 0.5)
+    for expected in found[2]:
+        optimizer.zero_grad()
+        (loss := nn.functional.mse_loss(getattr(torch, act)(x @ w.T) @ a, y)).backward()
+        optimizer.step()
+        assert loss.item() == pytest.approx(expected, rel=1e-10)

@@ -201,3 +201,11 @@ def test_of_two_outputs_that_fit_the_unsquashed_one_is_taken(same_lines):
             c.predict_layers(model, (X, Y))["hidden"].lines,
             c.predict_orientations("tanh", (X, Y), output_bias=True).lines,
         )
+
+
+def test_outputs_that_are_reshaped_after_the_last_layer_get_the_lines_of_flat_ones(same_lines):
+    targets = torch.cat([Y, Y**2, Y.cos(), -Y], dim=1)
+    flat = cnn(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 4))
+    shaped = nn.Sequential(*flat, nn.Unflatten(1, (2, 2)))
+    found = c.predict_layers(shaped, (X, targets.reshape(-1, 2, 2)))["0"]
+    same_lines(found.lines, c.predict_layers(flat, (X, targets))["0"].lines, tolerance=1e-3)

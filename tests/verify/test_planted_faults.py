@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from stored_runs import StoredRun
 from torch import nn
 
 import condensation as c
 from condensation._cli import main
 from condensation.analysis.orientations import _predict, _shares
+from condensation.analysis.orientations._landscape import Destinations
 
 # A planted line may lie where F is 0, and the prediction divides by F.
 pytestmark = pytest.mark.filterwarnings(
@@ -78,27 +80,23 @@ def test_extra_lines_are_refuted(plant, act, optimizer):
 @pytest.mark.parametrize("act", ["sigmoid", "relu"])
 def test_flipped_signs_are_refuted(plant, act, fig5):
     data = fig5[0], fig5[1] + 1
-    right = c.predict_orientations(act, data)
-    flipped = right.to_dict() | {"orientations": -right.orientations}
-    check = c.verify_orientations(act, data, prediction=flipped)
-    assert (check.verdict, check.coverage) == ("refuted", 1)
-    assert "side" in check.reason
-    assert c.verify_orientations(act, data, prediction=-right.lines).verdict == "confirmed"  # an array has no signs
-    plant(np.negative)
-    assert c.verify_orientations(act, data).verdict == "refuted"
-
-
-def test_a_side_that_stays_empty_is_refuted(fig5):
-    data = fig5[0], fig5[1] + 1
-    right = c.predict_orientations("sigmoid", data)
+    run = StoredRun(act, data)
+    right = run.predicted
+    flipped = run.judge(right.to_dict() | {"orientations": -right.orientations})
+    assert (flipped.verdict, flipped.coverage) == ("refuted", 1)
+    assert "side" in flipped.reason
+    assert run.judge(-right.lines).verdict == "confirmed"  # an array has no signs
     both = right.to_dict() | {"orientations": [*right.orientations, *-right.orientations]}
-    assert c.verify_orientations("sigmoid", data, prediction=both).verdict == "refuted"
+    assert run.judge(both).verdict == "refuted"  # one side stays empty
+    plant(np.negative)
+    assert run.judge(c.predict_orientations(act, data)).verdict == "refuted"
 
 
 @pytest.mark.parametrize("protocol", ["clock", "plain"])
 def test_wrong_shares_are_refuted(monkeypatch, fig5, protocol):
     weakest = c.predict_orientations("x^2 tanh x", fig5).lines[-1:]
-    monkeypatch.setattr(_shares, "destinations", lambda *_, **_options: (np.repeat(weakest, 2000, axis=0), 2000))
+    all_on_it = Destinations(np.repeat(weakest, 2000, axis=0), 2000)
+    monkeypatch.setattr(_shares, "destinations", lambda *_, **_options: all_on_it)
     check = c.verify_orientations("x^2 tanh x", fig5, protocol=protocol)
     assert check.predicted.shares.tolist() == [0, 0, 1]
     assert (check.verdict, check.coverage) == ("refuted", 1)
@@ -153,6 +151,11 @@ def noise(seed, rows, inputs, outputs):
     return rng.standard_normal((rows, inputs)), rng.standard_normal((rows, outputs))
 
 
+@pytest.fixture(scope="module")
+def relu_run(fig5):
+    return StoredRun("relu", fig5)
+
+
 EDITS = {
     "flipped and rounded signs": lambda p: p.to_dict() | {"orientations": np.round(-p.orientations, 3)},
     "signs for some lines": lambda p: dataclasses.replace(p, orientations=-p.orientations[:2]),
@@ -174,9 +177,8 @@ EDITS = {
         ("too many dying", "inconclusive", "were predicted"),
     ],
 )
-def test_a_claim_cannot_loosen_its_own_test(edit, verdict, words, fig5):
-    claim = EDITS[edit](c.predict_orientations("relu", fig5))
-    check = c.verify_orientations("relu", fig5, prediction=claim)
+def test_a_claim_cannot_loosen_its_own_test(edit, verdict, words, relu_run):
+    check = relu_run.judge(EDITS[edit](relu_run.predicted))
     assert check.verdict == verdict
     assert words in check.reason
 

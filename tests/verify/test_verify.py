@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_wine
+from stored_runs import StoredRun
 
 from condensation import DataError, SettingError, TheoryError, as_activation, predict_orientations, verify_orientations
 
@@ -30,9 +31,9 @@ def test_biases(fig5, keywords):
 
 
 def test_wrong_predictions_are_refuted(fig5):
-    lines = predict_orientations("x^3", fig5).lines
+    lines, run = predict_orientations("x^3", fig5).lines, StoredRun("x^2 tanh x", fig5)
     for wrong in (lines[:2], [*lines, [0, 1]], lines @ [[1, 0.06], [-0.06, 1]]):
-        assert verify_orientations("x^2 tanh x", fig5, prediction=wrong).verdict == "refuted"
+        assert run.judge(wrong).verdict == "refuted"
     shifted = (fig5[0], fig5[1] + 1)
     assert verify_orientations("softplus", shifted, prediction=predict_orientations("x", shifted)).verdict == "refuted"
 

@@ -53,7 +53,7 @@ class Claim:
     def n_compared(self) -> int:
         """The fewest coordinates in which a neuron is compared with a line."""
         n_tied = 0 if self.tied is None else int(self.tied.sum(axis=1).max())
-        return self.lines.shape[1] - len(self.left_out) - n_tied
+        return int(self.lines.shape[1]) - len(self.left_out) - n_tied
 
     def _cosines(self, w: Array, rows: Array, line_of: Indices) -> Array:
         u = self.compared(w)

@@ -7,7 +7,7 @@ FOLDERS := $(shell find api core multiplicity analysis verify -type d -not -name
 
 # The lowest version of each library that setup.cfg allows, as in numpy==1.26.
 FLOORS := $(shell sed -n '/^install_requires/,/^$$/s/^ *\(.*\)>=/\1==/p' setup.cfg)
-PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python -m pytest -q -n 2
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python -m pytest -q -n 2 --dist loadfile
 QUICK := tests/analysis/test_files.py tests/analysis/test_columns.py tests/analysis/test_misread_tables.py \
 	tests/multiplicity/test_activation.py tests/api/test_pictures.py --pyargs condensation.analysis
 

@@ -1,6 +1,5 @@
 """Each row of the manual's table of what is covered is run, with every optimiser and loss that it names."""
 
-import itertools
 import warnings
 from pathlib import Path
 
@@ -23,7 +22,7 @@ def chain(*between):
 
 def convolutional():
     pooled = nn.AdaptiveAvgPool1d(1), nn.Flatten()
-    return nn.Sequential(nn.Unflatten(1, (1, 1)), nn.Conv1d(1, 8, 1), nn.Tanh(), *pooled, nn.Linear(8, 1))
+    return nn.Sequential(nn.Unflatten(1, (1, 1)), nn.Conv1d(1, 8, 2, padding=1), nn.Tanh(), *pooled, nn.Linear(8, 1))
 
 
 class OwnOptimizer(torch.optim.SGD):
@@ -72,7 +71,7 @@ def kind_of_lines(model, data, **settings):
 
 def kind_of_forecast(model, data, **settings):
     run = c.forecast_model(model, data, steps=150, **settings)
-    return "followed" if run.steps[-1] == 150 or run.stop == "level" and run.loss[-1] < 1e-3 else "first plateau"
+    return "first plateau" if run.stop == "level" else "followed"
 
 
 def answer(kind_of, *args, **settings):
@@ -87,7 +86,8 @@ def test_a_row_says_what_the_code_does(row):
     if row[2] == "Muon" and not hasattr(torch.optim, "Muon"):
         pytest.skip("this torch has no Muon")
     choices = MODELS[row[0]], LOSS_CASES[row[1]], OPTIMIZER_CASES[row[2]]
-    for make, loss, settings in itertools.islice(zip(*map(itertools.cycle, choices), strict=True), max(map(len, choices))):
+    for k in range(max(map(len, choices))):
+        make, loss, settings = (cases[k % len(cases)] for cases in choices)
         model = c.init_small_(make().double(), std=0.01, rng=0)
         if callable(kind := settings["optimizer"]):
             settings = {"optimizer": kind(model.parameters(), lr=0.1)}

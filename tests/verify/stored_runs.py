@@ -1,4 +1,4 @@
-"""Train a check's networks once, so that several claims can be judged by one run."""
+"""Train a check's networks once, to judge several claims by one run, or to read its weights without a verdict."""
 
 import numpy as np
 import torch
@@ -14,7 +14,9 @@ class StoredRun:
     def __init__(self, act, data, **settings):
         rng, cpu = np.random.default_rng(0), torch.device("cpu")
         self.predicted, self.plan = predict_and_plan(read_setup(act, data, **settings), rng)
-        self.trajectory = train_networks(self.plan, *draw_weights(self.plan, rng), cpu)
+        self.w, self.a = draw_weights(self.plan, rng)
+        self.trajectory = train_networks(self.plan, self.w, self.a, cpu)
+        self.trained = self.trajectory.layers[HIDDEN].final.reshape(self.w.shape)
         self._further = FurtherRuns(self.plan.setup, self.predicted, cpu, rng)
 
     def judge(self, prediction):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import torch
 from cases import LABELS, LOSSES, NUMBERS, SAMPLE_WEIGHTS, YES, X
 from plain_training import TwoLayers, angle, neurons
+from stored_runs import StoredRun
 from torch import nn
 from torch.nn import functional
 
@@ -58,7 +60,9 @@ def test_every_named_loss_has_a_row():
 @pytest.mark.parametrize("output_bias", [False, True])
 def test_neurons_take_the_predicted_line_and_grow_at_its_strength(case, output_bias):
     settings = {"loss": case.loss, "sample_weight": case.sample_weight, "output_bias": output_bias}
-    found = c.predict_orientations("tanh", (X, case.y), **settings)
+    with warnings.catch_warnings(record=True, action="always") as raised:
+        found = c.predict_orientations("tanh", (X, case.y), **settings)
+    assert all(output_bias and "mean of the targets is fitted before" in str(one.message) for one in raised)
     model, lr = small(case, 1e-100, output_bias), 0.1 / found.strengths[0]
     of_layer = c.predict_layers(model, data_of(case), loss=case.loss)["hidden"]
     descend(model, case, min(lr, 0.2), 300)
@@ -113,8 +117,8 @@ def test_a_check_confirms_the_losss_own_line_and_refutes_that_of_the_plain_targe
     case = LOSSES[name]
     settings = {"loss": case.loss, "sample_weight": case.sample_weight, "output_bias": True}
     plain = c.predict_orientations("tanh", (X, case.y), loss="cross_entropy" if case.n_outputs > 1 else "mse")
-    assert c.verify_orientations("tanh", (X, case.y), **settings).verdict == "confirmed"
-    assert c.verify_orientations("tanh", (X, case.y), prediction=plain.lines, **settings).verdict == "refuted"
+    run = StoredRun("tanh", (X, case.y), **settings)
+    assert (run.judge(run.predicted).verdict, run.judge(plain.lines).verdict) == ("confirmed", "refuted")
 
 
 @pytest.mark.parametrize(("loss", "y"), [("mse", NUMBERS), ("l1", NUMBERS), ("bce", YES), ("cross_entropy", LABELS)])

@@ -1,5 +1,7 @@
 """Every optimiser, in every function that takes one, against plain torch training."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -40,6 +42,10 @@ def losses_of(model, optimizer, count):
     return np.array([first, *(mse_loss(model(TENSORS[0]), TENSORS[1]).item() for _ in later)])
 
 
+def warns_if(is_expected, words):
+    return pytest.warns(c.CondensationWarning, match=words) if is_expected else contextlib.nullcontext()
+
+
 def test_every_named_optimiser_has_a_row():
     assert set(NAMED) == set(OPTIMIZERS)
 
@@ -48,7 +54,8 @@ def test_every_named_optimiser_has_a_row():
 def test_a_forecast_takes_the_optimisers_own_steps(name, settings):
     model = without_biases(1e-3)
     given, plain = given_and_plain(name, settings, model, 1e-3 if OPTIMIZERS[name].geometry != "sphere" else 0.1)
-    run = c.forecast("tanh", DATA, initial=model, steps=25, **given)
+    with warns_if("nesterov" in (settings or ()) and name == "sgd", "`lr` is too large"):
+        run = c.forecast("tanh", DATA, initial=model, steps=25, **given)
     assert not any(state.get("step", True) for state in plain.state.values())  # it was only read
     real = losses_of(model, plain, int(run.steps[-1]))
     tolerance = 1e-6 if OPTIMIZERS[name].geometry else 0.02  # Muon works in bfloat16
@@ -66,7 +73,8 @@ def test_a_check_trains_with_that_very_optimiser(name, settings):
     w, a = model[0].weight.detach().numpy().copy(), model[2].weight.detach().numpy().T.copy()
     setup = read_setup("tanh", DATA, bias=False, width=8, init_std=1e-3, **given)
     ours = train_networks(predict_and_plan(setup, np.random.default_rng(0))[1], w[None], a[None], torch.device("cpu"))
-    growth = c.verify_layers(model, DATA, **given).layers["0"].growth
+    with warns_if(name == "adam" and "weight_decay" in (settings or ()), "weight decay in its gradient"):
+        growth = c.verify_layers(model, DATA, **given).layers["0"].growth
     losses_of(model, plain, 20)
     real = model[0].weight.detach().numpy()
     tolerance = 1e-3 if OPTIMIZERS[name].geometry else 0.05  # an optimiser that is given by name has a tiny eps here

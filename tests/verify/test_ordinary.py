@@ -89,7 +89,8 @@ def test_the_default_rate_and_start_suit_an_offset():
 
 def test_neurons_that_decay_do_not_count_as_aligned():
     settings = {"weight_decay": 5.0, "lr": 0.1, "init_std": 1e-3, "steps": 100, "n_networks": 1}
-    check = c.verify_orientations("tanh", (X, Y), optimizer="sgd", **settings)
+    with pytest.warns(c.CondensationWarning, match="`weight_decay`"):
+        check = c.verify_orientations("tanh", (X, Y), optimizer="sgd", **settings)
     assert (check.aligned_steps, "Lower `weight_decay`" in check.reason) == (None, True)
 
 
@@ -112,7 +113,8 @@ def test_neurons_that_outrun_the_mean_are_predicted(act, scale, lr):
     data = X, scale * Y
     limit, doubts = with_doubts(c.predict_orientations, act, data, output_bias=True)
     assert "Centre the targets" in doubts
-    found = c.predict_orientations(act, data, output_bias=True, width=30, init_std=1e-7)
+    with pytest.warns(c.CondensationWarning, match="grow up before the mean"):
+        found = c.predict_orientations(act, data, output_bias=True, width=30, init_std=1e-7)
     model = TwoLayers(c.as_activation(act), 1, std=1e-7, output_bias=True)
     x, y = tensors(*data)
     for _ in steps(model, torch.optim.SGD(model.parameters(), lr), x, y, 5000):
@@ -140,8 +142,10 @@ def test_the_start_that_a_warning_calls_small_enough_is_so():
 @pytest.mark.parametrize("act", ["tanh", "sigmoid"])
 def test_a_check_sees_that_the_mean_is_not_fitted_first(act):
     data = X, 1e4 * Y
-    centred = c.predict_orientations(act, data, output_bias=True)
-    check = c.verify_orientations(act, data, output_bias=True, prediction=centred, n_networks=1)
+    with pytest.warns(c.CondensationWarning, match="No start is small enough"):
+        centred = c.predict_orientations(act, data, output_bias=True)
+    with pytest.warns(c.CondensationWarning, match="mean of the targets is fitted"):
+        check = c.verify_orientations(act, data, output_bias=True, prediction=centred, n_networks=1)
     assert (check.verdict, check.coverage) == ("inconclusive", 0)
     uncentred = np.array([np.mean(X * Y), Y.mean()])
     assert angle(check.observed.lines, [uncentred / np.linalg.norm(uncentred)]) < 1

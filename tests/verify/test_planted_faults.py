@@ -128,9 +128,14 @@ def test_a_refuted_prediction_gives_exit_status_4(plant, capsys):
     assert json.loads(capsys.readouterr().out)["coverage"] == 0
 
 
+class Cube(nn.Module):
+    def forward(self, z):
+        return z**3
+
+
 @pytest.fixture
 def model():
-    return c.init_small_(nn.Sequential(nn.Linear(1, 60), nn.Tanhshrink(), nn.Linear(60, 1)).double(), std=1e-6, rng=0)
+    return c.init_small_(nn.Sequential(nn.Linear(1, 60), Cube(), nn.Linear(60, 1)).double(), std=1e-6, rng=0)
 
 
 @pytest.mark.parametrize("fault", [lambda points: points[:-2], five_more, turned_by_7_degrees])

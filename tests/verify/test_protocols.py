@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.integrate import solve_ivp
+from stored_runs import StoredRun
 from torch import nn
 
 import condensation as c
@@ -41,9 +42,8 @@ def gradient_flow(function, data, w, a, until, output_bias=False):
 
 def start_and_end(act, data, steps, **settings):
     """Return the weights before any step, and after ``steps`` short ones, while they are still turning."""
-    start = c.verify_orientations(act, data, **settings | {"protocol": "plain"}, lr=1e-300, steps=1)
-    end = c.verify_orientations(act, data, **settings, lr=0.002, steps=steps)
-    return start.weights[0], start.output_weights[0], end.weights[0]
+    run = StoredRun(act, data, **settings, lr=0.002, steps=steps)
+    return run.w[0], run.a[0], run.trained[0]
 
 
 @pytest.mark.parametrize(
@@ -82,14 +82,14 @@ def test_the_angle_to_a_line_falls_as_growth_to_the_minus_gap(act, outputs):
     rng = np.random.default_rng(0)
     data = rng.standard_normal((40, 3)), rng.standard_normal((40, outputs))
     settings = {"protocol": "clock", "width": 32, "n_networks": 1, "init_std": 1e-12, "lr": 0.01}
-    early, late = (c.verify_orientations(act, data, **settings, steps=steps) for steps in (900, 1300))
+    early, late = (StoredRun(act, data, **settings, steps=steps) for steps in (900, 1300))
     lines, gaps = late.predicted.lines, late.predicted.gaps
-    nearest = np.abs(late.weights[0] @ lines.T).argmax(axis=1)
+    nearest = np.abs(late.trained[0] @ lines.T).argmax(axis=1)
     angles = [
-        angle(check.weights[0], lines[nearest] * np.sign((late.weights[0] * lines[nearest]).sum(axis=1))[:, None])
-        for check in (early, late)
+        angle(run.trained[0], lines[nearest] * np.sign((late.trained[0] * lines[nearest]).sum(axis=1))[:, None])
+        for run in (early, late)
     ]
-    growth = np.linalg.norm(late.weights[0], axis=1) / np.linalg.norm(early.weights[0], axis=1)
+    growth = np.linalg.norm(late.trained[0], axis=1) / np.linalg.norm(early.trained[0], axis=1)
     slowest = gaps.argmin()
     measured = (nearest == slowest) & (growth > 10) & (angles[0] < 10)
     assert measured.sum() >= 3
@@ -110,11 +110,11 @@ def test_predicted_shares_are_the_trained_counts(fig5):
 def test_the_initial_stage_ends_at_one_step_for_all_who_ask():
     x = np.linspace(-1, 1, 40)
     data, settings = (x, 2 * x), {"width": 20, "n_networks": 1, "init_std": 1e-4, "steps": 300}
-    start = c.verify_orientations("tanh", data, lr=1e-300, **settings)
+    start = StoredRun("tanh", data, lr=0.05, **settings)
     model = nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 1, bias=False)).double()
     with torch.no_grad():
-        model[0].weight[:, 0], model[0].bias[:] = torch.tensor(start.weights[0].T)
-        model[2].weight[:] = torch.tensor(start.output_weights[0].T)
+        model[0].weight[:, 0], model[0].bias[:] = torch.tensor(start.w[0].T)
+        model[2].weight[:] = torch.tensor(start.a[0].T)
     ends = [
         c.verify_orientations("tanh", data, lr=0.05, **settings).stage_end,
         c.verify_layers(model, data, lr=0.05).steps,

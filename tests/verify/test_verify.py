@@ -8,7 +8,15 @@ import torch
 from sklearn.datasets import load_wine
 from stored_runs import StoredRun
 
-from condensation import DataError, SettingError, TheoryError, as_activation, predict_orientations, verify_orientations
+from condensation import (
+    CondensationWarning,
+    DataError,
+    SettingError,
+    TheoryError,
+    as_activation,
+    predict_orientations,
+    verify_orientations,
+)
 
 
 @pytest.mark.parametrize(("act", "count"), [("tanh", 1), ("x tanh x", 2), ("x^2 tanh x", 3)])
@@ -55,8 +63,8 @@ def test_unsound_settings_are_inconclusive(fig5, act, keywords, reason):
 
 def test_plain_is_torchs_own_gradient_descent(fig5):
     settings = {"width": 5, "n_networks": 1, "init_std": 1e-4, "steps": 30}
-    start = verify_orientations("tanh", fig5, lr=1e-300, **settings)
-    w, a = (torch.tensor(part[0], requires_grad=True) for part in (start.weights, start.output_weights))
+    start = StoredRun("tanh", fig5, lr=0.3, **settings)
+    w, a = (torch.tensor(part[0], requires_grad=True) for part in (start.w, start.a))
     x, y = torch.tensor(np.column_stack([fig5[0], np.ones(40)])), torch.tensor(fig5[1])[:, None]
     optimizer = torch.optim.SGD([w, a], lr=0.3)
     for _ in range(30):
@@ -122,9 +130,9 @@ def test_adam_refutes_the_formula_for_gradient_descent():
     assert verify_orientations("tanh", "sample:fig3", optimizer="adam", prediction=formula).verdict == "refuted"
 
 
-@pytest.mark.filterwarnings("ignore:F does not depend")
 def test_an_undetermined_coordinate_is_left_out(diabetes):
-    check = verify_orientations("gelu", (diabetes[0], diabetes[1] - diabetes[1].mean()), optimizer="adam")
+    with pytest.warns(CondensationWarning, match="does not depend on bias"):
+        check = verify_orientations("gelu", (diabetes[0], diabetes[1] - diabetes[1].mean()), optimizer="adam")
     assert check.verdict == "confirmed"
     assert "not tested" in check.reason
 
@@ -135,8 +143,8 @@ def test_adam_is_torchs_own_on_autograds_gradients(act, loss):
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((20, 2)), np.eye(3)[rng.integers(3, size=20)]
     settings = {"width": 4, "n_networks": 1, "init_std": 1e-6, "steps": 20, "optimizer": "adam", "loss": loss}
-    start = verify_orientations(act, (x, y), lr=1e-300, output_bias=True, **settings)
-    w, a, b = (torch.tensor(p, requires_grad=True) for p in (start.weights[0], start.output_weights[0], np.zeros(3)))
+    run = StoredRun(act, (x, y), lr=1e-6, output_bias=True, **settings)
+    w, a, b = (torch.tensor(p, requires_grad=True) for p in (run.w[0], run.a[0], np.zeros(3)))
     optimizer, inputs = torch.optim.Adam([w, a, b], lr=1e-6, eps=1e-300), torch.tensor(np.c_[x, np.ones(20)])
     for _ in range(20):
         optimizer.zero_grad()
@@ -144,8 +152,7 @@ def test_adam_is_torchs_own_on_autograds_gradients(act, loss):
             as_activation(act)(inputs @ w.T) @ a + b, torch.tensor(y)
         ).backward()
         optimizer.step()
-    trained = verify_orientations(act, (x, y), lr=1e-6, output_bias=True, **settings).weights[0]
-    assert trained == pytest.approx(w.detach().numpy(), rel=1e-7, abs=0)
+    assert run.trained[0] == pytest.approx(w.detach().numpy(), rel=1e-7, abs=0)
 
 
 @pytest.mark.filterwarnings("ignore::condensation.CondensationWarning")

@@ -250,3 +250,9 @@ def test_probes_do_not_step_over_a_lobe_of_two_degrees():
     check = c.verify_orientations("relu(x)^2", problem)
     assert (check.verdict, check.coverage, check.untested) == ("inconclusive", 1, (3,))
     assert "neither clearly stayed nor clearly left" in check.reason
+
+
+def test_an_extra_line_is_refuted_under_adam_with_an_offset_and_centred_targets():
+    x, y = noise(0, 30, 4, 1)
+    run = StoredRun("exp", (x, y - y.mean()), optimizer="adam")
+    assert run.judge(np.vstack([run.predicted.lines, [1, 0.2, 0, 0, 0]])).verdict == "refuted"

@@ -14,7 +14,7 @@ from condensation.analysis.orientations import Prediction
 from condensation.analysis.run import SIGN_DESCENT, NeuronPaths, Probes, Setup, Trajectory, is_one_sided, sign_fades
 from condensation.core import Array, Mask, SettingError
 from condensation.multiplicity import leading_term
-from condensation.verify.checks._attraction import probe_rounds
+from condensation.verify.checks._attraction import PROBE_ROUNDS, ProbeRound, probe_rounds
 from condensation.verify.checks._claim import Claim
 from condensation.verify.checks._criteria import CRITERIA, Criteria
 from condensation.verify.checks._effort import choose_plan
@@ -77,11 +77,10 @@ class FurtherRuns:
         w, a = draw_weights(plan, self._rng, (STANDARD_NEURONS, 1))
         return self._train_alone(plan, w[:, 0], a[:, 0])
 
-    def probes(self, claim: Claim, directions: Array, probe_round: int) -> Probes:
+    def probes(self, claim: Claim, directions: Array, settings: ProbeRound) -> Probes:
         """Train pairs of neurons that start on opposite sides of each direction, with a readout of 0."""
         plan = _with_mean_balanced(self._plan)
         setup = plan.setup
-        settings = probe_rounds(setup)[probe_round]
         distance, step = math.radians(settings.distance), math.radians(settings.step)
         centres = claim.compared(directions)[:, None]
         nudges = distance * self._nudges(claim, np.repeat(centres, _PAIRS, axis=1))
@@ -98,7 +97,7 @@ class FurtherRuns:
             start *= size
             if setup.sharp_kink:
                 plan = replace(plan, goal=_PROBE_GROWTH * size, most_turn=step, most_steps=_MOST_KINK_STEPS)
-            elif probe_round:  # a weak line's whole lobe may be narrower than an ordinary step
+            elif settings != PROBE_ROUNDS[0]:  # a weak line's whole lobe may be narrower than an ordinary step
                 plan = replace(plan, most_turn=step)
         rows = start.reshape(-1, start.shape[-1])
         beside = np.repeat((directions @ claim.directions.T).argmax(axis=1), 2 * _PAIRS)  # each row's direction
@@ -163,7 +162,7 @@ def decide(
         paths = trajectory.layers[layer]
         try:
             if judgement.wanted_probes is not None:
-                probes = runs.probes(claim, judgement.wanted_probes, judgement.probe_round)
+                probes = runs.probes(claim, judgement.wanted_probes, probe_rounds(paths.setup)[judgement.probe_round])
                 paths = replace(paths, probes=(*paths.probes, probes))
             elif judgement.wants_second_run:
                 paths = replace(paths, second_run=runs.second_run())

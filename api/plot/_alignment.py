@@ -10,7 +10,7 @@ from matplotlib.ticker import LogFormatter
 
 from condensation.analysis.run import ALIGNED
 from condensation.core import SettingError
-from condensation.plot._style import GREY, axes, colour, layer_styles, legend_outside, require
+from condensation.plot._style import GREY, axes, colour, layer_styles, legend_outside, require, steps_along_x
 
 if TYPE_CHECKING:
     from condensation.verify import LayerVerification, MonitorHistory, Verification
@@ -42,7 +42,8 @@ def alignment(result: Verification | LayerVerification | MonitorHistory, *, ax: 
     ax.yaxis.set_major_formatter("{x:g}")
     ax.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.4)))
     ax.axhline(ALIGNED, color=GREY, linestyle=":", label=f"{ALIGNED:g}°")
-    ax.set(xlabel="step", ylabel="median, in degrees", title="Angle to the prediction")
+    steps_along_x(ax)
+    ax.set(ylabel="median, in degrees", title="Angle to the prediction")
     legend_outside(ax, _add_loss(result, ax) if hasattr(result, "history") else [])
     return ax
 

@@ -10,12 +10,22 @@ from matplotlib.ticker import MaxNLocator
 
 from condensation.analysis.forecast import Forecast, LossForecast, Plateau
 from condensation.core import Indices
-from condensation.plot._style import WIDE_RANGE, axes, colour, layer_styles, legend_columns, legend_outside, require
+from condensation.plot._style import (
+    WIDE_RANGE,
+    axes,
+    colour,
+    layer_styles,
+    legend_columns,
+    legend_outside,
+    require,
+    size_in_letters,
+    steps_along_x,
+)
 
 if TYPE_CHECKING:
     from condensation.verify import ForecastVerification, ModelForecast
 
-_NARROWEST_LABELLED = 0.11  # of the axis; a narrower plateau gets only its number
+_LABEL_WIDTH, _LABEL_HEIGHT = 4.5, 3.5  # of a plateau's label, in sizes of the font; a narrower one gets its number
 _MOST_SHIFT, _FEW_LAYERS = 0.6, 4  # of a rank, between the first layer and the last, from so many layers on
 _TRAINED: dict[str, Any] = {"color": colour(4), "linewidth": 5, "alpha": 0.6, "label": "trained"}
 _FORECAST: dict[str, Any] = {"color": "black", "linewidth": 1.3, "label": "forecast"}
@@ -36,11 +46,12 @@ def forecast_loss(result: Forecast | ModelForecast | ForecastVerification, *, ax
     if check is not None:
         ax.plot(check.steps, check.loss, **_TRAINED)
     ax.plot(forecast.steps, forecast.loss, **_FORECAST)
+    room = _LABEL_HEIGHT / max(size_in_letters(ax)[1] - 2 * _LABEL_HEIGHT, _LABEL_HEIGHT)  # over the curve's height
     if ax.get_yscale() == "log":
-        ax.set_ylim(shown.min() / 2, shown.max() * (shown.max() / shown.min()) ** 0.18)
+        ax.set_ylim(shown.min() / 2, shown.max() * (shown.max() / shown.min()) ** room)
     else:
         lowest = min(0, 1.05 * shown.min())
-        ax.set_ylim(lowest, lowest + (1.2 * (shown.max() - lowest) or 1))
+        ax.set_ylim(lowest, lowest + ((1 + room) * (shown.max() - lowest) or 1))
     if isinstance(forecast, Forecast) and forecast.spread is not None:
         for k, (plateau, ends) in enumerate(zip(forecast.plateaus, forecast.spread.drop_steps, strict=False)):
             label = None if k else "80% of starts"
@@ -75,7 +86,10 @@ def forecast_rank(result: Forecast | ModelForecast | ForecastVerification, *, ax
     if not isinstance(forecast, Forecast):
         legend_outside(ax)
     ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    ax.set(ylabel=f"ε-rank\nε = {forecast.eps:g}", ylim=(-0.08 * max(highest, 1), 1.1 * max(highest, 1)))
+    ax.set(
+        ylabel=f"ε-rank\nε = {forecast.eps:g}",
+        ylim=(-0.08 * max(highest, 1), 1.1 * max(highest, 1) + shifts.max(initial=0)),
+    )
     return ax
 
 
@@ -97,7 +111,8 @@ def _frame(forecast: LossForecast, check: ForecastVerification | None, ax: Axes 
     first_end = float(forecast.plateaus[0].end) if forecast.plateaus else 10.0
     if last > WIDE_RANGE * first_end:
         ax.set_xscale("log")
-    ax.set(xlabel="step", xlim=(max(1.0, first_end / 10) if ax.get_xscale() == "log" else 0, last))
+    steps_along_x(ax)
+    ax.set(xlim=(max(1.0, first_end / 10) if ax.get_xscale() == "log" else 0, last))
     for plateau in forecast.plateaus:
         ax.axvspan(float(plateau.start), float(plateau.end), facecolor="0.92", edgecolor="white", linewidth=2)
     if forecast.unstable_step is not None and forecast.unstable_step < last:
@@ -113,5 +128,5 @@ def _label_plateaus(forecast: LossForecast, ax: Axes) -> None:
         left, right = to_axis.transform(np.column_stack([ends, np.ones(2)]))[:, 0]
         if right > left:
             active = f"\n{len(plateau.active)} active" if isinstance(plateau, Plateau) else ""
-            text = f"plateau {number}{active}" if right - left > _NARROWEST_LABELLED else number
+            text = f"plateau {number}{active}" if (right - left) * size_in_letters(ax)[0] > _LABEL_WIDTH else number
             ax.text((left + right) / 2, 0.98, str(text), transform=ax.transAxes, ha="center", va="top", size="small")

@@ -59,7 +59,10 @@ def kernels(result: LayerPredictions | LayerVerification, layer: str | None = No
             left, top = column * (width + 1), row * row_height
             ax.imshow(tile, cmap="RdBu_r", vmin=-1, vmax=1, extent=(left, left + width, top + height, top))
     ax.set(xlim=(-0.5, n_columns * (width + 1) - 0.5), ylim=(len(lines) * row_height - 0.5, -0.5))
-    ax.set_xticks(np.arange(n_columns) * (width + 1) + width / 2, ["predicted", *["trained"] * (n_columns - 1)])
+    columns = {"predicted": 0.0, "trained": n_columns / 2} if n_columns > 1 else {"predicted": 0.0}
+    ax.set_xticks([column * (width + 1) + width / 2 for column in columns.values()], list(columns))
+    if n_columns > 1:
+        ax.axvline(width + 0.5, color="black", linewidth=0.8)
     ax.set_yticks(np.arange(len(lines)) * row_height + height / 2, [f"line {k + 1}" for k in range(len(lines))])
     if n_channels > 1:
         ax.set_ylabel(f"{min(n_channels, _MOST_CHANNELS)} of {n_channels} channels")

@@ -8,12 +8,21 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from condensation.plot._style import axes, colour, explain, layer_styles, legend_outside, require, short_label
+from condensation.plot._style import (
+    axes,
+    colour,
+    explain,
+    layer_styles,
+    legend_outside,
+    require,
+    short_label,
+    size_in_letters,
+)
 
 if TYPE_CHECKING:
     from condensation.verify import Inspection
 
-_MOST_NAMED = 14  # layers along an axis
+_NAME_HEIGHT = 1.4  # in sizes of the font, with room for what the title and the legend will take
 
 
 def layer_sizes(result: Inspection, *, ax: Axes | None = None) -> Axes:
@@ -30,7 +39,7 @@ def layer_sizes(result: Inspection, *, ax: Axes | None = None) -> Axes:
     ax.barh(at, [report.width for report in reports], 0.8, color="0.88", label="width")
     ax.barh(at - 0.2, [report.epsilon_rank or 0 for report in reports], 0.4, color=colour(0), label="ε-rank")
     ax.barh(at + 0.2, [sum(report.line_sizes or ()) for report in reports], 0.4, color=colour(1), label="on lines")
-    step = (len(at) - 1) // _MOST_NAMED + 1
+    step = int(_NAME_HEIGHT * len(at) / size_in_letters(ax)[1]) + 1
     for k, report in enumerate(reports):
         if report.epsilon_rank is None:
             ax.text(0, k, " not measured", va="center", fontsize="small")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MOST_NEURONS = 600
 _MOST_NAMED = 16  # coordinates along an axis
+_LONGEST_NAME = 20  # of one of those, in letters
 _MOST_SPANNING = 12  # rows of a family
 _MOST_NAMED_ON_STRIPS = 10
 
@@ -181,7 +182,7 @@ def _lines_as_strips(ax: Axes, shown: Array, trained: list[Array], coordinates: 
 
 
 def _name_coordinates(ax: Axes, places: Sequence[int], coordinates: tuple[str, ...]) -> None:
-    names = [short_label(coordinates[k]) for k in places]
+    names = [short_label(coordinates[k], _LONGEST_NAME) for k in places]
     ax.set_xticks(places, names, rotation=45, ha="right", rotation_mode="anchor", fontsize="small")
 
 

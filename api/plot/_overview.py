@@ -1,10 +1,12 @@
 """One figure with every picture that suits a result."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -21,6 +23,7 @@ from condensation.plot._style import explain, kind_among, require, short_label, 
 
 _Picture = Callable[..., Axes]
 _MOST_LAYERS = 7
+_NARROWEST = 3.0  # inches that a picture needs
 _FORECAST_PICTURES: list[_Picture] = [forecast_loss, forecast_rank]
 
 
@@ -98,6 +101,8 @@ def pictures_of(result: Any) -> list[_Picture]:
 def overview(result: Any, *, figure: Figure | None = None) -> Figure:
     """Draw all the pictures of a result on one figure, and return it.
 
+    A ``figure`` that was given a size keeps it, and a narrow one gets the pictures one above the other.
+
     >>> import condensation as c
     >>> figure = c.plot.overview(c.predict_orientations("x tanh(x)", "sample:fig5"))
     """
@@ -122,8 +127,13 @@ def _activation(result: Any) -> str:
     return str(getattr(subject, "activation", ""))
 
 
+def _size_unless_chosen(figure: Figure, width: float, height: float) -> None:
+    if np.allclose(figure.get_size_inches(), rcParams["figure.figsize"]):
+        figure.set_size_inches(width, height)
+
+
 def _one_above_the_other(result: Any, pictures: list[_Picture], figure: Figure) -> None:
-    figure.set_size_inches(8, 5.2)
+    _size_unless_chosen(figure, 8, 5.2)
     for picture, ax in zip(pictures, figure.subplots(2, sharex=True, height_ratios=(2.3, 1)), strict=True):
         picture(result, ax=ax).label_outer()
 
@@ -132,7 +142,13 @@ def _in_a_grid(result: Any, pictures: list[_Picture], figure: Figure) -> None:
     pictures = pictures or [lambda _, ax: explain(ax, "There is nothing to draw. Print the result to see why.")]
     count = len(pictures)
     columns = 2 if count == 4 else count if count <= 3 else next((k for k in (4, 5, 3) if count % k == 0), 4)
-    rows, scale = -(-count // columns), 1.0 if count <= 4 else 0.7
-    figure.set_size_inches(0.6 + 5 * scale * columns, 0.3 + 4.3 * scale * rows)
-    for k, picture in enumerate(pictures):
-        picture(result, ax=figure.add_subplot(rows, columns, k + 1))
+    scale = 1.0 if count <= 4 else 0.7
+    _size_unless_chosen(figure, 0.6 + 5 * scale * columns, 0.3 + 4.3 * scale * math.ceil(count / columns))
+    columns = min(columns, max(1, int(figure.get_figwidth() / _NARROWEST)))
+    rows = math.ceil(count / columns)
+    if columns == 1 < rows:  # shared margins would leave no room between one's labels and another's legend
+        places = [part.add_subplot() for part in figure.subfigures(rows)]
+    else:
+        places = [figure.add_subplot(rows, columns, k + 1) for k in range(count)]
+    for picture, ax in zip(pictures, places, strict=True):
+        picture(result, ax=ax)

@@ -11,7 +11,16 @@ from matplotlib.ticker import MaxNLocator
 
 from condensation.analysis import Spectrum
 from condensation.analysis.rank import DEFAULT_EPS
-from condensation.plot._style import GREY, WIDE_RANGE, axes, colour, layer_styles, legend_outside, require
+from condensation.plot._style import (
+    GREY,
+    WIDE_RANGE,
+    axes,
+    colour,
+    layer_styles,
+    legend_outside,
+    require,
+    steps_along_x,
+)
 
 if TYPE_CHECKING:
     from condensation.verify import MonitorHistory, Staircase
@@ -59,7 +68,8 @@ def loss_and_rank(result: Staircase | MonitorHistory, *, ax: Axes | None = None)
     for k, plateau in enumerate(result.plateaus):
         ax.axvspan(plateau.start, plateau.end, color="0.92", label=None if k else "plateau")
     ax.plot([], [], color=colour(0), label="ε-rank")
-    ax.set(xlabel="step", ylabel="loss", ylim=limits, title="Loss and ε-rank")
+    steps_along_x(ax)
+    ax.set(ylabel="loss", ylim=limits, title="Loss and ε-rank")
     second = ax.twinx()
     second.step(result.steps, result.ranks[:, -1], where="post", color=colour(0))
     second.set_ylabel("ε-rank", color=colour(0))
@@ -84,7 +94,8 @@ def layer_ranks(result: Staircase | MonitorHistory, *, ax: Axes | None = None) -
     for ranks, style in zip(result.ranks.T, styles, strict=True):
         ax.step(result.steps, np.where(ranks < 0, np.nan, ranks), where="post", **style)
     _scale_for_ranks(ax, result.ranks)
-    ax.set(xlabel="step", ylabel="ε-rank", title="ε-rank by layer")
+    steps_along_x(ax)
+    ax.set(ylabel="ε-rank", title="ε-rank by layer")
     legend_outside(ax)
     return ax
 
@@ -103,7 +114,8 @@ def spectrum_history(result: Staircase | MonitorHistory, *, ax: Axes | None = No
     mesh = ax.pcolormesh(result.steps, k, values, norm=LogNorm(bottom, top), shading="nearest", rasterized=True)
     ax.step(result.steps, result.ranks[:, -1] + 0.5, where="mid", color="white", linewidth=1)
     ax.figure.colorbar(mesh, ax=ax, label="eigenvalue")
-    ax.set(xlabel="step", ylabel="number of the eigenvalue", title="Spectrum (white: ε-rank)")
+    steps_along_x(ax)
+    ax.set(ylabel="number of the eigenvalue", title="Spectrum (white: ε-rank)")
     ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
     return ax
 

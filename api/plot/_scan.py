@@ -25,8 +25,8 @@ def scan(result: LineScan, *, ax: Axes | None = None) -> Axes:
     ax.plot(values, angles, ".", color=colour(0), label="line")
     for k, value in enumerate(result.changes):
         ax.axvline(value, color=GREY, linestyle="--", zorder=0, label=None if k else "their number changes")
-    names = (short_label(result.coordinates[k]) for k in (first, second))
-    ax.set(xlabel=result.parameter, ylabel="angle from {} towards {}, in degrees".format(*names))
+    names = (short_label(result.coordinates[k], 12) for k in (first, second))
+    ax.set(xlabel=result.parameter, ylabel="degrees from {}\ntowards {}".format(*names))
     ax.set(ylim=(-95, 95), yticks=range(-90, 91, 45), title="Predicted lines")
     legend_outside(ax)
     return ax

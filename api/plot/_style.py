@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps, rcParams
 from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, MaxNLocator
 from matplotlib.transforms import ScaledTranslation
 
 from condensation.core import SettingError
@@ -49,11 +50,25 @@ def axes(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1]
 
 
+def size_in_letters(ax: Axes) -> tuple[float, float]:
+    """Return the width and the height of the axes as multiples of the font's size."""
+    width, height = ax.bbox.size / ax.figure.dpi * _POINTS_PER_INCH / rcParams["font.size"]
+    return width, height
+
+
+def steps_along_x(ax: Axes) -> None:
+    """Name the axis, and write 20000 as 20k, so that its ticks stay apart in a narrow picture."""
+    ax.set_xlabel("step")
+    if ax.get_xscale() == "linear":
+        ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=True))
+        ax.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
 def legend_columns(ax: Axes) -> int:
     """Return how many entries of a legend fit side by side over the width of the axes."""
     letters = max(len(re.sub(r"\\mathrm|[\\{}$^]", "", label)) for label in ax.get_legend_handles_labels()[1])
-    column_width = rcParams["font.size"] * (0.45 * letters + 2.5)  # in points, with the handle and the gaps
-    return max(1, int(ax.bbox.width / ax.figure.dpi * _POINTS_PER_INCH / column_width))
+    column_width = 0.45 * letters + 2.5  # with the handle and the gaps
+    return max(1, int(size_in_letters(ax)[0] / column_width))
 
 
 def legend_outside(ax: Axes, more_handles: Sequence[Any] = (), *, flush_right: bool = False) -> None:

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -31,6 +32,11 @@ def results():
         "term": c.leading_term("x^2 tanh(x)"),
         "check": c.verify_orientations("x tanh(x)", "sample:fig5"),
         "forecast": c.forecast("x^2", "sample:fig5", lr=0.1, width=4, init_std=0.03, steps=900, n_runs=1),
+        "long": c.forecast("x^2", "sample:fig5", lr=1e-3, width=4, init_std=0.03, steps=120_000, n_runs=1),
+        "named": c.predict_orientations(
+            "tanh", pd.DataFrame(np.eye(3), columns=["living area in square metres", *"ab"])
+        ),
+        "scan": c.scan_lines("x^3", c.Population("x1^3 + a*x1"), "a", (0, 1), n_values=3),
         "staircase": c.staircase("tanh", "sample:three-cosines", steps=50),
         "deep": c.inspect_model(deep, X),
         "history": monitor.history,
@@ -41,6 +47,9 @@ PICTURES = {
     "term": ["activation"],
     "check": ["direction_field", "lines", "cosine_map", "alignment", "output_fit"],
     "forecast": ["forecast_loss", "forecast_rank"],
+    "long": ["forecast_loss", "forecast_rank"],
+    "named": ["lines"],
+    "scan": ["scan"],
     "staircase": ["loss_and_rank", "spectrum_history"],
     "deep": ["layer_sizes", "layer_spectra"],
     "history": ["layer_ranks"],
@@ -49,14 +58,28 @@ PICTURES = {
 
 @pytest.mark.parametrize(("result", "picture"), [(key, name) for key, names in PICTURES.items() for name in names])
 def test_nothing_is_cut_off_or_covered(results, result, picture):
-    figure = Figure((3.4, 2.9), layout="constrained")
+    figure = Figure((3.3, 2.5), layout="constrained")
     ax = getattr(c.plot, picture)(results[result], ax=figure.add_subplot())
     figure.draw_without_rendering()
     drawn = figure.get_tightbbox()
-    assert min(drawn.x0, drawn.y0, 3.4 - drawn.x1, 2.9 - drawn.y1) > -0.02
+    assert min(drawn.x0, drawn.y0, 3.3 - drawn.x1, 2.5 - drawn.y1) > -0.02
+    ticks = [label.get_window_extent() for label in ax.get_xticklabels() if not label.get_rotation()]
+    assert not any(left.overlaps(right) for left, right in itertools.pairwise(ticks))
+    label = ax.yaxis.label.get_window_extent()  # the tight box leaves out the ends of a label
+    assert label.y0 >= 0
+    assert label.y1 <= figure.bbox.y1
     if legend := ax.get_legend():
         assert not legend.get_window_extent().overlaps(ax.bbox)
         assert not legend.get_window_extent().padded(-2).overlaps(ax.xaxis.label.get_window_extent())
+
+
+def test_an_overview_keeps_the_size_of_a_figure_that_was_given_one(results):
+    figure = c.plot.overview(results["deep"], figure=Figure((3.3, 5)))
+    assert figure.get_size_inches().tolist() == [3.3, 5]
+    figure.draw_without_rendering()
+    upper, lower = (ax.bbox for ax in figure.axes)
+    assert upper.y0 > lower.y1
+    assert min(upper.width, lower.width) > 0.4 * figure.bbox.width
 
 
 def test_twelve_layers_have_colours_far_apart(results):

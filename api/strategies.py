@@ -3,7 +3,7 @@
 They need the extra ``condensation[hypothesis]``. Examples shrink towards few rows of small whole numbers.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,7 +29,8 @@ _LARGEST = 9  # size of a whole number in the data
 _DECADES = (-12, 1)  # of the eigenvalues of a planted spectrum
 
 
-class PlantedLines(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class PlantedLines:
     """``predict_orientations(activation, data, bias=False)`` has just these lines."""
 
     activation: str
@@ -37,7 +38,8 @@ class PlantedLines(NamedTuple):
     lines: Array  #: (k, D), unit rows
 
 
-class PlantedRank(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class PlantedRank:
     """``epsilon_rank(features, eps=eps)`` is this rank. No eigenvalue is within a factor of 1.5 of ``eps``."""
 
     features: Array

@@ -44,7 +44,7 @@ def rising_rates(steps: int, growth: float = np.inf) -> Array:
 
 
 def soaring_rates(n_outputs: int, most_growth: float) -> Array:
-    """Return such rates for a linear F, whose maxima are corners of the cube, so that long steps cause no jitter.
+    """Return the rates of a rescaling optimiser for a linear F, at whose corners long steps cause no jitter.
 
     Once the neurons have chosen their lines, the rate rises so fast that the optimiser's averages hold only the last
     gradients. Under a slower rise, a neuron with many outputs can wander from corner to corner for ever.

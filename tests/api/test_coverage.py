@@ -34,7 +34,8 @@ MODELS = {
     "One hidden layer": [chain(), convolutional],
     "Deeper": [chain(*SECOND_LAYER)],
     "Any": [chain(), chain(*SECOND_LAYER)],
-    "With dropout": [chain(nn.Dropout, *SECOND_LAYER)],
+    "One hidden layer, with dropout": [chain(nn.Dropout)],
+    "Deeper, with dropout": [chain(nn.Dropout, *SECOND_LAYER)],
     "With batch norm in training mode": [chain(lambda: nn.Linear(8, 8), lambda: nn.BatchNorm1d(8), nn.Tanh)],
 }
 LOSS_CASES = {
@@ -46,6 +47,7 @@ LOSS_CASES = {
 }
 SGD = [{"optimizer": "sgd", "lr": 0.5}]
 ADAMS = [{"optimizer": name, "lr": 3e-3} for name, one in OPTIMIZERS.items() if one.on_cube]
+MUON = [{"optimizer": "muon", "lr": 3e-3}]
 BATCHES = {"batch_size": 4}
 OPTIMIZER_CASES = {
     "SGD": SGD,
@@ -54,7 +56,8 @@ OPTIMIZER_CASES = {
     "SGD, in minibatches": [SGD[0] | BATCHES],
     "SGD or Adam's kind, in minibatches": [SGD[0] | BATCHES, ADAMS[0] | BATCHES],
     "Adam's kind, in minibatches or without its rate": [ADAMS[0] | BATCHES, {"optimizer": "adam"}],
-    "Muon": [{"optimizer": "muon", "lr": 3e-3}],
+    "Muon": MUON,
+    "Adam's kind or Muon": ADAMS + MUON,
     "L-BFGS, Adadelta, or a class of your own": [
         {"optimizer": kind} for kind in (torch.optim.LBFGS, torch.optim.Adadelta, OwnOptimizer)
     ],
@@ -83,8 +86,6 @@ def answer(kind_of, *args, **settings):
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: ", ".join(row[:3]))
 def test_a_row_says_what_the_code_does(row):
-    if row[2] == "Muon" and not hasattr(torch.optim, "Muon"):
-        pytest.skip("this torch has no Muon")
     choices = MODELS[row[0]], LOSS_CASES[row[1]], OPTIMIZER_CASES[row[2]]
     for k in range(max(map(len, choices))):
         make, loss, settings = (cases[k % len(cases)] for cases in choices)

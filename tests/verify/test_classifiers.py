@@ -57,3 +57,17 @@ def test_a_claim_cannot_call_a_driven_coordinate_tied(tied):
     lines = tied[0].predicted.lines.copy()
     lines[:, 4] = 0
     assert tied[0].judge(lines).verdict == "refuted"
+
+
+def test_a_claim_cannot_choose_the_readout_under_which_its_zeros_cancel():
+    run = StoredRun("tanh", (np.eye(3), [[2, 0.25], [2, 0.25], [1, -1]]), optimizer="adam", bias=False)
+    assert run.judge(run.predicted).verdict == "confirmed"
+    assert run.judge([[1, 1, 0]]).verdict == "refuted"
+
+
+def test_a_list_that_leaves_many_neurons_out_is_not_sent_to_train_longer(fig5):
+    run = StoredRun("x^2 tanh x", fig5)
+    rest = float(run.predicted.shares[1:].sum())
+    claim = {"lines": run.predicted.lines[:1], "shares": [1 - rest], "unlisted_share": rest}
+    assert run.judge(claim).verdict != "confirmed"
+    assert "`steps`" not in run.judge(claim).reason

@@ -224,3 +224,16 @@ def test_a_start_may_be_given_by_gamma_by_layer_and_for_embeddings():
     for options in ({"std": {"missing": 1e-3}}, {"std": {"1": 1e-3}, "embeddings": True}):
         with pytest.raises(c.SettingError, match="`std`"):
             sizes(**options)
+
+
+def test_momentum_and_decay_by_keyword_are_those_of_an_instance():
+    hidden = nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh()
+    model = c.init_small_(nn.Sequential(*hidden, nn.Linear(8, 1)), std=1e-3, rng=0)
+    settings, problem = (
+        {"lr": 0.1, "momentum": 0.9, "weight_decay": 1e-5},
+        {"data": "sample:fig5", "loss": nn.MSELoss()},
+    )
+    by_name = c.predict_layers(model, optimizer="sgd", **settings, **problem)
+    own = c.predict_layers(model, optimizer=torch.optim.SGD(model.parameters(), **settings), **problem)
+    assert by_name["2"].lines == pytest.approx(own["2"].lines, abs=1e-9)
+    assert by_name["2"].n_lines == 1

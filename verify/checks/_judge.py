@@ -77,7 +77,7 @@ def _untestable(claim: Claim) -> str | None:
     if len(claim.lines) and claim.n_compared < min(2, claim.lines.shape[1]):
         return (
             "The theory predicts only one weight of each neuron here, so any neuron would seem to be on the line. "
-            "Use targets whose mean is not 0, or gradient descent."
+            "The early gradient cancels in the others, as centred targets make it do in the bias. Use gradient descent."
         )
     return claim.contradiction
 
@@ -192,7 +192,12 @@ def _too_few_on_lines(
     how_many = f"Only {n_on_claim}" if n_on_claim else "None"
     reason = f"{how_many} of the {neurons.n_grown} grown neurons are within {criteria.on_line:g}° of the prediction."
     unsettled = np.mean(neurons.turning[neurons.grown] > criteria.settled)
-    if unsettled > criteria.most_astray or not placement.decisive:
+    if claim.shares is not None and claim.shares.unlisted > criteria.most_astray:
+        reason += (
+            f" The prediction itself has {claim.shares.unlisted:.0%} of the neurons on lines too many and too rare to "
+            "list, so no run can confirm it. `observed` has the lines that they formed."
+        )
+    elif unsettled > criteria.most_astray or not placement.decisive:
         reason += " " + shortfall(trajectory, paths, neurons, claim.gap, criteria)
     else:
         reason += " The others hardly move, so the list may lack their lines. `observed` has those that they formed."
@@ -302,8 +307,10 @@ def _agreement(claim: Claim, setup: Setup, placement: Placement, evidence: Attra
         reason += " No shares were claimed."
     tied = [] if claim.tied is None else np.flatnonzero(claim.tied.any(axis=0)).tolist()
     if claim.left_out or tied:
-        names = some_of([repr(setup.coordinates[k]) for k in (*claim.left_out, *tied)], 5)
-        names += " on some lines" if tied else ""
+        always, at_times = (some_of([repr(setup.coordinates[k]) for k in part], 5) for part in (claim.left_out, tied))
+        if at_times and len(claim.lines) > 1:
+            at_times = f"on some lines {at_times}" if always else f"{at_times} on some lines"
+        names = ", or ".join(filter(None, (always, at_times)))
         reason += (
             f" The theory does not say how {setup.optimizer.title} moves {names}, so that is not tested, and a line "
             "may split along it."

@@ -222,8 +222,13 @@ def _ties(setup: Setup, lines: Array, left_out: tuple[int, ...]) -> Mask | None:
     if not (setup.optimizer.on_cube and setup.is_linear) or setup.batch_noise:
         return None
     x, r = input_matrix(setup.data.x, bias=setup.bias), driving_residual(setup)
-    pulls = np.sign(lines @ x.T @ r) @ r.T  # (k, n), through the readout that a neuron on each line takes
+    moments = r.T @ x  # (K, D)
+    corners = np.where(np.abs(lines) > _NEGLIGIBLE, np.sign(lines), 0.0)
+    outputs = corners @ moments.T  # (k, K), whose signs are the readout that a neuron on each line takes
     noise = 2 * setup.precision * (np.abs(r) + np.abs(setup.first_residual)).sum(axis=1) @ np.abs(x)
-    tied = (np.abs(pulls @ x) <= noise) & (np.abs(lines) <= _NEGLIGIBLE)
+    tied = (np.abs(np.sign(outputs) @ moments) <= noise) & (corners == 0)
     tied[:, list(left_out)] = False
+    # A claim must not choose the readout that excuses it: that has to be the same wherever the tied weights go.
+    is_idle = np.abs(moments).sum(axis=1) <= noise.sum()
+    tied &= ((np.abs(outputs) > tied @ np.abs(moments).T + noise.sum()) | is_idle).all(axis=1, keepdims=True)
     return tied if tied.any() else None

@@ -56,7 +56,11 @@ class Inquiry:
 
     def call_revive(self, which: str = "") -> str:
         lower = self.rate_for_revival.get("lr")
-        return f"Lower the rate to {lower:.2g}, and then call `revive_`{which}." if lower else f"Call `revive_`{which}."
+        if not lower:
+            return f"Call `revive_`{which}."
+        return (
+            f"Lower the rate to {lower:.2g}, and then call `revive_`{which}. If that is too slow, use L-BFGS."
+        )
 
     def is_fitted(self, loss: float, constant: float) -> bool:
         stuck = self.stuck

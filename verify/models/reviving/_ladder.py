@@ -173,7 +173,7 @@ class Ladder:
         advice += "Check the error on held-out points."
         if self._decision.pays_at_own_rate:
             reached = self._inquiry.reached(self._decision.reached)
-            advice += f" If you need less, `revive_` pays all the same: it reached {reached}."
+            advice += f" If you need a lower loss, call `revive_`: it reached {reached}."
         self.without_cause = f"Nothing looks stuck. {evidence}", advice
         return []
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from condensation.analysis.geometry import length, unit
 from condensation.analysis.orientations._input_matrix import InputMatrix
+from condensation.analysis.run import WIDE
 from condensation.core import BLOCK, EPS, Array, Progress, interruptible
 
 _FEWEST_ROWS, _THIN_ENTRIES = 200, 20_000  # of a sample
-_WIDE = 48  # coordinates; above this, work goes by products with the data and forms no D × D matrix for each direction
 _LEAST_FOR_FLOAT32 = 50_000  # entries of the data; on fewer, the time goes elsewhere
 _FLOAT32_RANGE = 1e4  # of the inputs' sizes, so that the smallest still shows beside the largest
 _LONG_PIECES = 1000  # as a width: with fewer rows in a piece, adding up the pieces takes longer than making them
@@ -48,7 +48,7 @@ class Form:
 
     @property
     def is_wide(self) -> bool:
-        return self.dim > _WIDE
+        return self.dim > WIDE
 
     @property
     def sharp_kink(self) -> bool:

@@ -25,6 +25,7 @@ STALLED = 1e-13
 MEAN_PACE = 0.1  # the part of the mean residual that one step may fit, where neurons race that fit
 KINK_STEPS = 2500
 CUBE_STEPS = 1500
+WIDE = 48  # coordinates; above this, work goes by products with the data and forms no D × D matrix for each direction
 MINIBATCH_RATE = 0.25  # of the initial scale: steps so short that the batches' noise does not choose a neuron's line
 _CONSTANT_STEPS = 200  # on the cube, before its rate rises
 
@@ -43,13 +44,19 @@ def rising_rates(steps: int, growth: float = np.inf) -> Array:
     return next((rates for k in np.arange(4, 0, -0.25) if (rates := time**k).sum() <= growth), np.ones(steps))
 
 
-def soaring_rates(n_outputs: int, most_growth: float) -> Array:
+def choosing_steps(n_outputs: int, n_coordinates: int) -> int:
+    """Return the steps in which neurons on a smooth σ choose their lines on the cube. One output leaves less choice."""
+    return CUBE_STEPS if n_outputs > 1 and n_coordinates <= WIDE else CUBE_STEPS // 3
+
+
+def soaring_rates(n_choosing: int, most_growth: float = np.inf) -> Array:
     """Return the rates of a rescaling optimiser for a linear F, at whose corners long steps cause no jitter.
 
     Once the neurons have chosen their lines, the rate rises so fast that the optimiser's averages hold only the last
-    gradients. Under a slower rise, a neuron with many outputs can wander from corner to corner for ever.
+    gradients. Under a slower rise, a neuron with many outputs can wander from corner to corner for ever. The shares
+    then depend on when that is ended, so a prediction and its check both take these rates.
     """
-    first = rising_rates(CUBE_STEPS if n_outputs > 1 else _CONSTANT_STEPS)  # one output leaves nothing to choose
+    first = rising_rates(n_choosing)
     rise = min(most_growth / first[-1] * (_QUICK_RISE - 1), _WHOLE_RISE)
     return np.concatenate([first, first[-1] * _QUICK_RISE ** np.arange(1, int(math.log(rise, _QUICK_RISE)))])
 

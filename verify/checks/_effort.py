@@ -17,6 +17,7 @@ from condensation.analysis.run import (
     KINK_STEPS,
     RATE,
     Setup,
+    choosing_steps,
     clock_rate,
     driving_residual,
     is_one_sided,
@@ -154,7 +155,8 @@ def _rescaled_plan(act: Activation, setup: Setup, own: Prediction) -> NetworkPla
     most_steps = setup.steps or (_FIXED_RATE_STEPS if setup.lr else CUBE_STEPS)
     rates = planned_rates(setup.lr, most_steps, init_std, goal / init_std)
     if rests_on_corners(setup) and _leaves_all_open(setup) and goal / scales.least >= _GROWTH:
-        soaring = soaring_rates(driving_residual(setup).shape[1], goal / scales.least)
+        n_choosing = choosing_steps(driving_residual(setup).shape[1], len(setup.coordinates))
+        soaring = soaring_rates(n_choosing, goal / scales.least)
         init_std = max(goal / soaring.sum(), scales.least)
         rates = init_std * soaring
     return NetworkPlan(

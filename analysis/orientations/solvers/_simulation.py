@@ -18,7 +18,9 @@ from condensation.analysis.run import (
     TINY_GRADIENT,
     Clock,
     batch_variance,
+    choosing_steps,
     rising_rates,
+    soaring_rates,
 )
 from condensation.core import Array, Mask, progress
 
@@ -53,7 +55,8 @@ def destinations(landscape: Landscape, rng: np.random.Generator, *, roughly: boo
     if rough.batch_noise:
         return Destinations(_minibatch_destinations(landscape, w, a), count)
     if rough.on_cube:
-        rates = rising_rates(CUBE_STEPS)[: _n_steps(landscape)]
+        may_wander = form.order == 1 and not form.kink and form.outputs > 1
+        rates = (soaring_rates if may_wander else rising_rates)(_n_steps(landscape))
         w = _stepped(rough, w, a, rates)
         grew = np.abs(w * ~rough.undetermined).max(axis=1) > _TRAVELLED * (rates @ rough.optimizer.paces(len(rates)))
         gap = 1.0
@@ -101,11 +104,10 @@ def _n_neurons(landscape: Landscape) -> int:
 def _n_steps(landscape: Landscape) -> int:
     """Return the steps on the cube, or about as many as gradient descent takes."""
     form = landscape.form
-    may_wander = landscape.on_cube and form.outputs > 1 and not form.is_wide
-    if form.sharp_kink or landscape.batch_noise or may_wander:
+    if form.sharp_kink or landscape.batch_noise:
         return CUBE_STEPS
     if landscape.on_cube:
-        return CUBE_STEPS // 3
+        return choosing_steps(form.outputs, form.dim)
     return _USUAL_STEPS_IF_WIDE if form.is_wide else _USUAL_STEPS
 
 

@@ -58,9 +58,7 @@ class Inquiry:
         lower = self.rate_for_revival.get("lr")
         if not lower:
             return f"Call `revive_`{which}."
-        return (
-            f"Lower the rate to {lower:.2g}, and then call `revive_`{which}. If that is too slow, use L-BFGS."
-        )
+        return f"Lower the rate to {lower:.2g}, and then call `revive_`{which}. If that is too slow, use L-BFGS."
 
     def is_fitted(self, loss: float, constant: float) -> bool:
         stuck = self.stuck

@@ -33,7 +33,7 @@ def test_a_wrong_word_or_number_is_noticed():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_prints_what_it_shows_and_its_links_resolve(page, tmp_path, monkeypatch, capsys):
+def test_a_page_prints_what_it_shows_and_its_links_resolve(page, tmp_path, monkeypatch, capsys, sweeps_in_a_thread):
     text = page.read_text(encoding="utf-8")
     assert [link for link in re.findall(r"\]\(([^)#]+)[)#]", text) if not (page.parent / link).exists()] == []
     monkeypatch.chdir(tmp_path)

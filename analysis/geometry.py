@@ -4,6 +4,8 @@ import numpy as np
 
 from condensation.core import Array, Indices
 
+LEAST_ANGLE = 1e-6  # degrees; a cosine in float64 tells no smaller one from 0
+
 
 def length(v: Array) -> Array:
     """Return Euclidean norms, without the overflow or underflow of squaring."""

@@ -8,7 +8,7 @@ from condensation.analysis.run import Optimizer, Stair
 from condensation.core import Array, Doubt
 
 _LONGEST_REAL_RUN = 1e8  # steps: hours even for the smallest network
-_SINGLE = 2.0**-23  # the rounding of float32
+_SINGLE = float(np.finfo(np.float32).eps)
 _FEWEST_ROUNDINGS = 2.0  # by which a step must change a weight, for rounding not to decide its speed
 _REMEDY_FOR_FLOAT32 = "Train in float64, or start from larger weights."
 _SPOILT = 0.1  # the error from which float32 no longer holds the activation's rise

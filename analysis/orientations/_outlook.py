@@ -10,6 +10,8 @@ from condensation.analysis.engine import Moment, rehearse
 from condensation.analysis.geometry import length
 from condensation.analysis.run import (
     ALIGNED,
+    FIXED_RATE_STEPS,
+    ORDINARY_INIT_STD,
     STAGE_TOLERANCE,
     Approach,
     DataLoss,
@@ -25,9 +27,8 @@ _LEAST_ORDINARY_START = 1e-6  # who starts lower studies the limit, and has set 
 _MOST_ENTRIES, _FEWEST_ROWS = 100_000, 256  # of the inputs in a rehearsal
 _AS_GOOD_AS_ON = 0.1  # degrees; a rehearsal stops here
 _ENOUGH_GROWTH = 30.0  # for neurons to have a direction
-_TOO_MANY_STEPS = 20_000  # before the neurons align: more than a check takes at a given rate
 _DOUBTFUL_ANGLE = 0.8 * ALIGNED  # a rehearsal is one random draw, so the real run may come a little less close
-_SMALL_START, _FEW_NEURONS = 1e-4, 32  # of a rehearsal that the user did not ask for
+_FEW_NEURONS = 32  # of a rehearsal that the user did not ask for
 _FEW_STEPS = 30  # fewer do not average out the first steps, or the batches
 
 
@@ -90,7 +91,7 @@ def outlook(setup: Setup, lines: Array, left_out: tuple[int, ...], rng: np.rando
     if aligned is None or angle > _DOUBTFUL_ANGLE:
         cause = _cause(rehearsed, moments[0], moments[approach.closest_step], moments[-1])
         doubt = f"From this start, neurons will come no closer to these lines than about {angle:.0f}°. {cause}"
-    elif rehearsed.lr and (steps := moments[aligned[0]].step) > _TOO_MANY_STEPS:
+    elif rehearsed.lr and (steps := moments[aligned[0]].step) > FIXED_RATE_STEPS:
         cause = _eps_cause(setup) if eps_stalls(rehearsed) else "Raise `lr` or `init_std` to see them sooner."
         doubt = f"Neurons will need about {steps:.0g} steps to reach these lines. {cause}"
     return Outlook(angle, doubt, assumption)
@@ -98,7 +99,7 @@ def outlook(setup: Setup, lines: Array, left_out: tuple[int, ...], rng: np.rando
 
 def coupled_doubt(setup: Setup, lines: Array, left_out: tuple[int, ...], rng: np.random.Generator) -> str:
     """Say how far from these lines a rehearsal from small weights ends the initial stage."""
-    start = _SMALL_START / (float(largest_inputs(setup.data).max()) or 1.0)
+    start = ORDINARY_INIT_STD / (float(largest_inputs(setup.data).max()) or 1.0)
     optimizer = setup.optimizer.in_the_limit()
     optimizer = optimizer if optimizer.has_flow else optimizer.with_tiny_eps().at_rate(start)
     w = np.zeros_like(lines)

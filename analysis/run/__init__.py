@@ -1,6 +1,13 @@
 """A training run as values: what is trained and how, what happened, and when its initial stage is over."""
 
-from condensation.analysis.run._approach import ALIGNED, Approach, leading_neurons, long_neurons, median_angle
+from condensation.analysis.run._approach import (
+    ALIGNED,
+    ROUGHLY_ALIGNED,
+    Approach,
+    leading_neurons,
+    long_neurons,
+    median_angle,
+)
 from condensation.analysis.run._constant_fit import ConstantFit
 from condensation.analysis.run._data_loss import DataLoss, output_size, read_data_loss, squared_loss_on
 from condensation.analysis.run._growth import Growth
@@ -34,6 +41,7 @@ from condensation.analysis.run._stage import (
 )
 from condensation.analysis.run._step_sizes import (
     CUBE_STEPS,
+    FIXED_RATE_STEPS,
     GAP_IN_LONG_STEPS,
     KINK_STEPS,
     LONG_RATE,
@@ -56,6 +64,7 @@ __all__ = [
     "ALIGNED",
     "CUBE_STEPS",
     "FALL",
+    "FIXED_RATE_STEPS",
     "GAP_IN_LONG_STEPS",
     "GRADIENT_DESCENT",
     "HALF_SQUARES",
@@ -71,6 +80,7 @@ __all__ = [
     "ORDINARY_INIT_STD",
     "PROTOCOLS",
     "RATE",
+    "ROUGHLY_ALIGNED",
     "SHRUNK",
     "SIGN_DESCENT",
     "STAGE_TOLERANCE",

@@ -11,6 +11,7 @@ from condensation.core import Array, Mask
 Choice: TypeAlias = Callable[[Array], Mask]  # marks some neurons, by their weights
 
 ALIGNED = 5.0  # degrees; about what shows as one block in a map of cosines
+ROUGHLY_ALIGNED = 15.0  # the most that the eye still takes for one
 _SHORT = 0.1  # of the longest neuron; one that is shorter adds next to nothing to the output
 _FEWEST_NEURONS = 8  # so that a single neuron that has run ahead does not pass for a condensed layer
 _DYING = 0.5  # of their first size

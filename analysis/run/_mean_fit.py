@@ -15,7 +15,7 @@ from condensation.core import Array
 
 USUAL_WIDTH = 100  # assumed where the user gives none
 _STEPS_TO_ALIGN = 100  # on the cube, where each is about as long as the initial scale
-_LAST_PREACTIVATION = 0.1  # about the size at which the initial stage is over
+LAST_PREACTIVATION = 0.1  # about the size at which the initial stage is over
 
 
 def readout_shift(setup: Setup) -> Array:
@@ -33,7 +33,7 @@ def is_one_sided(setup: Setup) -> bool:
         return shift > 0
     width = setup.width or USUAL_WIDTH
     largest_initial_weight = setup.init_std * math.sqrt(2 * math.log(2 * width))
-    lasts = setup.order > 1 or shift * math.log(_LAST_PREACTIVATION / setup.init_std) > _LAST_PREACTIVATION
+    lasts = setup.order > 1 or shift * math.log(LAST_PREACTIVATION / setup.init_std) > LAST_PREACTIVATION
     return shift > largest_initial_weight and lasts
 
 

@@ -9,13 +9,12 @@ import math
 import numpy as np
 
 from condensation.analysis.geometry import length
-from condensation.analysis.run._mean_fit import USUAL_WIDTH, is_one_sided, readout_shift
+from condensation.analysis.run._mean_fit import LAST_PREACTIVATION, USUAL_WIDTH, is_one_sided, readout_shift
 from condensation.analysis.run._setup import Setup
 from condensation.core import sample_stride
 
 ORDINARY_INIT_STD = 1e-4  # a start that a user who gives none is likely to take
 _NEGLIGIBLE_PULL = math.tan(math.radians(1))  # of the mean, as a part of the pull of the centred residuals
-_LAST_SIZE = 0.1  # of |c|^(1/p)·z, and of z: about where the initial stage is over
 _LONGEST_NEURON = 3.0  # in units of the initial scale
 
 
@@ -42,7 +41,7 @@ def largest_start(setup: Setup, strength: float) -> float:
     fitting_time = float(length(setup.mean)) / (first_mean * gain) if first_mean else 0.0
     # The integral of F over that time, which is what a neuron's growth depends on.
     work = fitting_time * (first_mean * mean_strength + strength * math.log(excess))
-    last_size = _LAST_SIZE * min(1.0, setup.size ** (-1 / setup.order)) / preactivation
+    last_size = LAST_PREACTIVATION * min(1.0, setup.size ** (-1 / setup.order)) / preactivation
     return _size_that_lasts(setup, work, last_size) / _LONGEST_NEURON
 
 

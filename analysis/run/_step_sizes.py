@@ -25,6 +25,7 @@ STALLED = 1e-13
 MEAN_PACE = 0.1  # the part of the mean residual that one step may fit, where neurons race that fit
 KINK_STEPS = 2500
 CUBE_STEPS = 1500
+FIXED_RATE_STEPS = 20_000  # the most that a check takes at a given rate
 WIDE = 48  # coordinates; above this, work goes by products with the data and forms no D × D matrix for each direction
 MINIBATCH_RATE = 0.25  # of the initial scale: steps so short that the batches' noise does not choose a neuron's line
 _CONSTANT_STEPS = 200  # on the cube, before its rate rises

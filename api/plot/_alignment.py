@@ -8,14 +8,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter
 
+from condensation.analysis.geometry import LEAST_ANGLE
 from condensation.analysis.run import ALIGNED
 from condensation.core import SettingError
 from condensation.plot._style import GREY, axes, colour, layer_styles, legend_outside, require, steps_along_x
 
 if TYPE_CHECKING:
     from condensation.verify import LayerVerification, MonitorHistory, Verification
-
-_LEAST_ANGLE = 1e-6  # degrees; a cosine in float64 tells no smaller one from 0
 
 
 def alignment(result: Verification | LayerVerification | MonitorHistory, *, ax: Axes | None = None) -> Axes:
@@ -33,7 +32,7 @@ def alignment(result: Verification | LayerVerification | MonitorHistory, *, ax: 
     styles = layer_styles(curves)
     for k, (steps, angles) in enumerate(curves.values()):
         closest = np.nanargmin(angles)
-        angles = np.maximum(angles, _LEAST_ANGLE)
+        angles = np.maximum(angles, LEAST_ANGLE)
         ax.semilogy(steps, angles, **styles[k])
         if angles[closest] < 90:  # which stands for no line at all
             ax.plot(

@@ -4,15 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from condensation.analysis.geometry import LEAST_ANGLE
 from condensation.analysis.orientations import Measurement, measure_orientations, neuron_directions, with_names
-from condensation.analysis.run import ALIGNED, Approach, NeuronPaths
+from condensation.analysis.run import ALIGNED, ROUGHLY_ALIGNED, Approach, NeuronPaths
 from condensation.core import Array, Result, counted, percent
 from condensation.verify.checks._claim import Verdict
 from condensation.verify.checks._observed import observed_lines
 
-_LEAST_ANGLE = 1e-6  # degrees; a cosine in float64 tells no smaller one from 0
 _NOTICEABLE_CHANGE = 1e-3  # of the loss
-_WIDEST_GROUP = 15.0  # degrees; about the most that the eye takes for one block of a cosine map
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -45,7 +44,7 @@ def what_happened_at(
     approach: Approach, observed: Measurement, step: int, coordinates: tuple[str, ...], loss: Array
 ) -> WhatHappened:
     w = approach.closest_weights if approach.steps else neuron_directions(observed)
-    angle = float(np.clip(2 * approach.closest_angle, ALIGNED, _WIDEST_GROUP))
+    angle = float(np.clip(2 * approach.closest_angle, ALIGNED, ROUGHLY_ALIGNED))
     closest_lines = measure_orientations(np.where(approach.chosen(w)[:, None], w, 0.0), angle=angle)
     return WhatHappened(
         closest_angle=approach.closest_angle,
@@ -81,7 +80,7 @@ def agreement_in_words(check: WhatHappened, coverage: float) -> dict[str, str]:
 
 def _closest_in_words(check: WhatHappened) -> str:
     words = (
-        f"{max(check.closest_angle, _LEAST_ANGLE):.2g}° from the prediction at step {check.closest_step}, "
+        f"{max(check.closest_angle, LEAST_ANGLE):.2g}° from the prediction at step {check.closest_step}, "
         f"{loss_in_words(check.closest_loss_ratio)}. "
         f"The largest neurons then formed {counted(check.closest_lines.n_lines, 'line')}."
     )

@@ -13,6 +13,7 @@ from condensation.analysis.geometry import length
 from condensation.analysis.orientations import Prediction, limit_strength, with_order_of
 from condensation.analysis.run import (
     CUBE_STEPS,
+    FIXED_RATE_STEPS,
     GAP_IN_LONG_STEPS,
     KINK_STEPS,
     RATE,
@@ -48,7 +49,6 @@ _GROWTH, _MOST_GROWTH = 1e7, 1e80  # aimed at; the second keeps the cubes of the
 _ALIGNMENT = 15  # growth^gap is to reach e to this power, which takes a neuron from 90° to 0.00003°
 _OVERSHOOT = 10  # rescaled steps outgrow their rate by up to this factor while the gradients rise
 _FIXED_READOUT = 0.3  # of δ: up to this size of the weights, every readout keeps δ's sign
-_FIXED_RATE_STEPS = 20_000
 _MINIBATCH_STEPS = 6000  # on the cube at one rate, after which the start and the jitter are each under 0.3°
 _STEP_MARGIN, _SPARE_STEPS = 3, 2000  # times the steps of steady growth, and steps for turning before it
 
@@ -124,7 +124,7 @@ def _descent_plan(act: Activation, setup: Setup, own: Prediction) -> NetworkPlan
         gap, long_steps_from = (gap * GAP_IN_LONG_STEPS, 0.0) if setup.is_linear else (gap, _GROWTH)
     init_std, goal = _start_and_goal(setup, scales, protocol, gap)
     if setup.lr:
-        most_steps = _FIXED_RATE_STEPS
+        most_steps = FIXED_RATE_STEPS
     elif setup.sharp_kink and protocol == "clock":
         most_steps = KINK_STEPS
     else:
@@ -152,7 +152,7 @@ def _rescaled_plan(act: Activation, setup: Setup, own: Prediction) -> NetworkPla
     scales = usable_scales(act, setup, _expected_signal(setup, own))
     goal = scales.most_clean / math.sqrt(len(setup.coordinates)) / _OVERSHOOT  # for each coordinate
     init_std = setup.init_std or setup.lr or max(goal / _GROWTH, scales.least)
-    most_steps = setup.steps or (_FIXED_RATE_STEPS if setup.lr else CUBE_STEPS)
+    most_steps = setup.steps or (FIXED_RATE_STEPS if setup.lr else CUBE_STEPS)
     rates = planned_rates(setup.lr, most_steps, init_std, goal / init_std)
     if rests_on_corners(setup) and _leaves_all_open(setup) and goal / scales.least >= _GROWTH:
         n_choosing = choosing_steps(driving_residual(setup).shape[1], len(setup.coordinates))
@@ -179,7 +179,7 @@ def _ordinary_plan(limit: NetworkPlan, own: Prediction) -> NetworkPlan:
     setup = limit.setup
     optimizer = setup.optimizer if setup.lr or setup.init_std else limit.optimizer
     init_std, lr = ordinary_start_and_rate(setup, limit.init_std, limit_strength(own) or 1.0)
-    most_steps = _MINIBATCH_STEPS if setup.batch_noise and not setup.lr else _FIXED_RATE_STEPS
+    most_steps = _MINIBATCH_STEPS if setup.batch_noise and not setup.lr else FIXED_RATE_STEPS
     if setup.steps or not optimizer.condenses:  # no neuron then has a line to come close to
         most_steps = limit.most_steps
     return replace(
@@ -200,7 +200,7 @@ def _race_plan(limit: NetworkPlan, setup: Setup, own: Prediction) -> NetworkPlan
     sized, n_networks = _sized(setup, pools_winners=False)
     plan = _plan_for(limit.act, replace(sized, n_networks=n_networks, init_std=limit.init_std, protocol="plain"), own)
     return replace(
-        plan, goal=math.inf, most_steps=setup.steps or _FIXED_RATE_STEPS, long_steps_from=math.inf, races_mean=True
+        plan, goal=math.inf, most_steps=setup.steps or FIXED_RATE_STEPS, long_steps_from=math.inf, races_mean=True
     )
 
 

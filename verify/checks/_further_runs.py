@@ -11,7 +11,16 @@ import torch
 from condensation.analysis.data import input_matrix
 from condensation.analysis.geometry import length, unit
 from condensation.analysis.orientations import Prediction
-from condensation.analysis.run import SIGN_DESCENT, NeuronPaths, Probes, Setup, Trajectory, is_one_sided, sign_fades
+from condensation.analysis.run import (
+    ALIGNED,
+    SIGN_DESCENT,
+    NeuronPaths,
+    Probes,
+    Setup,
+    Trajectory,
+    is_one_sided,
+    sign_fades,
+)
 from condensation.core import Array, Mask, SettingError
 from condensation.multiplicity import leading_term
 from condensation.verify.checks._attraction import PROBE_ROUNDS, ProbeRound, probe_rounds
@@ -33,7 +42,6 @@ _PAIRS = 2  # of probes for each direction
 _PROBE_GROWTH = 4.0  # aimed at where small steps make growth slow: on the cube and on sharp kinks
 _MOST_KINK_STEPS = 6000
 _MINIBATCH_SLOWING = 4  # times the steps, as batch noise slows Adam
-_GONE = 5.0  # degrees from its start at which a probe has clearly left, and need not be followed
 _SOLO_WIDTH = 16  # at most; a network needs a few idle neurons to hold the mean, but each costs time
 
 
@@ -104,7 +112,7 @@ class FurtherRuns:
 
         def is_done(w: Array) -> Mask:
             done = np.zeros(w.shape[:2], dtype=bool)
-            done[:, 0] = claim.angles(w[:, 0])[np.arange(len(rows)), beside] > _GONE
+            done[:, 0] = claim.angles(w[:, 0])[np.arange(len(rows)), beside] > ALIGNED
             if setup.optimizer.on_cube:
                 done[:, 0] |= (w[:, 0] * unit(rows)).sum(axis=1) > _PROBE_GROWTH * length(rows)
             return done

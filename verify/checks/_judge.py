@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from condensation.analysis.geometry import length
-from condensation.analysis.run import NeuronPaths, Setup, Trajectory
+from condensation.analysis.geometry import LEAST_ANGLE, length
+from condensation.analysis.run import ROUGHLY_ALIGNED, NeuronPaths, Setup, Trajectory
 from condensation.core import Array, Indices, counted, some_of
 from condensation.verify.checks._attraction import Attraction, attraction
 from condensation.verify.checks._claim import Claim, Verdict
@@ -21,7 +21,6 @@ from condensation.verify.checks._shares import (
 )
 from condensation.verify.checks._shortfall import shortfall
 
-_ROUGHLY = 15.0  # degrees: the most by which an estimate may miss, and still show as one block in a map of cosines
 _LEADERS = 3  # neurons: fewer than a check has networks, each of which may have but one
 
 
@@ -123,10 +122,10 @@ def _helping_the_leaders(paths: NeuronPaths, placement: Placement, criteria: Cri
         return None
     leaders = np.argsort(-length(neurons.w))[:_LEADERS] if paths.setup.optimizer.has_flow else neurons.grown
     angle = float(np.median(placement.line_distance[leaders]))  # without a flow, all neurons grow at one pace
-    if angle > _ROUGHLY:
+    if angle > ROUGHLY_ALIGNED:
         return None
     reason = (
-        f"The lines are an estimate. The longest neurons are typically {max(angle, 1e-6):.1g}° from them, and "
+        f"The lines are an estimate. The longest neurons are typically {max(angle, LEAST_ANGLE):.1g}° from them, and "
         f"{placement.on_claim.sum()} of the {neurons.n_grown} that grew are on them. Others may cancel their output."
     )
     return Judgement("inconclusive", reason)
@@ -299,7 +298,7 @@ def _agreement(claim: Claim, setup: Setup, placement: Placement, evidence: Attra
     typical = np.median(placement.distance[placement.on_claim])
     reason = (
         f"{placement.on_claim.sum()} of the {placement.neurons.n_grown} neurons that grew lie on the "
-        f"{counted(len(claim.lines), 'predicted line')}, typically within {max(typical, 1e-6):.1g}°."
+        f"{counted(len(claim.lines), 'predicted line')}, typically within {max(typical, LEAST_ANGLE):.1g}°."
     )
     if len(evidence.probed):
         reason += f" None of them found {_named(evidence.probed)}, but neurons set beside it stayed."

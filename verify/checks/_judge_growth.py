@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condensation.analysis.geometry import angles_between, degrees, representatives, unit
+from condensation.analysis.geometry import LEAST_ANGLE, angles_between, degrees, representatives, unit
 from condensation.analysis.run import ALIGNED, long_neurons
 from condensation.core import Array, counted
 from condensation.verify.checks._claim import Claim
@@ -57,7 +57,7 @@ def judge_lines(claim: Claim, grown: Grown, scatter: float, unlisted: float) -> 
     if n_strays > round(unlisted * len(grown.end)):
         where = f"on another line, typically {np.median(distance[strays]):.3g}° from the nearest predicted one"
         return Judgement("refuted", f"{n_strays} of the {len(distance)} long neurons rest {where}.", coverage, untested)
-    found = f"The {counted(len(distance), 'long neuron')} ended typically {max(np.median(distance), 1e-6):.2g}°"
+    found = f"The {counted(len(distance), 'long neuron')} ended typically {max(np.median(distance), LEAST_ANGLE):.2g}°"
     found += f" from the {counted(len(claim.lines), 'predicted line')}."
     if claim.contradiction or claim.n_compared < 2:
         return inconclusive(claim.contradiction or "With one weight in each neuron, any neuron is on the line.")

@@ -3,13 +3,11 @@
 import numpy as np
 
 from condensation.analysis.orientations import Measurement, measure_orientations
-from condensation.analysis.run import NeuronPaths
+from condensation.analysis.run import ALIGNED, NeuronPaths
 from condensation.core import Array, Mask
 from condensation.verify.checks._claim import Claim
 from condensation.verify.checks._criteria import CRITERIA, Criteria
 from condensation.verify.checks._neurons import neurons_of
-
-_WIDEST_GROUP = 5.0  # degrees, the default of ``measure_orientations``
 
 
 def observed_lines(paths: NeuronPaths, criteria: Criteria = CRITERIA) -> Measurement:
@@ -20,7 +18,7 @@ def observed_lines(paths: NeuronPaths, criteria: Criteria = CRITERIA) -> Measure
     neurons = neurons_of(paths, criteria)
     typical_turning = float(np.median(neurons.turning[neurons.grown])) if neurons.n_grown else 0.0
     counts = neurons.grown & (neurons.turning <= max(criteria.on_line, 2 * typical_turning))
-    angle = min(max(criteria.off_line, 2 * typical_turning), _WIDEST_GROUP)
+    angle = min(max(criteria.off_line, 2 * typical_turning), ALIGNED)
     return measure_orientations(np.where(counts[:, None], neurons.w, 0.0), angle=angle)
 
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from condensation.analysis.orientations import Measurement, measure_orientations, predict_orientations
+from condensation.analysis.run import ROUGHLY_ALIGNED
 from condensation.core import Array, counted
 from condensation.multiplicity import leading_term
 from condensation.verify.experiments._nets import Net, Sines, Trained
@@ -16,8 +17,7 @@ from condensation.verify.experiments._resnet import VARIANCES, Classifier
 
 Steps: TypeAlias = Iterator[Finding | Panel | str]
 
-_ANGLE = 15.0  # about what the eye takes for one block of a cosine map
-_RULE = f"Lines are counted at {_ANGLE:g}°, and a layer is condensed if they hold half of its neurons."
+_RULE = f"Lines are counted at {ROUGHLY_ALIGNED:g}°, and a layer is condensed if they hold half of its neurons."
 _COUNTS = "Measured: lines (the neurons on them, the growth of the weights)."
 _P1, _P2, _P3 = "tanh(x)", "x tanh(x)", "x^2 tanh(x)"
 _FIVE, _MIXED = (_P1, _P2, _P3, "sigmoid", "softplus"), (_P3, _P2, "sigmoid", _P1, "softplus")
@@ -50,7 +50,7 @@ def _order(act: str) -> int:
 
 
 def _measured(w: Array) -> Measurement:
-    return measure_orientations(w, angle=_ANGLE)
+    return measure_orientations(w, angle=ROUGHLY_ALIGNED)
 
 
 def _share(found: Measurement) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 from torch import nn
 
 from condensation.analysis.rank import check_width
+from condensation.analysis.run import ORDINARY_INIT_STD
 from condensation.core import SettingError, check_choice, check_count, check_positive
 from condensation.multiplicity import ActivationLike, as_activation
 from condensation.verify._mlp import MLP
@@ -16,7 +17,6 @@ from condensation.verify.training._tasks import Task
 
 _INITS = ("default", "small", "grid", "uniform_density")
 _DEFAULT_DEPTH = 2
-_SMALL_STD = 1e-4
 
 
 def build_mlp(
@@ -68,7 +68,7 @@ def initialise_mlp(
     is_constant = task.box[:, 0] == task.box[:, 1]
     box = task.box + np.outer(is_constant, [-0.5, 0.5])
     if init == "small":
-        init_small_(model, std=init_std or _SMALL_STD, rng=rng)
+        init_small_(model, std=init_std or ORDINARY_INIT_STD, rng=rng)
     elif init == "grid":
         init_grid_(first, domain=box)
     elif init == "uniform_density":

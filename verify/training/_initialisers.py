@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from condensation.analysis.data import as_box
 from condensation.analysis.geometry import length, unit
+from condensation.analysis.run import ORDINARY_INIT_STD
 from condensation.core import Array, Doubt, Seed, SettingError, check_positive, generator, some_of, warn_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-_USUAL_STD = 1e-4
 # Whole words in the name of a matrix that is looked up or added, and multiplies nothing
 _TABLE = re.compile(r"pos(itions?|itional|enc.*)?|.*embs?|.*embed.*|tokens?|table")
 _BIAS = re.compile(r"(?i:.*bias(es)?([^a-z].*)?)|b([_\d].*)?")  # a whole name
@@ -29,7 +29,7 @@ _NORM = re.compile("norm")
 def init_small_(
     module: _Module,
     *,
-    std: float | Mapping[str, float] = _USUAL_STD,
+    std: float | Mapping[str, float] = ORDINARY_INIT_STD,
     gamma: float | None = None,
     embeddings: bool = False,
     rng: Seed = None,
@@ -50,7 +50,7 @@ def init_small_(
         raise SettingError(f"`module` must be or hold a Linear or Conv layer, but is {type(module).__name__}.")
     check_positive("gamma", gamma, or_zero=True, optional=True)
     named = _named_scales(module, std)
-    if gamma is not None and not isinstance(std, Mapping) and std != _USUAL_STD:
+    if gamma is not None and not isinstance(std, Mapping) and std != ORDINARY_INIT_STD:
         raise SettingError("`std` and `gamma` each set the scale of every layer. Give one, or map names to `std`.")
     scales: dict[nn.Parameter, float] = {}
     spelt_out = {one for name, one in module.named_parameters() if isinstance(std, Mapping) and name in std}

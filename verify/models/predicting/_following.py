@@ -12,7 +12,7 @@ import numpy as np
 from condensation.analysis.engine import ROUGH, Motion, Point
 from condensation.analysis.geometry import angles_between
 from condensation.analysis.orientations import Formed, formed_lines
-from condensation.analysis.run import Growth, Optimizer
+from condensation.analysis.run import ROUGHLY_ALIGNED, Growth, Optimizer
 from condensation.core import Array, Progress
 from condensation.verify.models.predicting._hidden_layers import HiddenLayer
 from condensation.verify.models.predicting._model_objective import ModelObjective
@@ -30,7 +30,6 @@ _SMALL_RATE, _USUAL_RATE = 0.5, 3e-4
 _PASSES, _SHORT_TRIAL, _LONG_TRIAL = (3000, 20_000), (300, 2000), (2000, 2000)
 _EARLIEST_END = 0.25  # of the stage's change of the output. Settled layers stop here, which leaves a check new steps
 _SETTLED, _TIGHT = 1.0, 2.0  # degrees that lines turned while the layer last doubled, and that neurons scatter
-_SCATTERED = 15.0  # degrees: neurons that stay further from their lines show none in a map of cosines
 LEAST_GROWTH = 2.0  # times its first size: a layer that has grown less keeps the directions that it started with
 
 
@@ -131,7 +130,7 @@ def _points(objective: ModelObjective, optimizer: Optimizer, rng: np.random.Gene
 
 def _end_of(growth: Growth) -> LayerEnd:
     formed = formed_lines(growth.now)
-    if growth.factor < LEAST_GROWTH or formed.scatter > _SCATTERED:
+    if growth.factor < LEAST_GROWTH or formed.scatter > ROUGHLY_ALIGNED:
         formed = formed_lines(np.zeros_like(growth.now))
     is_settled = formed.scatter <= _TIGHT
     if is_settled:

@@ -147,7 +147,7 @@ def _in_a_grid(result: Any, pictures: list[_Picture], figure: Figure) -> None:
     columns = min(columns, max(1, int(figure.get_figwidth() / _NARROWEST)))
     rows = math.ceil(count / columns)
     if columns == 1 < rows:  # shared margins would leave no room between one's labels and another's legend
-        places = [part.add_subplot() for part in figure.subfigures(rows)]
+        places = [part.add_subplot() for part in figure.subfigures(rows, squeeze=False)[:, 0]]
     else:
         places = [figure.add_subplot(rows, columns, k + 1) for k in range(count)]
     for picture, ax in zip(pictures, places, strict=True):

@@ -52,8 +52,8 @@ def axes(ax: Axes | None) -> Axes:
 
 def size_in_letters(ax: Axes) -> tuple[float, float]:
     """Return the width and the height of the axes as multiples of the font's size."""
-    width, height = ax.bbox.size / ax.figure.dpi * _POINTS_PER_INCH / rcParams["font.size"]
-    return width, height
+    letter = rcParams["font.size"] * ax.figure.dpi / _POINTS_PER_INCH
+    return ax.bbox.width / letter, ax.bbox.height / letter
 
 
 def steps_along_x(ax: Axes) -> None:

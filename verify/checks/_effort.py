@@ -119,9 +119,8 @@ def _descent_plan(act: Activation, setup: Setup, own: Prediction) -> NetworkPlan
     setup, n_networks = _sized(setup, pools_winners=has_winner and not (setup.is_ordinary or setup.is_coupled))
     scales = usable_scales(act, setup, _expected_signal(setup, own))
     gap, long_steps_from = slowest_gap(own, setup), math.inf
-    if setup.order == 1 and not (
-        setup.lr or setup.init_std or setup.is_ordinary
-    ):  # a given start has no growth to spare
+    has_own_start = not (setup.lr or setup.init_std or setup.is_ordinary)  # which leaves growth to spare for long steps
+    if setup.order == 1 and has_own_start:
         # On sharp kinks, short steps choose among the shallow maxima first.
         gap, long_steps_from = (gap * GAP_IN_LONG_STEPS, 0.0) if setup.is_linear else (gap, _GROWTH)
     init_std, goal = _start_and_goal(setup, scales, protocol, gap)

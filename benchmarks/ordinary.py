@@ -201,7 +201,8 @@ def kernels() -> str:
             if optimizer == "adam":
                 steps, last_size = torch.optim.Adam(model.parameters(), std, eps=1e-300), 2000 * std
             else:
-                steps, last_size = torch.optim.SGD(model.parameters(), min(5.0, 0.2 / found.strengths[0])), 1e-3
+                rate = 0.3 if found.status == "followed" else min(5.0, 0.2 / found.strengths[0])
+                steps, last_size = torch.optim.SGD(model.parameters(), rate), 1e-3
             count = 0
             while model[0].weight.abs().max() < last_size:
                 steps.zero_grad()
@@ -209,7 +210,7 @@ def kernels() -> str:
                 steps.step()
                 count += 1
             off = angle(neurons(model[0]), found.lines)
-            gap = f"{found.gaps[0]:.2f}" if optimizer == "gd" else "-"
+            gap = f"{found.gaps[0]:.2f}" if optimizer == "gd" and found.status != "followed" else "-"
             lines.append(f"| {name} | {optimizer} | {std:g} | {gap} | {count} | {off:.2g}° |")
             print(lines[-1], file=sys.stderr, flush=True)
     return "\n".join(lines)

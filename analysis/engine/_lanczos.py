@@ -10,11 +10,12 @@ from collections.abc import Callable
 import numpy as np
 
 from condensation.analysis.geometry import length
-from condensation.core import Array
+from condensation.core import EPS, Array
 
 _FEWEST_VECTORS, _MOST_VECTORS = 24, 80
 _MOST_NUMBERS = 2_000_000  # in a basis that has more than the fewest vectors
 _EXHAUSTED = 1e-15  # of the largest curvature: a new direction that is smaller than this is rounding
+_RESOLVED = 1000 * EPS  # of a sum: the last term that still has a few right digits
 _CURVATURE_TOLERANCE = 0.01
 _SERIES_BELOW = 1e-3  # where the recurrence for φ would cancel
 
@@ -58,6 +59,11 @@ class Lanczos:
         """Return the part of H·f(H)·v that lies outside the span."""
         last = (self._directions[-1] * self._directions[0]) @ factors
         return np.asarray(self._start_size * last * self._beside[-1] * self._next)
+
+    def can_refine(self, factors: Array) -> bool:
+        """Tell whether one more vector would add to f(H)·v anything but rounding, which would swamp tiny weights."""
+        terms = self._directions[0] * factors
+        return self.can_grow and abs(self._directions[-1] @ terms) > _RESOLVED * float(length(terms))
 
     @property
     def error_of_largest(self) -> float:

@@ -46,7 +46,7 @@ class Stride:
             time = min(time, _MOST_GROWTH * self.e_fold)
             if not _truncation(span, 1, time, allowed) > 1:
                 break
-            if span.can_grow:
+            if span.can_refine(phi(1, -time * span.curvatures)):
                 span.grow()
             else:
                 time *= _SHORTENING
@@ -61,7 +61,9 @@ class Stride:
         expected = self._gradient - span.applied(factors * span.curvatures) - span.left_over(factors)
         missed = self._objective.loss_and_gradient(weights)[1] + self._decay * weights - expected
         other = Lanczos(self._times, 2 * missed)
-        while other.can_grow and _truncation(other, 3, time, allowed) > _MOST_TRUNCATION:
+        while _truncation(other, 3, time, allowed) > _MOST_TRUNCATION:
+            if not other.can_refine(phi(3, -time * other.curvatures)):
+                break
             other.grow()
         self._correction = -other.applied(time * phi(3, -time * other.curvatures))
         return relative_size(self._correction, allowed)

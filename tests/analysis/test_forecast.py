@@ -1,6 +1,7 @@
 """Forecasts against closed forms and derivatives by autograd. Those beside real training are in tests/verify."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from scipy.integrate import quad
 import condensation
 from condensation import CondensationWarning, Interrupted, SettingError, forecast
 from condensation.analysis.engine import Network, largest_curvature
+from condensation.analysis.engine._stride import Stride
 from condensation.analysis.run import MEAN, find_stairs, read_loss, read_setup
 from condensation.multiplicity import ArrayActivation
 
@@ -205,3 +207,15 @@ def test_the_first_rank_counts_singular_values_at_any_width(width):
     run = forecast("tanh", (x, x**2), lr=1e-6, width=width, init_std=1.0, steps=1, n_runs=1, eps=1e-3)
     features = np.tanh(np.column_stack([x, np.ones(12)]) @ run.initial[0].T)
     assert run.ranks[0] == np.sum(np.linalg.svd(features, compute_uv=False) ** 2 / 12 > 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stride_leaves_no_rounding_of_large_weights_in_tiny_ones(seed):
+    """Ten output biases fit the mean of nearly balanced classes, beside weights that are 37 decades smaller."""
+    rng = np.random.default_rng(seed)
+    curvatures = np.r_[0.1 + 3e-4 * rng.standard_normal(10), np.linspace(-0.6, 0.6, 50)]
+    weights = np.r_[np.full(10, 1e-3), np.full(50, 1e-40)]
+    here = SimpleNamespace(weights=weights, gradient=curvatures * weights, times=lambda change: curvatures * change)
+    stride = Stride(None, here, 0.0)
+    stride.plan(1.0, 1e-4 * weights)
+    assert stride.weights() == pytest.approx(weights * np.exp(-stride.time * curvatures), rel=1e-3, abs=0)

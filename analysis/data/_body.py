@@ -121,8 +121,9 @@ class Body:
 
         is_exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)  # before that, only on request
 
-        # One set for all columns is much quicker in a wide table.
-        gaps = {k: _NO_LABEL if k in as_text else _NO_NUMBER for k in range(width + 1)} if as_text else _NO_NUMBER
+        gaps: Any = _NO_LABEL  # one set is much quicker in a wide table, and a column with other gaps is read as text
+        if as_text:
+            gaps = {k: _NO_LABEL if k in as_text or k >= self._width else _NO_NUMBER for k in range(width + 1)}
         has_spaces = self._content.find(b" ", self._stream().tell()) >= 0  # without any, pandas has a quicker parser
 
         def parse(piece: slice) -> Any:

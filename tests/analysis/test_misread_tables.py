@@ -209,3 +209,11 @@ def test_the_call_that_an_error_suggests_gives_the_numbers_that_were_written(tmp
     expected = pd.read_csv(io.StringIO(frame.to_csv())).dropna()
     assert data[list("aby")].to_numpy() == pytest.approx(expected[list("aby")].to_numpy())
     assert "kind" not in extras or data.filter(like="kind=").sum(axis=1).eq(1).all()
+
+
+@pytest.mark.parametrize("spare", ["-", "none"])
+def test_a_late_row_is_too_long_even_if_its_spare_cell_could_be_a_gap(tmp_path, spare):
+    path = tmp_path / "table.csv"
+    path.write_text("a,b,y\n" + "1,2,3\n2,1,5\n" * 200 + f"1,5,2,{spare}\n")
+    with pytest.raises(DataError, match="line 402"):
+        read_data(path)

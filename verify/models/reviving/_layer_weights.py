@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from condensation.core import FLOAT16_NOISE
 from condensation.verify.models.pruning import CannotCut
 from condensation.verify.models.tracing import Layer, Value, evaluate, owner_of, unchanged, untransposed
 
 _SHORTEST = 1e-12  # a row under weight norm has no direction at a length of 0, and so no gradient for it
+_SAME = 1e-2  # even half precision rounds by less
 
 
 class LayerWeights:
@@ -50,7 +50,7 @@ class LayerWeights:
         if len(others) != 1 or others[0].numel() != self.layer.use.width or not others[0].requires_grad:
             return None
         applied, expected = self._rows(evaluate(weight)), _column(others[0]) * self._directions()
-        return others[0] if (applied - expected).norm() <= FLOAT16_NOISE * applied.norm() else None
+        return others[0] if (applied - expected).norm() <= _SAME * applied.norm() else None
 
     def _rows(self, matrix: Tensor) -> Tensor:
         return matrix.movedim(self._axis, 0).flatten(1)

@@ -75,7 +75,7 @@ JOBS = {
     "followed layers": lambda on: c.verify_layers(on(DEEP), (X, Y), optimizer="adam", lr=0.01).predicted["0"].lines,
     "a paced check": lambda on: c.verify_layers(on(DEEP), (X, Y), steps=3).layers["2"].growth,
     "forecast_model": forecast_of_model,
-    "diagnose": lambda on: c.diagnose(on(SMALL_CNN), (IMAGES, LABELS), loss="cross_entropy").loss,
+    "diagnose": lambda on: c.diagnose(on(CNN), (IMAGES, LABELS), loss="cross_entropy").loss,
     "revive_": lambda on: revived(on, False),
     "revive_ with a residual": lambda on: revived(on, True),
     "verify_orientations": lambda on: c.verify_orientations("tanh", "sample:fig5", steps=3).growth,

@@ -65,9 +65,10 @@ def test_a_claim_cannot_choose_the_readout_under_which_its_zeros_cancel():
     assert run.judge([[1, 1, 0]]).verdict == "refuted"
 
 
-def test_a_list_that_leaves_many_neurons_out_is_not_sent_to_train_longer(fig5):
-    run = StoredRun("x^2 tanh x", fig5)
-    rest = float(run.predicted.shares[1:].sum())
-    claim = {"lines": run.predicted.lines[:1], "shares": [1 - rest], "unlisted_share": rest}
-    assert run.judge(claim).verdict != "confirmed"
-    assert "`steps`" not in run.judge(claim).reason
+def test_a_list_that_leaves_many_neurons_out_is_not_sent_to_train_longer():
+    rng = np.random.default_rng(0)
+    run = StoredRun("x^3", (rng.standard_normal((60, 40)), rng.standard_normal(60)), optimizer="adam")
+    judgement = run.judge(run.predicted)
+    assert judgement.verdict != "confirmed"
+    assert "`steps`" not in judgement.reason
+    assert "too rare to list" in judgement.reason

@@ -87,8 +87,10 @@ def describe_plateaus(
     plateaus = []
     for stair, middle, after in zip(stairs, middles, [*middles[1:], course.points[-1]], strict=False):
         active = _active(network, middle)
-        residual = network.residual(middle.weights) if active.any() else None
-        lines = _PlateauLines(network.setup, residual, int(rng.integers(2**63)), is_wanted=with_lines)
+        lines: Array | _PlateauLines = np.zeros((0, network.n_inputs))
+        if with_lines:
+            residual = network.residual(middle.weights) if active.any() else None
+            lines = _PlateauLines(network.setup, residual, int(rng.integers(2**63)))
         plateau = Plateau(
             **plateau_fields(course, stair),
             rank=rank_at(network, middle, eps),
@@ -102,7 +104,7 @@ def describe_plateaus(
         if stair.drop_level is not None:
             woken = _active(network, after) & ~active
             leader, direction = _leading_move(network, *last_stretch(course, stair), woken)
-            angles = angles_between(direction[None], lines.found, signed=False)
+            angles = angles_between(direction[None], plateau.lines, signed=False)
             plateau = replace(
                 plateau,
                 woken=np.flatnonzero(woken),
@@ -126,15 +128,11 @@ class _PlateauLines:
     setup: Setup
     residual: Array | None  # if any neuron is active
     seed: int
-    is_wanted: bool
 
     @functools.cached_property
     @np.errstate(all="ignore")
     def found(self) -> Array:
         setup, rng = self.setup, np.random.default_rng(self.seed)
-        no_lines = np.zeros((0, len(setup.coordinates)))
-        if not self.is_wanted:
-            return no_lines
         problem = replace(setup, optimizer=setup.optimizer.in_the_limit(), init_std=None)
         try:
             if self.residual is None:
@@ -145,7 +143,7 @@ class _PlateauLines:
             stronger = stronger_order(problem, lines)
             return predict(stronger.setup, rng, with_race=False).lines if stronger else lines
         except CondensationError:  # the theory has no lines here, but the forecast of the loss stands
-            return no_lines
+            return np.zeros((0, len(setup.coordinates)))
 
 
 def _leading_move(network: Network, before: Array, after: Array, woken: Mask) -> tuple[int, Array]:

@@ -67,9 +67,9 @@ def representative_starts(network: Network, most_passes: float, n_runs: int, rng
     One lucky neuron decides that length, and the first plateau is cheap to follow, so more are drawn than are kept.
     Ctrl-C raises ``Interrupted`` with the course of the first start.
     """
-    starts = [random_weights(network, rng) for _ in range(_CANDIDATES_PER_RUN * (n_runs + 1) - 1 if n_runs > 1 else 1)]
     if n_runs == 1:
-        return starts
+        return [random_weights(network, rng)]
+    starts = [random_weights(network, rng) for _ in range(_CANDIDATES_PER_RUN * (n_runs + 1) - 1)]
     goals = [goal_from(network, start, most_passes) for start in starts]
     goals = [replace(goal, level=goal.escape_level, accuracy=replace(ROUGH, resolves_seeds=False)) for goal in goals]
     first = follow(network, network.setup.optimizer, starts[0], goals[0])

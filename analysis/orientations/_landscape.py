@@ -48,11 +48,8 @@ class Landscape:
         form = self.form
         if form.order > 2:
             return self
-        return (
-            self.rough
-            if form.is_wide and form.outputs == 1 and not self.on_cube and has_small_matrices(form)
-            else self.compact
-        )
+        has_one_matrix = form.is_wide and form.outputs == 1 and not self.on_cube and has_small_matrices(form)
+        return self.rough if has_one_matrix else self.compact
 
     @functools.cached_property
     def rough(self) -> "Landscape":

@@ -200,9 +200,7 @@ def _race_plan(limit: NetworkPlan, setup: Setup, own: Prediction) -> NetworkPlan
     """
     sized, n_networks = _sized(setup, pools_winners=False)
     plan = _plan_for(limit.act, replace(sized, n_networks=n_networks, init_std=limit.init_std, protocol="plain"), own)
-    return replace(
-        plan, goal=math.inf, most_steps=setup.steps or FIXED_RATE_STEPS, long_steps_from=math.inf, races_mean=True
-    )
+    return replace(plan, goal=math.inf, most_steps=setup.steps or FIXED_RATE_STEPS, races_mean=True)
 
 
 def _sound_protocol(setup: Setup, own: Prediction) -> str:
